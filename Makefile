@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# uv trusts only its own certificates unless told to use the system's.
+UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
+
+.PHONY: help install demo test test-slow lint format lock clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+install: $(VENV)/installed ## Install Podyard and its tools into .venv
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv==0.13.15
+
+$(VENV)/installed: pyproject.toml requirements.lock | $(BIN)/uv
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
+	$(BIN)/python -m compileall -q podyard proto shared services
+	touch $@
+
+demo: install ## Train a small transformer on a local cluster
+	$(BIN)/python examples/demo.py
+
+test: install ## Run the tests
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: install ## Run the tests that are too long for `make test`
+	$(BIN)/pytest -q -m slow
+
+lint: install ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: install ## Format the code
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+lock: | $(BIN)/uv ## Pin the dependencies again
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--group dev pyproject.toml -o requirements.lock
+
+clean: ## Remove the environment and caches
+	rm -rf $(VENV) dist .mypy_cache .ruff_cache .pytest_cache .hypothesis

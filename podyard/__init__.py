@@ -1,0 +1,1 @@
+"""Elastic JAX training on shared TPU, GPU and CPU hosts."""

@@ -1,0 +1,1 @@
+"""The wire contract: messages, subjects, limits and legal transitions."""

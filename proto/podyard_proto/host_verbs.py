@@ -1,0 +1,35 @@
+"""The membership service's verbs."""
+
+from podyard_proto.base import Count, Message, Name
+from podyard_proto.inventory import HostInfo
+from podyard_proto.states import HostState
+
+
+class Hosts(Message, frozen=True):
+    """Answered by a `HostList`, by name, a page at a time."""
+
+    cursor: Count = 0
+
+
+class Drain(Message, frozen=True):
+    """Answered by a `HostStatus`, as is `Undrain`, which also lifts a quarantine."""
+
+    host: Name
+
+
+class Undrain(Message, frozen=True):
+    host: Name
+
+
+class HostStatus(Message, frozen=True):
+    host: Name
+    state: HostState
+    reason: str
+    info: HostInfo
+    #: The jobs that hold chips on it. A draining host with none can be switched off.
+    jobs: tuple[Name, ...]
+
+
+class HostList(Message, frozen=True):
+    hosts: tuple[HostStatus, ...]
+    cursor: Count | None = None

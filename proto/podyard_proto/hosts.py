@@ -1,0 +1,164 @@
+"""What membership and executors say to each other.
+
+Each side always sends its whole state: `Desired` one way and `Heartbeat` the other. So a lost
+message costs only time.
+"""
+
+from typing import Literal
+
+from podyard_proto.base import Count, Message, Name, Positive, Value
+from podyard_proto.inventory import Geometry, HostInfo, Share
+from podyard_proto.job import JobSpec
+
+#: `stop` ends a program at a step boundary and `kill` at once. A command gets SIGTERM for both.
+Ending = Literal["stop", "kill"]
+Phase = Literal["starting", "computing", "reducing", "saving", "evaluating"]
+ExitKind = Literal[
+    "finished",  # ran to its end
+    "stopped",  # ended because Podyard asked
+    "killed",  # by a signal from outside
+    "crashed",  # by a signal of its own making, such as SIGSEGV
+    "error",  # the user's code raised, or exited with a code other than 0
+    "fatal",  # a mistake in the job that no retry can mend
+    "collective",  # a peer went away
+    "device",  # the host could not give it its devices
+    "diverged",  # the loss is not finite
+    "corrupt",  # two hosts computed different bits
+    "unreadable",  # the state to restore is damaged or gone
+]
+
+
+class Peer(Value, frozen=True):
+    """Where a host serves a job's snapshots and executables."""
+
+    host: Name
+    address: str
+    port: int
+
+
+class Member(Value, frozen=True):
+    share: Share
+    peer: Peer
+
+
+class Checkpoint(Value, frozen=True):
+    step: Count
+    generation: Count
+    path: str
+
+
+class Source(Value, frozen=True, omit_defaults=True):
+    """The one step that all workers start from, and where each may find it."""
+
+    step: Count
+    peers: tuple[Peer, ...] = ()
+    checkpoint: str | None = None
+
+
+class Generation(Value, frozen=True, omit_defaults=True):
+    number: Positive
+    #: In rank order.
+    members: tuple[Member, ...]
+    coordinator_port: int
+    geometry: Geometry = Geometry()
+    #: `None` starts the program from its beginning.
+    source: Source | None = None
+
+
+class Save(Value, frozen=True):
+    step: Count
+    generation: Count
+
+
+class Assignment(Value, frozen=True, omit_defaults=True):
+    """One job's part in a host's desired state."""
+
+    job_id: Name
+    user: Name
+    spec: JobSpec
+    allocation: Positive
+    folder: str
+    token: str
+    #: `None` where the host only keeps snapshots, or is leaving the job.
+    share: Share | None = None
+    generation: Generation | None = None
+    ending: Ending | None = None
+    #: Put the worker's stack in the job's log.
+    dump: bool = False
+    #: Keep a copy of this peer's newest snapshot.
+    mirror: Peer | None = None
+    save: Save | None = None
+    #: The checkpoints that count, for the one host that removes the others.
+    kept: tuple[Checkpoint, ...] = ()
+
+
+class Desired(Message, frozen=True):
+    #: The run of the executor that this is meant for.
+    boot: str
+    version: Count
+    heartbeat_interval: float
+    assignments: tuple[Assignment, ...]
+
+
+class Exit(Value, frozen=True, omit_defaults=True):
+    kind: ExitKind
+    detail: str = ""
+    time: float = 0
+    #: The hosts at fault, where the worker knows them.
+    hosts: tuple[Name, ...] = ()
+
+
+class WorkerReport(Value, frozen=True, omit_defaults=True):
+    generation: Positive
+    pid: int | None = None
+    phase: Phase = "starting"
+    #: Finished steps: of the job, and of those, in this generation.
+    step: Count = 0
+    steps_taken: Count = 0
+    metrics: dict[str, float | None] = {}
+    #: Medians of recent steps: the whole step, and this worker's own time for one partition.
+    step_s: float = 0
+    partition_s: float = 0
+    #: How long it has been in its phase, and how long it has said nothing.
+    phase_s: float = 0
+    silent_s: float = 0
+    #: Set once no process of the worker is left.
+    exit: Exit | None = None
+
+
+class JobReport(Value, frozen=True, omit_defaults=True):
+    job_id: Name
+    #: The host uses no more than this allocation grants.
+    allocation: Count = 0
+    #: Once a worker could start at once: a port held for the next generation's coordinator.
+    port: int | None = None
+    #: Why no worker can start.
+    failure: Exit | None = None
+    #: How many devices the program can use, once it has loaded.
+    max_devices: Positive | None = None
+    #: Hosts that share the checkpoint folder read the same mark in it.
+    folder_mark: str = ""
+    warnings: dict[str, str] = {}
+    worker: WorkerReport | None = None
+    #: The steps of its whole snapshots.
+    snapshots: tuple[Count, ...] = ()
+    #: Checkpoints that it has written and membership has yet to log.
+    written: tuple[Checkpoint, ...] = ()
+    #: Why the last checkpoint could not be written.
+    save_error: str = ""
+    #: The newest checkpoint for which it has removed those no longer kept.
+    pruned: str = ""
+
+
+class Heartbeat(Message, frozen=True, omit_defaults=True):
+    #: Differs for every run of an executor.
+    boot: str
+    info: HostInfo
+    peer_port: int
+    #: Of the `Desired` that it acts on.
+    version: Count = 0
+    #: Why the executor is about to exit.
+    leaving: str = ""
+    #: Why the host should take no work.
+    fault: str = ""
+    jobs: tuple[JobReport, ...] = ()

@@ -1,0 +1,19 @@
+"""Every size that the bus and its users must keep to."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+#: NATS allows 1 MiB with headers, and closes a connection that goes over it.
+MESSAGE_BYTES = 1000 * KIB
+SUBJECT_CHARS = 512
+#: A request, unless it is a chunk of a bundle.
+REQUEST_BYTES = 128 * KIB
+#: One record of a service's log. A larger turn takes several.
+RECORD_BYTES = 768 * KIB
+CHUNK_BYTES = 512 * KIB
+BUNDLE_BYTES = 100 * MIB
+BUNDLE_UNPACKED_BYTES = 500 * MIB
+BUNDLE_FILES = 50_000
+LOG_LINE_BYTES = 16 * KIB
+REASON_CHARS = 8000
+REQUEST_ID_SECONDS = 30 * 24 * 3600.0

@@ -1,0 +1,78 @@
+"""The records of a service's log."""
+
+from collections.abc import Iterable
+from typing import Any, get_args
+
+import msgspec
+
+from podyard_proto import layout, membership, scheduler
+from podyard_proto.base import Message, Value
+from podyard_proto.subjects import Service
+
+FORMAT = 1
+
+EVENTS: dict[Service, Any] = {
+    "scheduler": scheduler.Event,
+    "layout": layout.Event,
+    "membership": membership.Event,
+}
+
+
+class Record(Message, frozen=True):
+    """One turn of a service. A large turn has several parts, and counts only with its last."""
+
+    format: int
+    time: float
+    #: The run of the service that wrote it.
+    writer: str
+    #: The last sequence that the service had read in each other log.
+    cursors: dict[str, int]
+    events: list[msgspec.Raw]
+    part: int = 0
+    parts: int = 1
+
+
+class UnreadableLog(Exception):
+    """A log is damaged, or of a newer format. It is left untouched."""
+
+
+class _Format(Value, frozen=True):
+    format: int
+
+
+class _Tag(Value, frozen=True):
+    type: str
+
+
+def decode_record(data: bytes, where: str) -> Record:
+    try:
+        found = msgspec.json.decode(data, type=_Format).format
+        if found > FORMAT:
+            raise UnreadableLog(f"{where} has format {found}; this Podyard reads up to {FORMAT}")
+        return msgspec.json.decode(data, type=Record)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UnreadableLog(f"{where} is damaged: {error}") from None
+
+
+class EventDecoder:
+    """Decodes one service's events, passing over the types that this release does not know."""
+
+    def __init__(self, service: Service) -> None:
+        self._decode = msgspec.json.Decoder(EVENTS[service]).decode
+        self._known = {kind.__name__ for kind in get_args(EVENTS[service])}
+
+    def __call__(self, events: Iterable[msgspec.Raw], where: str) -> list[Message]:
+        decoded = []
+        for raw in events:
+            try:
+                decoded.append(self._decode(raw))
+            except msgspec.ValidationError as error:
+                if self._is_known(raw):
+                    raise UnreadableLog(f"{where} is damaged: {error}") from None
+        return decoded
+
+    def _is_known(self, raw: msgspec.Raw) -> bool:
+        try:
+            return msgspec.json.decode(raw, type=_Tag).type in self._known
+        except msgspec.ValidationError:
+            return True

@@ -1,0 +1,93 @@
+"""Every subject and stream. A name that would alter a subject is refused here."""
+
+import re
+from typing import Literal
+
+from podyard_proto.base import NAME_PATTERN, NAME_RULE
+from podyard_proto.parsing import InvalidInput
+
+Service = Literal["scheduler", "layout", "membership"]
+SERVICES: tuple[Service, ...] = ("scheduler", "layout", "membership")
+
+ROOT = "podyard.v1"
+OUTPUT_STREAM = "PODYARD_OUTPUT"
+BUNDLE_BUCKET = "podyard_bundles"
+
+
+class Wildcard(str):
+    """Stands for any name. It is a type of its own so that no user's text can be one."""
+
+
+ANY = Wildcard("*")
+
+#: The scheduler answers every verb that is not listed here.
+ANSWERED_BY: dict[str, Service] = {
+    "hosts": "membership",
+    "drain": "membership",
+    "undrain": "membership",
+    "map": "layout",
+}
+
+_is_name = re.compile(NAME_PATTERN).match
+
+
+def token(name: str, what: str) -> str:
+    if isinstance(name, Wildcard) or _is_name(name):
+        return name
+    raise InvalidInput(f"the {what} {name[:80]!r} is not allowed: use {NAME_RULE}")
+
+
+def command(user: str, verb: str) -> str:
+    return f"{ROOT}.cmd.{token(user, 'user name')}.{token(verb, 'verb')}"
+
+
+def all_commands() -> str:
+    return f"{ROOT}.cmd.>"
+
+
+def inbox(user: str) -> str:
+    return f"_INBOX.{token(user, 'user name')}"
+
+
+def job(user: str, job_id: str) -> str:
+    """A job's status, at each change of state or generation."""
+    return f"{ROOT}.job.{token(user, 'user name')}.{token(job_id, 'job id')}"
+
+
+def progress(user: str, job_id: str) -> str:
+    return f"{ROOT}.progress.{token(user, 'user name')}.{token(job_id, 'job id')}"
+
+
+def output(host: str, user: str, job_id: str, kind: Literal["lines", "metrics"] | Wildcard) -> str:
+    """What a job's workers printed or measured; stored in `OUTPUT_STREAM`."""
+    names = token(host, "host name"), token(user, "user name"), token(job_id, "job id")
+    return f"{ROOT}.output.{'.'.join(names)}.{kind}"
+
+
+def log(service: Service) -> str:
+    return f"{ROOT}.log.{service}"
+
+
+def log_stream(service: Service) -> str:
+    return f"PODYARD_{service.upper()}"
+
+
+def heartbeat(host: str) -> str:
+    return f"{ROOT}.heartbeat.{token(host, 'host name')}"
+
+
+def desired(host: str) -> str:
+    return f"{ROOT}.host.{token(host, 'host name')}.desired"
+
+
+def ping(host: str) -> str:
+    """The server itself answers "no responders" here once the host's executor is gone."""
+    return f"{ROOT}.host.{token(host, 'host name')}.ping"
+
+
+def telemetry(host: str) -> str:
+    return f"{ROOT}.telemetry.{token(host, 'host name')}"
+
+
+def thermal(zone: str) -> str:
+    return f"{ROOT}.thermal.{token(zone, 'zone name')}"

@@ -1,0 +1,1 @@
+"""The layout service: the inventory, and the ledger of who holds each chip."""
