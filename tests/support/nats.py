@@ -1,0 +1,57 @@
+import signal
+import socket
+import subprocess
+from functools import cache
+
+from podyard.local.nats_server import find_nats_server
+from support.waiting import free_port, wait_until
+
+program = cache(find_nats_server)
+
+
+class NatsServer:
+    """A real server with JetStream. It keeps its port and its store across restarts."""
+
+    def __init__(self, folder, config=""):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self.process = None
+        (folder / "nats.conf").write_text(
+            f"listen: 127.0.0.1:{self.port}\n"
+            f'jetstream {{ store_dir: "{folder}", sync_interval: always }}\n'
+            f'log_file: "{folder}/nats.log"\n{config}\n'
+        )
+
+    def start(self):
+        self.process = subprocess.Popen([program(), "-c", self.folder / "nats.conf"])
+        wait_until(self._greets, what="nats-server to listen")
+        return self
+
+    def stop(self):
+        """Kill it, as a crash would."""
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def _greets(self):
+        assert self.process.poll() is None, f"nats-server exited; see {self.folder}/nats.log"
+        try:
+            with socket.create_connection(("127.0.0.1", self.port), timeout=5) as connection:
+                return connection.recv(4) == b"INFO"
+        except OSError:
+            return False
