@@ -3,8 +3,11 @@
 from typing import Literal
 
 from podyard_proto.base import Count, Gigabytes, Name, Positive, Value
+from podyard_proto.job import Shape
 
 Platform = Literal["cpu", "gpu", "tpu"]
+#: A zone with no fresh reading is `unknown`, which is never taken for `cool`.
+Heat = Literal["unknown", "cool", "warm", "critical"]
 
 
 class HostInfo(Value, frozen=True, omit_defaults=True):
@@ -28,6 +31,16 @@ class HostInfo(Value, frozen=True, omit_defaults=True):
     rack: Name | None = None
     zone: Name | None = None
     price_per_hour: float | None = None
+    #: The maker's name for its chips: "TPU v5 lite", "NVIDIA H100 80GB HBM3".
+    device_name: str = ""
+    #: Of one device, in bf16; and of one link, one way, in gigabits a second. 0 is unknown.
+    tflops: float = 0
+    link_gbps: float = 0
+    groups: tuple[Name, ...] = ()
+    #: The shape of its TPU pod, in chips.
+    pod_topology: Shape | None = None
+    #: Its place in the pod's grid of hosts, as x, y and z: measured or given, never guessed.
+    coordinates: tuple[Count, Count, Count] | None = None
 
 
 class Share(Value, frozen=True, omit_defaults=True):
@@ -49,5 +62,16 @@ class Geometry(Value, frozen=True, omit_defaults=True):
     """How a placement's workers are joined."""
 
     mesh: Literal["ring", "mesh", "torus"] = "ring"
+    #: A ring's workers, or one slice's chips along each axis.
     shape: tuple[int, ...] = ()
+    #: The mean number of hops between two members of the ring, or two chips of a slice.
     hop_cost: float = 0
+    #: The rest describes TPU slices, which all have one shape. Ranks count slice by slice, and
+    #: within a slice x fastest, then y, then z.
+    slices: Count = 0
+    #: One slice's own name: "v5litepod-16".
+    accelerator_type: str = ""
+    #: The grid of a slice's hosts, and of each worker's chips. Multiplied, they give `shape`.
+    host_bounds: tuple[int, int, int] = (1, 1, 1)
+    chip_bounds: tuple[int, int, int] = (1, 1, 1)
+    wrap: tuple[bool, bool, bool] = (False, False, False)

@@ -1,17 +1,37 @@
 """The events in the layout service's log."""
 
-from podyard_proto.base import Message, Name, Positive
-from podyard_proto.inventory import Geometry, HostInfo, Share
+from podyard_proto.base import Message, Name, Positive, Value
+from podyard_proto.inventory import Geometry, Heat, HostInfo, Share
 from podyard_proto.job import JobSpec
 from podyard_proto.scheduler import RevokeCause
+from podyard_proto.states import HostState
 
 
-class HostMapped(Message, frozen=True):
+class HostMapped(Message, frozen=True, omit_defaults=True):
     """A host is new on the map, or has changed. Jobs must leave one that is not usable."""
 
     info: HostInfo
     usable: bool
     reason: str
+    #: Membership's word on it, and its executor's where the topology file amends that.
+    state: HostState = "ready"
+    reported: HostInfo | None = None
+    #: Of its zone.
+    heat: Heat = "unknown"
+    celsius: float | None = None
+    #: Its pod's rules: a box starts at a multiple of its own sides; no slice but the whole pod.
+    aligned: bool = True
+    whole_pod_only: bool = False
+
+
+class ZoneChanged(Message, frozen=True):
+    """A zone's heat has changed, or its temperature by several degrees."""
+
+    zone: Name
+    heat: Heat
+    celsius: float | None
+    reason: str
+    time: float
 
 
 class Placed(Message, frozen=True):
@@ -54,4 +74,26 @@ class Released(Message, frozen=True):
     allocation: Positive
 
 
-Event = HostMapped | Placed | PlacementRefused | Withdrawn | Released
+class Move(Value, frozen=True):
+    job_id: Name
+    #: The move is void once the job has a newer allocation.
+    allocation: Positive
+    shares: tuple[Share, ...]
+
+
+class MovesProposed(Message, frozen=True):
+    """The answer to every `Blocked`, or with no `job_id`, a way out of a warm zone.
+
+    The moves' shares are free. Where they only clear the way for others, asking again once they
+    are made gives the rest. With no moves, `reason` says why.
+    """
+
+    job_id: Name | None
+    moves: tuple[Move, ...]
+    #: What the waiting job will get.
+    room: tuple[Share, ...]
+    reason: str
+    time: float
+
+
+Event = HostMapped | ZoneChanged | Placed | PlacementRefused | Withdrawn | Released | MovesProposed
