@@ -1,12 +1,22 @@
 """The events in the scheduler's log."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from podyard_proto.base import Message, Name, Positive
+from podyard_proto.base import Count, Message, Name, Positive
 from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec
+from podyard_proto.states import JobState, WorkerState
 
+AllocateCause = Literal["started", "resized", "repaired", "preempted", "moved"]
 RevokeCause = Literal["paused", "preempted", "cancelled", "ended"]
+
+
+class Submitted(Message, frozen=True):
+    job_id: Name
+    user: Name
+    spec: JobSpec
+    time: float
+    request_id: str | None = None
 
 
 class Allocated(Message, frozen=True):
@@ -25,6 +35,13 @@ class Allocated(Message, frozen=True):
     reason: str
     #: The sizes that the job may ask for, in rising order; empty where any size is legal.
     sizes: tuple[int, ...] = ()
+    cause: AllocateCause = "started"
+    time: float = 0
+    #: The shares' kind of device, and what they count for in quotas.
+    kind: str | None = None
+    devices: float = 0
+    #: It starts ahead of a waiting job, because it should have ended by this time.
+    promised_end: float | None = None
 
 
 class Revoked(Message, frozen=True):
@@ -34,6 +51,7 @@ class Revoked(Message, frozen=True):
     allocation: Positive
     cause: RevokeCause
     reason: str
+    time: float = 0
 
 
 class Scaled(Message, frozen=True):
@@ -43,4 +61,167 @@ class Scaled(Message, frozen=True):
     workers: Positive
 
 
-Event = Allocated | Revoked | Scaled
+class Claimed(Message, frozen=True):
+    """Room is being made for the job on these hosts, and no other may take it.
+
+    With no hosts, the claim is over.
+    """
+
+    job_id: Name
+    hosts: tuple[Name, ...]
+    devices: float = 0
+
+
+class Blocked(Message, frozen=True):
+    """The job is next, and enough chips are free, but they form no slice for it.
+
+    It is a question: layout answers each with a `MovesProposed`.
+    """
+
+    job_id: Name
+    spec: JobSpec
+    workers: Positive
+    #: How long it would wait if nothing moved, where that is known.
+    wait_s: float | None = None
+
+
+class StopOrdered(Message, frozen=True):
+    """The job takes this state once its processes are gone. `None` calls a pause off."""
+
+    job_id: Name
+    state: Literal["paused", "cancelled", "failed"] | None
+    reason: str
+    time: float
+
+
+class StateChanged(Message, frozen=True):
+    job_id: Name
+    state: JobState
+    reason: str
+    time: float
+
+
+class Reconfigured(Message, frozen=True):
+    """The scheduling settings from here on."""
+
+    settings: dict[str, Any]
+
+
+# The rest are what the scheduler keeps of the other logs, so that its own is enough to restart.
+
+
+class HostNoted(Message, frozen=True):
+    #: A `HostMapped`, whose module builds on this one.
+    mapped: dict[str, Any]
+
+
+class Advised(Message, frozen=True):
+    """Layout answered the job's `Blocked`."""
+
+    job_id: Name
+    reason: str
+
+
+class Answered(Message, frozen=True):
+    """Layout carried out an `Allocated` or a `Revoked`, or says why it did not."""
+
+    job_id: Name
+    allocation: Positive
+    time: float
+    refusal: str | None = None
+
+
+class Vacated(Message, frozen=True):
+    """What `allocation`, or an earlier one, took from the job on this host is free."""
+
+    job_id: Name
+    host: Name
+    allocation: Positive
+
+
+class Stopped(Message, frozen=True):
+    """After its last `Revoked`, the job has no process left."""
+
+    job_id: Name
+
+
+class Capped(Message, frozen=True):
+    job_id: Name
+    max_workers: Positive
+
+
+class Retargeted(Message, frozen=True):
+    """A scaling policy set the job's target size."""
+
+    job_id: Name
+    workers: Positive
+    reason: str
+    idle_only: bool = False
+
+
+class SwapWanted(Message, frozen=True):
+    job_id: Name
+    host: Name
+    reason: str
+
+
+class GenerationNoted(Message, frozen=True):
+    job_id: Name
+    number: Positive
+    workers: Positive
+
+
+class ProgressNoted(Message, frozen=True):
+    """Where the job stood when a generation ended."""
+
+    job_id: Name
+    step: Count
+    metrics: dict[str, float | None] = {}
+    steps: Count | None = None
+
+
+class WorkerNoted(Message, frozen=True):
+    """With no `state`, the worker is gone."""
+
+    job_id: Name
+    host: Name
+    state: WorkerState | None
+    rank: Count = 0
+    pid: int | None = None
+
+
+class CheckpointNoted(Message, frozen=True):
+    job_id: Name
+    path: str | None
+
+
+class WarningNoted(Message, frozen=True):
+    job_id: Name
+    topic: str
+    text: str
+
+
+Event = (
+    Submitted
+    | Allocated
+    | Revoked
+    | Scaled
+    | Claimed
+    | Blocked
+    | StopOrdered
+    | StateChanged
+    | Reconfigured
+    | HostNoted
+    | Advised
+    | Answered
+    | Vacated
+    | Stopped
+    | Capped
+    | Retargeted
+    | SwapWanted
+    | GenerationNoted
+    | ProgressNoted
+    | WorkerNoted
+    | CheckpointNoted
+    | WarningNoted
+)

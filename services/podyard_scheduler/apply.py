@@ -1,0 +1,305 @@
+"""What each event of the scheduler's log does to its state."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from podyard_proto import scheduler as events
+from podyard_proto.job import JobSpec
+from podyard_proto.job_verbs import WorkerStatus
+from podyard_proto.layout import HostMapped
+from podyard_proto.states import ENDED, JOB, move
+from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.job import Job, Shares
+from podyard_scheduler.state import ENDED_BYTES, ENDED_JOBS, Account, Ended
+from podyard_scheduler.status import plain_status
+
+_WARNINGS = 20
+_ACCOUNTS = 20_000
+_is_job_id = re.compile(r"j-[0-9a-f]+").fullmatch
+
+
+def source_of(spec: JobSpec) -> str | None:
+    """The job whose checkpoint this one starts from."""
+    source = spec.checkpoint.resume_from or spec.checkpoint.init_from
+    return source if source and _is_job_id(source) else None
+
+
+def apply(board: Board, event: Any) -> None:
+    kind = type(event)
+    if kind is events.Submitted:
+        _submitted(board, event)
+    elif kind is events.HostNoted:
+        mapped = msgspec.convert(event.mapped, HostMapped)
+        board.state.hosts[mapped.info.name] = mapped
+        board.map_host(mapped)
+    elif kind in _NOTES:
+        _NOTES[kind](board, board.entries[event.job_id].job, event)
+    else:
+        entry = board.entries[event.job_id]
+        _CHANGES[kind](board, entry, event)
+        board.index(entry)
+        if entry.job.state in ENDED and not (entry.footprint or entry.job.plans):
+            _retire(board, entry.job)
+
+
+def _submitted(board: Board, event: events.Submitted) -> None:
+    state, spec = board.state, event.spec
+    state.submissions += 1
+    target = most = spec.resources.workers or (0 if spec.resources.topology else 1)
+    if elastic := spec.elastic:
+        most = elastic.max_workers
+        target = min(max(elastic.initial_workers, elastic.min_workers), most)
+    job = Job(
+        event.job_id, event.user, spec, state.submissions, event.time, target, most, event.time
+    )
+    if spec.after:
+        job.awaited = tuple(
+            other
+            for other in dict.fromkeys(spec.after)
+            if (state.jobs.get(other) or state.ended[other]).state != "completed"
+        )
+    job.source = source_of(spec)
+    if job.source:
+        _start_from(job, (state.jobs.get(job.source) or state.ended[job.source]).checkpoint)
+    job.expected_s = spec.estimate or state.history.expected(job) or spec.time_limit or 0
+    if event.request_id:
+        state.receipts.add(event.user, event.request_id, event.job_id, event.time)
+    state.jobs[job.job_id] = job
+    board.add(job)
+    board.dirty = True
+
+
+def _start_from(job: Job, path: str | None) -> None:
+    field = "resume_from" if job.spec.checkpoint.resume_from else "init_from"
+    checkpoint = replace(job.spec.checkpoint, **{field: path or job.source})
+    job.spec = replace(job.spec, checkpoint=checkpoint)
+
+
+def _accounts(board: Board, job: Job) -> list[Account]:
+    accounts = board.state.accounts
+    if len(accounts) > _ACCOUNTS:
+        idle = [key for key, account in accounts.items() if not account.devices]
+        for key in sorted(idle, key=lambda key: accounts[key].time)[: _ACCOUNTS // 2]:
+            del accounts[key]
+    keys = job.spec.queue, f"{job.spec.queue}/{job.user}"
+    return [accounts.get(key) or accounts.setdefault(key, Account()) for key in keys]
+
+
+def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float) -> None:
+    job, state = entry.job, board.state
+    ran = job.runs
+    job.shares = shares
+    starts = job.runs and not ran
+    if starts:
+        state.starts += 1
+        job.run_began, job.claim, job.claimed_devices, job.advice = now, (), 0, ""
+        board.watch_limit(entry)
+    for account in _accounts(board, job):
+        account.change(devices - job.devices, now, state.settings.usage_half_life)
+        if starts:
+            account.turn = state.starts
+        if starts and job.allocation == 1:
+            account.started += 1
+            account.waited_s += job.waited_s
+    job.devices = devices
+    if job.swaps:
+        hosts = {share.host for share in shares}
+        job.swaps = tuple(swap for swap in job.swaps if swap[0] in hosts)
+
+
+def _allocated(board: Board, entry: Entry, event: events.Allocated) -> None:
+    job = entry.job
+    job.tally(event.time)
+    if event.cause == "repaired":
+        job.regain = max(job.regain, len(job.shares))
+    if event.cause == "preempted" or len(event.shares) >= job.regain:
+        job.regain = 0
+    if event.cause == "started":
+        job.promised_end = event.promised_end
+    board.state.preemptions += event.cause == "preempted"
+    board.state.moves += event.cause == "moved"
+    job.allocation, job.revoked, job.settled = event.allocation, None, False
+    job.plans += ((event.allocation, event.shares),)
+    job.reason = "" if event.cause == "started" else event.reason
+    if not job.runs:
+        job.min_workers = event.min_workers
+    if job.spec.can_resume:
+        job.kind = event.kind or job.kind
+    _hold(board, entry, event.shares, event.devices, event.time)
+
+
+def _revoked(board: Board, entry: Entry, event: events.Revoked) -> None:
+    job = entry.job
+    job.tally(event.time)
+    board.state.preemptions += event.cause == "preempted"
+    job.allocation, job.revoked, job.regain = event.allocation, event.cause, 0
+    job.plans += ((event.allocation, ()),)
+    _hold(board, entry, (), 0, event.time)
+    board.dirty = True
+
+
+def _answered(board: Board, entry: Entry, event: events.Answered) -> None:
+    job = entry.job
+    shares = dict(job.plans)[event.allocation]
+    job.plans = tuple([plan for plan in job.plans if plan[0] > event.allocation])
+    if event.refusal is None:
+        job.confirm(event.allocation, shares)
+        job.refusals = 0
+        return
+    job.refusals, job.refused_at = job.refusals + 1, event.time
+    board.dirty = board.hosts_changed = True
+    if not job.plans:
+        job.tally(event.time)
+        job.reason = f"layout refused a plan: {event.refusal}"
+        _hold(board, entry, job.placed, board.fleet.devices(job.placed), event.time)
+
+
+def _vacated(board: Board, entry: Entry, event: events.Vacated) -> None:
+    job, host, newest = entry.job, event.host, event.allocation
+    job.releasing = tuple([r for r in job.releasing if r[1].host != host or r[0] > newest])
+    board.dirty = True
+
+
+def _scaled(board: Board, entry: Entry, event: events.Scaled) -> None:
+    job = entry.job
+    met = event.workers == job.generation_workers == len(job.shares) and not job.plans
+    job.scales = () if met else (*job.scales, event.workers)
+    _retargeted(board, entry, events.Retargeted(job.job_id, event.workers, "as its user asked"))
+
+
+def _retargeted(board: Board, entry: Entry, event: events.Retargeted) -> None:
+    job = entry.job
+    job.target = max(entry.shape.low, min(event.workers, job.max_workers))
+    job.target_reason, job.idle_only = event.reason, event.idle_only
+    board.dirty = True
+
+
+def _capped(board: Board, entry: Entry, event: events.Capped) -> None:
+    job = entry.job
+    job.max_workers = event.max_workers
+    job.scales = tuple(min(size, event.max_workers) for size in job.scales)
+    if job.target > event.max_workers:
+        job.target, job.target_reason = event.max_workers, "its program can use no more"
+    board.dirty = True
+
+
+def _swap_wanted(board: Board, entry: Entry, event: events.SwapWanted) -> None:
+    entry.job.swaps = tuple({**dict(entry.job.swaps), event.host: event.reason}.items())
+    board.dirty = True
+
+
+def _claimed(board: Board, entry: Entry, event: events.Claimed) -> None:
+    entry.job.claim, entry.job.claimed_devices = event.hosts, event.devices
+
+
+def _stop_ordered(board: Board, entry: Entry, event: events.StopOrdered) -> None:
+    job = entry.job
+    job.tally(event.time)
+    job.stop, job.reason, job.claim, job.claimed_devices = event.state, event.reason, (), 0
+    board.dirty = True
+
+
+def _state_changed(board: Board, entry: Entry, event: events.StateChanged) -> None:
+    job = entry.job
+    job.state, job.reason = move(JOB, job.state, event.state), event.reason
+    if event.state == "running" and job.started_at is None:
+        job.started_at = event.time
+    if event.state in ENDED:
+        job.ended_at, job.workers, job.claim, job.claimed_devices = event.time, {}, (), 0
+        board.dirty = True
+        if job.started_at is not None:
+            board.state.history.add(job)
+    if event.state == "completed":
+        for follower in board.followers.get(job.job_id, {}).values():
+            follower.tally(event.time)
+            follower.awaited = tuple(other for other in follower.awaited if other != job.job_id)
+            board.index(board.entries[follower.job_id])
+
+
+def _retire(board: Board, job: Job) -> None:
+    state = board.state
+    board.remove(job)
+    del state.jobs[job.job_id]
+    status = msgspec.json.encode(plain_status(job))
+    state.ended[job.job_id] = Ended(job.number, job.user, job.state, job.checkpoint, status)
+    state.ended_bytes += len(status)
+    if len(state.ended) > ENDED_JOBS or state.ended_bytes > ENDED_BYTES:
+        # A tenth at a time: a dict is slow to find its first key after many deletions.
+        for job_id in list(state.ended)[: len(state.ended) // 10 + 1]:
+            state.ended_bytes -= len(state.ended.pop(job_id).status)
+
+
+def _stopped(board: Board, job: Job, event: events.Stopped) -> None:
+    job.settled = True
+
+
+def _blocked(board: Board, job: Job, event: events.Blocked) -> None:
+    job.asking = True
+
+
+def _advised(board: Board, job: Job, event: events.Advised) -> None:
+    job.asking, job.advice = False, event.reason
+    board.dirty = True
+
+
+def _generation(board: Board, job: Job, event: events.GenerationNoted) -> None:
+    job.generation, job.generation_workers = event.number, event.workers
+    while event.workers in job.scales:
+        job.scales = job.scales[job.scales.index(event.workers) + 1 :]
+
+
+def _progress(board: Board, job: Job, event: events.ProgressNoted) -> None:
+    job.step, job.steps, job.metrics = event.step, event.steps, event.metrics
+    job.generation_workers = 0
+
+
+def _worker(board: Board, job: Job, event: events.WorkerNoted) -> None:
+    if event.state is None:
+        job.workers.pop(event.host, None)
+    else:
+        job.workers[event.host] = WorkerStatus(event.rank, event.host, event.pid, event.state)
+
+
+def _checkpoint(board: Board, job: Job, event: events.CheckpointNoted) -> None:
+    job.checkpoint = event.path
+    for follower in board.followers.get(job.job_id, {}).values():
+        if follower.source == job.job_id and not follower.allocation and event.path:
+            _start_from(follower, event.path)
+
+
+def _warning(board: Board, job: Job, event: events.WarningNoted) -> None:
+    job.warnings.pop(event.topic, None)
+    if event.text:
+        job.warnings[event.topic] = event.text
+    if len(job.warnings) > _WARNINGS:
+        del job.warnings[next(iter(job.warnings))]
+
+
+#: The events that can change what a job holds or waits for, and those that cannot.
+_CHANGES: dict[type, Callable[[Board, Entry, Any], None]] = {
+    events.Allocated: _allocated,
+    events.Revoked: _revoked,
+    events.Answered: _answered,
+    events.Vacated: _vacated,
+    events.Scaled: _scaled,
+    events.Retargeted: _retargeted,
+    events.Capped: _capped,
+    events.SwapWanted: _swap_wanted,
+    events.Claimed: _claimed,
+    events.StopOrdered: _stop_ordered,
+    events.StateChanged: _state_changed,
+}
+_NOTES: dict[type, Callable[[Board, Job, Any], None]] = {
+    events.Stopped: _stopped,
+    events.Blocked: _blocked,
+    events.Advised: _advised,
+    events.GenerationNoted: _generation,
+    events.ProgressNoted: _progress,
+    events.WorkerNoted: _worker,
+    events.CheckpointNoted: _checkpoint,
+    events.WarningNoted: _warning,
+}

@@ -1,0 +1,253 @@
+"""Indexes over the state, for deciding fast. All of it can be built again from the state."""
+
+import heapq
+import math
+from bisect import bisect_left, insort
+from collections import Counter
+from typing import NamedTuple
+
+from podyard_proto.layout import HostMapped
+from podyard_proto.output import Progress
+from podyard_proto.states import ENDED
+from podyard_scheduler.job import Job, Shares
+from podyard_scheduler.room import LEVELS, Queue, Room
+from podyard_scheduler.state import State
+from podyard_shared.fleet import Fleet, Need
+from podyard_shared.settings.layout import Policy
+
+_CACHED_SHAPES = 20_000
+#: How much more service each level of `least_served` stands for than the one before.
+SERVICE_RATIO = 4.0
+
+
+class Shape(NamedTuple):
+    """What a waiting job asks for. Jobs of one shape fit or fail together."""
+
+    need: Need
+    #: Its range of sizes; 0 is one slice of its topology.
+    low: int
+    high: int
+
+
+class Ask(NamedTuple):
+    """The least that a shape can start with, on the hosts as they are now."""
+
+    workers: int
+    devices: float
+    #: The kinds of device on which it would fit if nothing else ran; none if it cannot start.
+    kinds: frozenset[str]
+
+
+class Entry:
+    """A live job on the board."""
+
+    __slots__ = (
+        "asked_at", "charged", "counted", "footprint", "job", "lane", "length_s", "pending",
+        "place", "progress", "queue", "remaining", "shape",
+    )  # fmt: skip
+
+    def __init__(self, job: Job, queue: Queue, need: Need) -> None:
+        self.job = job
+        self.queue = queue
+        #: The queue whose quota it counts against.
+        self.charged = None if job.spec.reservation == "preemptible" else queue
+        low = job.spec.elastic.min_workers if job.spec.elastic else job.max_workers
+        self.shape = Shape(need, low, job.max_workers)
+        self.footprint: Shares = ()
+        self.counted = 0.0
+        self.pending = False
+        self.lane: Lane | None = None
+        self.place: tuple[float, int] = (0, 0)
+        #: While it waits: how long it is known to run once started.
+        self.length_s = math.inf
+        #: The newest report of its present generation. Like `remaining`, a restart forgets it.
+        self.progress: Progress | None = None
+        #: The run time left at its measured step rate, and its run time when that was measured.
+        self.remaining: tuple[float, float] | None = None
+        #: The board's version when layout was last asked to make room for it.
+        self.asked_at = -1
+
+    @property
+    def time_limit(self) -> float:
+        return min(self.job.spec.time_limit or math.inf, self.queue.time_limit)
+
+    def time_left(self, now: float) -> float:
+        """By its step rate, else its estimate, and at most its limit. Infinite if unknown."""
+        ran = self.job.run_time(now)
+        expected = sum(self.remaining) if self.remaining else self.job.spec.estimate or 0
+        return min(expected if expected > ran else math.inf, max(ran, self.time_limit)) - ran
+
+
+class Lane:
+    """The waiting jobs of one queue, user and shape, in the order of the queue's strategy."""
+
+    __slots__ = ("items", "key", "queue", "shape", "spare", "user")
+
+    def __init__(self, key: tuple[str, str, bool, Shape], queue: Queue) -> None:
+        self.key = key
+        self.queue = queue
+        _, self.user, self.spare, self.shape = key
+        self.items: list[tuple[tuple[float, int], Entry]] = []
+
+    def before(self, place: tuple[float, int]) -> int:
+        return bisect_left(self.items, (place,))
+
+
+class Board:
+    def __init__(self, state: State, policy: Policy = "pack", fleet: Fleet | None = None) -> None:
+        """`fleet`, if given, is the state's hosts with nothing taken."""
+        self.state = state
+        self.policy = policy
+        self.fleet = fleet or Fleet()
+        cap = state.settings.max_devices
+        self.room = Room(self.fleet, math.inf if cap is None else cap)
+        self.queues: dict[str, Queue] = {}
+        self.entries: dict[str, Entry] = {}
+        self.lanes: dict[tuple[str, str, bool, Shape], Lane] = {}
+        #: Jobs that hold shares; that have shares on their way back; that wait ahead of every
+        #: lane; and that run at another size or place than they should.
+        self.holders: dict[str, Entry] = {}
+        self.releasing: dict[str, Entry] = {}
+        self.urgent: dict[str, Entry] = {}
+        self.restless: dict[str, Entry] = {}
+        #: The jobs that wait for a job, or will start from its checkpoint.
+        self.followers: dict[str, dict[str, Job]] = {}
+        self.pending: Counter[str] = Counter()
+        #: When running jobs reach their time limits. An item may be out of date.
+        self.deadlines: list[tuple[float, str]] = []
+        #: Counts the changes to the fleet.
+        self.version = 0
+        #: Whether a pass could decide anything new; else the time at which one could.
+        self.dirty = self.hosts_changed = True
+        self.wake_at = math.inf
+        self._asks: dict[Shape, Ask] = {}
+        for mapped in () if fleet else state.hosts.values():
+            self.fleet.update(mapped)
+        for job in state.jobs.values():
+            self.add(job)
+
+    def queue(self, name: str) -> Queue:
+        if name not in self.queues:
+            self.queues[name] = Queue.of(name, self.state.settings)
+        return self.queues[name]
+
+    def forget_idle_queues(self) -> None:
+        self.queues = {entry.queue.name: entry.queue for entry in self.entries.values()}
+        self.room.used = {name: n for name, n in self.room.used.items() if name in self.queues}
+
+    def ask(self, shape: Shape) -> Ask:
+        ask = self._asks.get(shape)
+        if ask is None:
+            fleet, (need, low, high) = self.fleet, shape
+            low = low or fleet.default_size(need)
+            low = next((size for size in fleet.sizes(need) if low <= size <= high), low)
+            kinds = frozenset(k for k in fleet.kinds(need) if fleet.could_fit(need.on(k), low))
+            if len(self._asks) >= _CACHED_SHAPES:
+                self._asks.clear()
+            ask = self._asks[shape] = Ask(low, fleet.demand(need, low), kinds)
+        return ask
+
+    def target(self, entry: Entry) -> int:
+        return max(entry.job.target, self.ask(entry.shape).workers)
+
+    def map_host(self, mapped: HostMapped) -> None:
+        self.fleet.update(mapped)
+        self._asks = {}
+        self.version += 1
+        self.dirty = self.hosts_changed = True
+
+    def add(self, job: Job) -> Entry:
+        entry = Entry(job, self.queue(job.spec.queue), Need.of(job.spec, self.policy))
+        self.entries[job.job_id] = entry
+        for leader in _leaders(job):
+            self.followers.setdefault(leader, {})[job.job_id] = job
+        self.index(entry)
+        self.watch_limit(entry)
+        return entry
+
+    def remove(self, job: Job) -> None:
+        del self.entries[job.job_id]
+        for leader in _leaders(job):
+            del self.followers[leader][job.job_id]
+            if not self.followers[leader]:
+                del self.followers[leader]
+
+    def watch_limit(self, entry: Entry) -> None:
+        job, limit = entry.job, entry.time_limit
+        if limit < math.inf and job.runs:
+            if len(self.deadlines) > 2 * len(self.holders) + 100:
+                self.deadlines = sorted({d for d in self.deadlines if d[1] in self.holders})
+            heapq.heappush(self.deadlines, (job.since + limit - job.ran_s, job.job_id))
+
+    def index(self, entry: Entry) -> None:
+        """Bring every index up to date with a job."""
+        job = entry.job
+        footprint = job.footprint()
+        if footprint is not entry.footprint and footprint != entry.footprint:
+            if entry.footprint:
+                self.fleet.give(entry.footprint)
+            if footprint:
+                self.fleet.take(footprint)
+            entry.footprint = footprint
+            self.version += 1
+        counted = max(job.devices, job.claimed_devices)
+        if counted != entry.counted:
+            self.room.count(entry.charged, counted - entry.counted)
+            entry.counted = counted
+        shape = entry.shape
+        if (job.kind and job.kind != shape.need.kind) or job.max_workers != shape.high:
+            need = shape.need.on(job.kind) if job.kind else shape.need
+            entry.shape = Shape(need, shape.low, job.max_workers)
+
+        waits = job.wants_room
+        urgent = waits and (job.is_short or bool(job.claim))
+        off_target = job.target and len(job.shares) != job.target
+        for index, member in (
+            (self.holders, job.shares),
+            (self.releasing, footprint is not job.shares and footprint != job.shares),
+            (self.urgent, urgent),
+            (self.restless, (off_target or job.swaps) and job.runs),
+        ):
+            if member:
+                index[job.job_id] = entry
+            elif index:
+                index.pop(job.job_id, None)
+        if entry.lane and (urgent or not waits):
+            self._leave(entry, entry.lane)
+        elif waits and not urgent and not entry.lane:
+            self._join(entry)
+        pending = not job.allocation and job.state not in ENDED
+        if pending != entry.pending:
+            entry.pending = pending
+            self.pending[job.user] += 1 if pending else -1
+
+    def service_level(self, served: float) -> int:
+        """0 within the first quantum, and one more each time service has grown by the ratio."""
+        quanta = served / self.state.settings.service_quantum
+        return 0 if quanta < 1 else 1 + int(math.log(quanta, SERVICE_RATIO))
+
+    def _join(self, entry: Entry) -> None:
+        job, queue = entry.job, entry.queue
+        key = (queue.name, job.user if queue.by_user else "", not entry.charged, entry.shape)
+        lane = entry.lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key, queue))
+        rank = 0.0
+        if queue.strategy == "priority":
+            # All waiting jobs age at one rate, so their order never changes while they wait.
+            head_start = LEVELS[job.spec.priority] * self.state.settings.ageing
+            rank = job.since - job.waited_s - head_start
+        elif queue.strategy == "sjf":
+            rank = max(0.0, job.expected_s - job.ran_s)
+        elif queue.strategy == "least_served":
+            rank = self.service_level(job.served)
+        entry.place, entry.length_s = (rank, job.number), entry.time_left(job.since)
+        insort(lane.items, (entry.place, entry))
+
+    def _leave(self, entry: Entry, lane: Lane) -> None:
+        del lane.items[lane.before(entry.place)]
+        entry.lane = None
+        if not lane.items:
+            del self.lanes[lane.key]
+
+
+def _leaders(job: Job) -> set[str]:
+    return {*job.spec.after, job.source} if job.source else set(job.spec.after)

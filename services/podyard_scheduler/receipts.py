@@ -1,0 +1,53 @@
+"""Which job each request id gave, kept for 30 days in 16 bytes a request."""
+
+from array import array
+from bisect import bisect_left
+from hashlib import blake2b
+
+from msgspec import Struct
+
+from podyard_proto.limits import REQUEST_ID_SECONDS
+
+_PAGE = 4096
+_ID_BYTES = 5
+
+
+def make_job_id(seed: str) -> str:
+    return "j-" + blake2b(seed.encode(), digest_size=_ID_BYTES).hexdigest()
+
+
+class _Page(Struct, frozen=True):
+    """Two arrays of 64-bit numbers, in the order of the first."""
+
+    keys: bytes
+    jobs: bytes
+    sealed_at: float
+
+
+class Receipts(Struct):
+    recent: dict[int, int] = {}
+    pages: list[_Page] = []
+
+    def find(self, user: str, request_id: str) -> str | None:
+        key = _key(user, request_id)
+        job = self.recent.get(key)
+        for page in self.pages if job is None else ():
+            keys = memoryview(page.keys).cast("Q")
+            index = bisect_left(keys, key)
+            if index < len(keys) and keys[index] == key:
+                job = memoryview(page.jobs).cast("Q")[index]
+        return None if job is None else f"j-{job:0{2 * _ID_BYTES}x}"
+
+    def add(self, user: str, request_id: str, job_id: str, now: float) -> None:
+        self.recent[_key(user, request_id)] = int(job_id[2:], 16)
+        if len(self.recent) == _PAGE:
+            keys = array("Q", sorted(self.recent))
+            jobs = array("Q", (self.recent[key] for key in keys))
+            self.pages.append(_Page(keys.tobytes(), jobs.tobytes(), now))
+            self.recent = {}
+        while self.pages and self.pages[0].sealed_at < now - REQUEST_ID_SECONDS:
+            del self.pages[0]
+
+
+def _key(user: str, request_id: str) -> int:
+    return int.from_bytes(blake2b(f"{user} {request_id}".encode(), digest_size=8).digest())
