@@ -132,8 +132,6 @@ class JobReport(Value, frozen=True, omit_defaults=True):
     allocation: Count = 0
     #: Once a worker could start at once: a port held for the next generation's coordinator.
     port: int | None = None
-    #: Why no worker can start.
-    failure: Exit | None = None
     #: How many devices the program can use, once it has loaded.
     max_devices: Positive | None = None
     #: Hosts that share the checkpoint folder read the same mark in it.

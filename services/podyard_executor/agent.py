@@ -1,0 +1,214 @@
+"""The executor: it makes its host match what membership desires, and says what is really there."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import secrets
+import shutil
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from podyard_executor import hardware, peers
+from podyard_executor.job import Host, HostedJob
+from podyard_executor.protocol import Context
+from podyard_executor.settings import ExecutorSettings
+from podyard_proto import subjects
+from podyard_proto.hosts import Desired, Heartbeat
+from podyard_proto.parsing import InvalidInput, format_duration
+from podyard_shared import bus, monitoring, process
+
+log = logging.getLogger(__name__)
+
+_UNANSWERED_INTERVAL_S = 0.1
+_CLOSE_S = 10.0
+
+
+def run(settings: ExecutorSettings) -> int:
+    """Serve until SIGINT, or until SIGTERM has drained the host; return the exit code."""
+
+    async def serve() -> None:
+        agent, stop, loop = Agent(settings), asyncio.Event(), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGTERM, agent.leave, "its executor was sent SIGTERM")
+        await agent.serve(stop)
+
+    return process.main(settings.name, serve)
+
+
+class Agent:
+    def __init__(self, settings: ExecutorSettings) -> None:
+        self._settings = settings
+        self._hardware = hardware.discover(settings)
+        self._root = Path(settings.dir).absolute()
+        self._boot = secrets.token_hex(8)
+        self._jobs: dict[str, HostedJob] = {}
+        self._desired: Desired | None = None
+        self._client: Client | None = None
+        self._changed = asyncio.Event()
+        self._leaving = ""
+        self._told_to_leave = asyncio.Event()
+        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def leave(self, reason: str) -> None:
+        self._leaving = self._leaving or reason
+        self._told_to_leave.set()
+        self._changed.set()
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._own_folder())
+            try:
+                await process.race(self._attend(stack), self._drain(), stop.wait())
+            finally:
+                self._desired = None
+                for job in self._jobs.values():
+                    job.close()
+                if tasks := [job.task for job in self._jobs.values()]:
+                    await asyncio.wait(tasks, timeout=_CLOSE_S)
+
+    async def _attend(self, stack: contextlib.AsyncExitStack) -> None:
+        settings, closed = self._settings, asyncio.Event()
+        registry = monitoring.new_registry(self._metrics)
+        stack.callback((await monitoring.serve(settings.http, registry, self._trouble)).close)
+        server = await peers.serve(self._hardware.info.address, self._context)
+        stack.callback(server.close)
+        client = self._client = await bus.connect(
+            settings.url,
+            name=settings.name,
+            timeout=process.CONNECT_TIMEOUT_S,
+            on_reconnect=self._changed.set,
+            on_close=closed.set,
+        )
+        stack.push_async_callback(bus.close, client)
+        await self._claim_name(client)
+        desired = await client.subscribe(subjects.desired(settings.name), cb=self._on_desired)
+        try:
+            await process.race(
+                self._beat(client, server.sockets[0].getsockname()[1]),
+                self._hardware.watch(client, self.leave),
+                asyncio.wait_for(self._crash, None),
+                closed.wait(),
+            )
+        finally:
+            with contextlib.suppress(*bus.BUS_ERRORS):
+                await desired.unsubscribe()
+        raise bus.Unreachable(f"the server closed the connection: {client.last_error}")
+
+    @contextlib.contextmanager
+    def _own_folder(self) -> Iterator[None]:
+        try:
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = (self._root / "executor.lock").open("w")
+        except OSError as error:
+            raise InvalidInput(f"cannot use the folder {self._root}: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidInput(f"another executor is using {self._root}") from None
+            shutil.rmtree(self._root / "jobs", ignore_errors=True)  # Left by one that was killed.
+            yield
+
+    async def _claim_name(self, client: Client) -> None:
+        async def pong(message: Msg) -> None:
+            if message.reply.startswith(("_INBOX.", "_R_.")):
+                await client.publish(message.reply, b"")
+
+        subject = subjects.ping(self._settings.name)
+        with contextlib.suppress(*bus.BUS_ERRORS):
+            await client.request(subject, b"", timeout=1)
+            raise InvalidInput(f"an executor named {self._settings.name} is already running")
+        await client.subscribe(subject, cb=pong)
+
+    async def _beat(self, client: Client, peer_port: int) -> None:
+        while True:
+            self._changed.clear()
+            jobs, desired = list(self._jobs.values()), self._desired
+            heartbeat = Heartbeat(
+                boot=self._boot,
+                info=self._hardware.info,
+                peer_port=peer_port,
+                version=desired.version if desired else 0,
+                leaving=self._leaving,
+                fault=next(filter(None, (job.fault() for job in jobs)), ""),
+                jobs=tuple(job.report() for job in jobs),
+            )
+            await bus.send(client, subjects.heartbeat(self._settings.name), heartbeat)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    desired.heartbeat_interval if desired else _UNANSWERED_INTERVAL_S
+                ):
+                    await self._changed.wait()
+
+    async def _on_desired(self, message: Msg) -> None:
+        try:
+            desired = msgspec.json.decode(message.data, type=Desired)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            log.warning("bad desired state", extra={"error": str(error)})
+            return
+        if desired.boot == self._boot and desired.version >= (self._desired or desired).version:
+            self._desired = desired
+            self._reconcile()
+
+    def _reconcile(self) -> None:
+        self._changed.set()
+        if self._desired is None or self._client is None:
+            return
+        wanted = {assignment.job_id: assignment for assignment in self._desired.assignments}
+        for job_id in self._jobs.keys() - wanted.keys():
+            self._jobs[job_id].close()
+        host = Host(self._client, self._hardware, self._root, self._changed.set, self._vacated)
+        for job_id, assignment in wanted.items():
+            if (job := self._jobs.get(job_id)) is None:
+                job = self._jobs[job_id] = HostedJob(host, assignment)
+                job.task.add_done_callback(self._on_job_gone)
+            elif not job.closing:  # One that is closing is taken up anew once it has.
+                job.follow(assignment)
+
+    def _on_job_gone(self, task: asyncio.Task[None]) -> None:
+        self._jobs = {job_id: job for job_id, job in self._jobs.items() if job.task is not task}
+        if not task.cancelled() and (error := task.exception()) and not self._crash.done():
+            # Membership copes with a lost executor; it cannot with one that is silently broken.
+            self._crash.set_exception(error)
+        else:
+            self._reconcile()
+
+    async def _vacated(self) -> None:
+        while any(job.closing and job.working for job in self._jobs.values()):
+            await asyncio.sleep(0.01)
+
+    async def _drain(self) -> None:
+        """Membership moves the jobs away. If it is slow or unreachable, we stop them ourselves."""
+        await self._told_to_leave.wait()
+        grace, loop = self._settings.drain_grace, asyncio.get_running_loop()
+        log.info("draining", extra={"reason": self._leaving, "grace": format_duration(grace)})
+        deadline = loop.time() + grace
+        while self._jobs and loop.time() < deadline:
+            for job in self._jobs.values():
+                is_command = job.assignment.spec.command is not None
+                if job.worker and (is_command or deadline - loop.time() < grace / 2):
+                    job.worker.end("stop")
+            await asyncio.sleep(0.02)
+
+    def _context(self, job_id: str) -> Context | None:
+        job = self._jobs.get(job_id)
+        return job.context if job and not job.closing else None
+
+    def _trouble(self) -> str:
+        if not (self._client and self._client.is_connected):
+            return "not connected to the bus"
+        return "" if self._desired else "not yet known to membership"
+
+    def _metrics(self) -> Iterator[Metric]:
+        workers = GaugeMetricFamily("podyard_host_workers", "Live workers.", labels=["host"])
+        workers.add_metric([self._settings.name], sum(j.working for j in self._jobs.values()))
+        yield workers
+        yield from self._hardware.metrics()

@@ -1,0 +1,35 @@
+"""An executor's settings. Each is a flag of `podyard executor`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ExecutorSettings:
+    url: str = field(repr=False)
+    name: str
+    """The host's name in the cluster."""
+    dir: Path
+    """A folder of its own, for bundles and jobs' working files."""
+    address: str = "127.0.0.1"
+    """Where the other hosts reach this one."""
+    http: str = "127.0.0.1:0"
+    """Where to serve /metrics and /healthz."""
+    devices: int | None = None
+    """Offer this many CPU devices, in place of the accelerators that it finds."""
+    emulate: str | None = None
+    """Let the CPU devices stand in for chips of this kind, such as v5e."""
+    pod: str | None = None
+    """The pod that the host belongs to."""
+    rack: str | None = None
+    """Its rack."""
+    zone: str | None = None
+    """Its thermal zone."""
+    price_per_hour: float | None = None
+    """What the host costs, for the `cost` policy."""
+    cpu_cores: float | None = None
+    """The cores to offer; by default all."""
+    memory_gb: float | None = None
+    """The memory to offer; by default all."""
+    drain_grace: float = 25.0
+    """Seconds from SIGTERM until the executor exits, drained or not."""

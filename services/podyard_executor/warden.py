@@ -1,0 +1,128 @@
+"""Runs one command, and leaves nothing of it behind.
+
+    warden.py LIFELINE COMMAND...
+
+LIFELINE is a socket to the executor. The warden writes the command's pid to it, and later its
+exit code; a byte from the executor asks for SIGTERM. When the command exits, or the socket closes,
+as it does however the executor ends, the warden kills every descendant, those that left their
+session too, and only then exits itself.
+
+It runs under `python -IS`, so that it starts in milliseconds; hence the standard library only.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def watch_children() -> int:
+    """A descriptor that becomes readable whenever a child ends."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    return readable
+
+
+def reap() -> dict[int, int]:
+    """The exit codes of the children that have ended."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return codes
+
+
+def children() -> set[int]:
+    found, me = set(), os.getpid()
+    with contextlib.suppress(OSError):
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+                if int(file.read().rpartition(b")")[2].split()[1]) == me:
+                    found.add(int(name))
+    return found
+
+
+def sweep(group: int, spare: set[int]) -> None:
+    """Kill a process group, then every child not spared. Their orphans fall to us in turn."""
+    _signal_group(group, signal.SIGKILL)
+    while strays := children() - spare:
+        for pid in strays:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, os.WNOHANG)
+        time.sleep(0.002)
+
+
+def _become(command: list[str]) -> None:
+    os.setsid()
+    die_with_parent()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)  # Python ignores these, and that is inherited.
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"cannot run {command[0]!r}: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(127)
+
+
+def main(lifeline: int, command: list[str]) -> None:
+    os.set_inheritable(lifeline, False)
+    adopt_orphans()
+    ended = watch_children()
+    # A service manager signals every process; it is for the executor to end the job.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    if (pid := os.fork()) == 0:
+        _become(command)
+    try:
+        os.write(lifeline, b"%d\n" % pid)
+        _watch(pid, lifeline, ended)
+    except OSError:
+        pass  # The executor is gone.
+    finally:
+        sweep(pid, set())
+
+
+def _watch(pid: int, lifeline: int, ended: int) -> None:
+    running, asked = True, False
+    # A shell dies of SIGTERM at once; the program under it still gets its grace.
+    while running or (asked and _signal_group(pid, 0)):
+        ready = select.select([lifeline, ended], [], [], None if running else 0.05)[0]
+        if lifeline in ready:
+            if not os.read(lifeline, 1):
+                return
+            asked = _signal_group(pid, signal.SIGTERM)
+        if ended in ready:
+            os.read(ended, 4096)
+            if (code := reap().get(pid)) is not None:
+                os.write(lifeline, b"%d\n" % code)
+                running = False
+
+
+def _signal_group(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except OSError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,184 @@
+"""Checkpoints: a state as a plain Orbax pytree, with our notes in its custom metadata."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+import orbax.checkpoint as ocp
+import xxhash
+from etils import epath
+
+from podyard_executor import folders
+from podyard_executor.snapshots import Damaged
+from podyard_executor.worker import state as states
+from podyard_executor.worker.state import Array, KeyPath, Leaf, Manifest, State
+from podyard_proto.base import Value
+from podyard_proto.parsing import InvalidInput, suggest
+
+FORMAT = 1
+
+
+class Notes(Value, frozen=True):
+    format: int
+    step: int
+    manifest: Manifest
+    checksums: tuple[str, ...]
+
+
+def write(path: str, state: State) -> None:
+    """The folder gets its name only once it is whole."""
+    checksums = tuple(map(_checksum, state.arrays))
+    notes = Notes(FORMAT, state.step, state.manifest, checksums)
+    # Orbax refuses an empty array; the manifest is enough to make one again.
+    arrays = [array if array.size else None for array in state.arrays]
+    _checkpointer().save(
+        folders.locate(path),
+        _nest(zip(state.manifest.leaves, arrays, strict=True)),
+        custom_metadata={"podyard": msgspec.json.decode(msgspec.json.encode(notes))},
+    )
+
+
+def read(path: str, only: Sequence[str] | None = None) -> State:
+    """A checkpoint, or the newest in a job's folder. Raises `Damaged` or `InvalidInput`."""
+    checkpointer = _checkpointer()
+    try:
+        found = folders.find_checkpoint(path)
+        notes = _notes(found, checkpointer.metadata(found).custom_metadata)
+        wanted = [
+            (leaf, checksum)
+            for leaf, checksum in zip(notes.manifest.leaves, notes.checksums, strict=True)
+            if only is None or leaf.path[0] in only
+        ]
+        stored = [leaf for leaf, _ in wanted if leaf.nbytes]
+        tree = stored and checkpointer.restore(
+            found,
+            args=ocp.args.PyTreeRestore(
+                item=_nest((leaf, 0) for leaf in stored),
+                restore_args=_nest((leaf, ocp.RestoreArgs(np.ndarray)) for leaf in stored),
+                partial_restore=only is not None,
+            ),
+        )
+        arrays = [_pick(tree, leaf) for leaf, _ in wanted]
+    except (InvalidInput, Damaged):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise all kinds.
+        cause = str(error).partition("\n")[0][:300]
+        raise Damaged(f"cannot read the checkpoint {path}: {cause}") from error
+    for (leaf, checksum), array in zip(wanted, arrays, strict=True):
+        if _checksum(array) != checksum:
+            raise Damaged(f"{leaf.name} in the checkpoint {path} fails its checksum")
+    manifest = Manifest(tuple(leaf for leaf, _ in wanted), notes.manifest.recipe)
+    return State(notes.step, manifest, arrays)
+
+
+def arrays_for(leaves: Sequence[Leaf], state: State, source: str) -> list[Array]:
+    """The state's arrays for these leaves, or an error that says how the models differ."""
+    stored = {leaf.name: a for leaf, a in zip(state.manifest.leaves, state.arrays, strict=True)}
+    other = f"the checkpoint {source} is of another model"
+    for leaf in leaves:
+        if (array := stored.get(leaf.name)) is None:
+            raise InvalidInput(f"{other}: it has no {leaf.name}")
+        if (array.shape, array.dtype.name) != (leaf.shape, leaf.dtype):
+            raise InvalidInput(
+                f"{other}: its {leaf.name} is {array.dtype.name}{list(array.shape)}, "
+                f"not {leaf.dtype}{list(leaf.shape)}"
+            )
+    if extra := sorted(stored.keys() - {leaf.name for leaf in leaves}):
+        raise InvalidInput(f"{other}: it also has {extra[0]}")
+    return [stored[leaf.name] for leaf in leaves]
+
+
+def load(
+    checkpoint: str | os.PathLike[str],
+    like: dict[str, Any] | None = None,
+    only: str | Iterable[str] | None = None,
+) -> dict[str, Any]:
+    """A checkpoint as a dict of NumPy trees: `params` and `opt_state`, or `only` some of them.
+
+    The trees are dicts and lists. For those that `like` has too, they take its types, such as
+    optax's states and typed keys. Raises `ValueError` if the checkpoint cannot be used.
+    """
+    path = os.fspath(checkpoint)
+    names = None if only is None else [only] if isinstance(only, str) else list(only)
+    try:
+        state = read(path, names)
+    except Damaged as error:
+        raise InvalidInput(str(error)) from error
+    pairs = list(zip(state.manifest.leaves, state.arrays, strict=True))
+    trees: dict[str, Any] = _nest(pairs) or {}
+    if "params" in trees and names is None:
+        trees.setdefault("opt_state", [])  # Plain SGD has no state.
+    for name in names or ():
+        if name not in trees:
+            raise InvalidInput(f"{path} has no {name!r}; {suggest(name, ['params', 'opt_state'])}")
+    if like is not None and not (isinstance(like, dict) and like.keys() & trees.keys()):
+        raise InvalidInput(f"`like` must be a dict with some of the keys {sorted(trees)}")
+    for name in (like or {}).keys() & trees.keys():
+        assert like is not None
+        part = [pair for pair in pairs if pair[0].path[0] == name]
+        stored = State(0, Manifest(tuple(p[0] for p in part), {}), [p[1] for p in part])
+        arrays = arrays_for(states.describe({name: like[name]}), stored, path)
+        trees[name] = states.from_arrays(like[name], arrays)
+    return trees
+
+
+def _checkpointer() -> Any:
+    # One process reads or writes alone, even where it is one of a gang.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False))
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        type_handler_registry=handlers, multiprocessing_options=alone
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _notes(path: epath.Path, metadata: dict[str, Any] | None) -> Notes:
+    notes = (metadata or {}).get("podyard")
+    if not isinstance(notes, dict):
+        raise Damaged(f"{path} is not a checkpoint that Podyard wrote")
+    if notes["format"] > FORMAT:
+        raise InvalidInput(
+            f"{path} has format {notes['format']}; this Podyard reads up to {FORMAT}"
+        )
+    return msgspec.convert(notes, Notes)
+
+
+def _checksum(array: Array) -> str:
+    return xxhash.xxh3_64_hexdigest(states.raw_bytes(array))
+
+
+def _nest(pairs: Iterable[tuple[Leaf, Any]]) -> Any:
+    """Dicts and lists from paths. A place in a list that no path names holds None."""
+
+    def insert(node: Any, path: KeyPath, value: Any) -> Any:
+        if not path:
+            return value
+        key = path[0]
+        if isinstance(key, int):
+            node = node or []
+            node += [None] * (key + 1 - len(node))
+        else:
+            node = node or {}
+            node.setdefault(key, None)
+        node[key] = insert(node[key], path[1:], value)
+        return node
+
+    root = None
+    for leaf, value in pairs:
+        root = insert(root, leaf.path, value)
+    return root
+
+
+def _pick(tree: Any, leaf: Leaf) -> Array:
+    if not leaf.nbytes:
+        return np.zeros(leaf.shape, jnp.dtype(leaf.dtype))
+    for key in leaf.path:
+        tree = tree[key]
+    return np.asarray(tree)

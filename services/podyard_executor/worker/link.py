@@ -1,0 +1,130 @@
+"""A worker's line to its executor: orders in, pulses out, each on a thread of its own."""
+
+import collections
+import os
+import socket
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from podyard_executor import protocol
+from podyard_executor.protocol import Ended, Launch, Order, Pulse, Stop, Unpin
+from podyard_proto.base import Message
+from podyard_proto.hosts import Exit, Phase
+from podyard_proto.output import Row
+
+_PULSE_S = 0.1
+_RECENT_STEPS = 15
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._lines: BinaryIO = connection.makefile("rb")
+        self._lock = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            self._connection.sendall(protocol.encode(message))
+
+    def orders(self) -> Iterator[Order]:
+        return (protocol.decode_order(line) for line in self._lines if line.strip())
+
+
+class Link:
+    def __init__(self, channel: Channel, launch: Launch) -> None:
+        self.channel = channel
+        self.stop_wanted = False
+        #: Slots that the executor is writing as checkpoints; `unpinned` tells of changes.
+        self.pinned = set(launch.pinned)
+        self.unpinned = threading.Condition()
+        self.partitions = 0
+        self._launch = launch
+        self._lock = threading.Lock()
+        self._committed = False
+        self._phase: tuple[Phase, float] = "starting", time.monotonic()
+        self._step = launch.generation.source.step if launch.generation.source else 0
+        self._steps_taken = 0
+        self._metrics: dict[str, float | None] = {}
+        self._rows: list[Row] = []
+        self._times: collections.deque[tuple[float, float]] = collections.deque(
+            maxlen=_RECENT_STEPS
+        )
+        threading.Thread(target=self._listen, name="orders", daemon=True).start()
+        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+
+    def enter(self, phase: Phase) -> None:
+        self._phase = phase, time.monotonic()
+
+    def restored(self, step: int) -> None:
+        self._step = step
+
+    def commit(self) -> None:
+        """From here on a peer may finish a step, so stopping takes everybody's agreement."""
+        with self._lock:
+            self._committed = True
+
+    def stepped(self, metrics: dict[str, float | None], step_s: float, partition_s: float) -> None:
+        with self._lock:
+            self._step += 1
+            self._steps_taken += 1
+            self._metrics = metrics
+            self._times.append((step_s, partition_s))
+            if self._launch.rank == 0:
+                number = self._launch.generation.number
+                self._rows.append(Row(self._step, time.time(), number, metrics))
+        if self._steps_taken == 1:
+            self._pulse()
+
+    def end(self, exit: Exit) -> None:
+        self._pulse()
+        self.channel.send(Ended(exit))
+
+    def _pulse(self) -> None:
+        with self._lock:
+            phase, since = self._phase
+            medians = [statistics.median(column) for column in zip(*self._times, strict=True)]
+            step_s, partition_s = medians or (0.0, 0.0)
+            rows, self._rows = self._rows, []
+            self.channel.send(
+                Pulse(
+                    phase,
+                    time.monotonic() - since,
+                    self._step,
+                    self._steps_taken,
+                    self._metrics,
+                    step_s,
+                    partition_s,
+                    self.partitions,
+                    rows,
+                )
+            )
+
+    def _beat(self) -> None:
+        try:
+            while True:
+                time.sleep(_PULSE_S)
+                self._pulse()
+        except OSError:
+            os._exit(1)
+
+    def _listen(self) -> None:
+        try:
+            for order in self.channel.orders():
+                if isinstance(order, Stop):
+                    self._stop()
+                elif isinstance(order, Unpin):
+                    with self.unpinned:
+                        self.pinned.discard(order.slot)
+                        self.unpinned.notify_all()
+        finally:
+            os._exit(1)  # The executor is gone.
+
+    def _stop(self) -> None:
+        with self._lock:
+            self.stop_wanted = True
+            if not self._committed:
+                self.channel.send(Ended(Exit("stopped", time=time.time())))
+                os._exit(0)

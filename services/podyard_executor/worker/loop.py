@@ -1,0 +1,140 @@
+"""A worker's life: join, restore, step until the job or the generation ends, leave a snapshot.
+
+Workers must stop, snapshot and checkpoint at the same steps, and must do so with the bus down.
+So they vote, inside each step's reduction.
+"""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from podyard_executor.protocol import Context, Launch
+from podyard_executor.snapshots import Slot
+from podyard_executor.worker.executables import Executables
+from podyard_executor.worker.faults import Fault, exit_for
+from podyard_executor.worker.gang import Gang
+from podyard_executor.worker.link import Channel, Link
+from podyard_executor.worker.loading import load_plan
+from podyard_executor.worker.plan import TrainPlan
+from podyard_executor.worker.restore import Restorer
+from podyard_executor.worker.snapshotter import Snapshotter
+from podyard_executor.worker.state import State
+from podyard_executor.worker.train import Trainer
+from podyard_proto.hosts import Exit
+
+DEFAULT_CHECKPOINT_S = 600.0
+_PARTING_MS = 30_000
+
+
+class Ballot(NamedTuple):
+    """One worker's vote carries each."""
+
+    stop: bool
+    checkpoint: bool
+    #: A veto on a snapshot, from a worker whose last one has not yet been paid for.
+    busy: bool
+
+
+def work(context: Context, plan: TrainPlan | None, channel: Channel, launch: Launch) -> None:
+    """With no plan, the program is imported once the gang has formed."""
+    for name, value in launch.environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    link = Link(channel, launch)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(link, "stop_wanted", True))
+    try:
+        gang = Gang(launch.generation, launch.rank)
+        plan = plan or load_plan(context.spec, Path(context.executables).with_name("shapes"))
+        exit = Worker(context, plan, gang, link, launch).run()
+    except BaseException as error:
+        exit = exit_for(error)
+        if exit.kind != "collective":
+            print(exit.detail.split("\n", exit.kind == "error")[-1], file=sys.stderr)
+        link.end(exit)
+        return
+    link.end(exit)
+    # JAX aborts every worker when rank 0 goes, so it waits until all have their snapshots.
+    with contextlib.suppress(Fault):
+        gang.barrier("parting", _PARTING_MS)
+
+
+class Worker:
+    def __init__(
+        self, context: Context, plan: TrainPlan, gang: Gang, link: Link, launch: Launch
+    ) -> None:
+        self._plan, self._gang, self._link = plan, gang, link
+        self._steps = context.spec.steps or 0
+        settings = context.spec.checkpoint
+        self._every_steps = settings.every_steps
+        default_s = float("inf") if settings.every_steps else DEFAULT_CHECKPOINT_S
+        self._every_s = settings.every or default_s
+        self._checkpointed_at = time.monotonic() - launch.checkpoint_age_s
+        self._snapshotter = Snapshotter([Slot(fd) for fd in context.slots], link)
+
+        executables = Executables(context, gang)
+        self._trainer = Trainer(plan, context.spec, gang, executables, len(Ballot._fields))
+        state = Restorer(context, gang, plan, self._snapshotter).restore(launch.generation.source)
+        self._step = self._first = state.step
+        self._trainer.start(state.arrays, range(state.step, self._steps))
+        link.partitions = self._trainer.partitions
+        link.restored(state.step)
+
+    def run(self) -> Exit:
+        try:
+            while self._step < self._steps and self._take_step():
+                pass
+            exit = Exit("finished" if self._step >= self._steps else "stopped", time=time.time())
+        except Fault as fault:
+            if fault.kind not in ("diverged", "corrupt"):
+                raise
+            exit = exit_for(fault)  # All workers see these alike, and the state is still good.
+        self._link.enter("saving")
+        self._snapshotter.ensure(self._state())
+        return exit
+
+    def _take_step(self) -> bool:
+        """Returns whether to go on."""
+        link, trainer, began = self._link, self._trainer, time.monotonic()
+        link.enter("computing")
+        trainer.compute(self._step)
+        computed = time.monotonic()
+        link.enter("reducing")
+        if self._step == self._first:
+            # Gloo gives up on a peer that is still compiling or loading after 30 s.
+            link.commit()
+            self._gang.barrier("first-step")
+        votes = Ballot(*trainer.exchange(self._step, self._ballot()).any(axis=0))
+        link.enter("computing")
+        self._snapshotter.release()
+        metrics = trainer.update(self._step)
+        self._step += 1
+        link.stepped(metrics, time.monotonic() - began, (computed - began) / trainer.depth)
+
+        counted = self._every_steps is not None and self._step % self._every_steps == 0
+        checkpoint = (votes.checkpoint or counted) and self._step < self._steps
+        if checkpoint or not votes.busy:
+            link.enter("saving")
+            self._snapshotter.begin(self._state(), checkpoint=checkpoint and self._gang.rank == 0)
+        if checkpoint:
+            self._checkpointed_at = time.monotonic()
+        return not votes.stop
+
+    def _ballot(self) -> Ballot:
+        overdue = time.monotonic() - self._checkpointed_at >= self._every_s
+        return Ballot(
+            stop=self._link.stop_wanted,
+            checkpoint=overdue and self._gang.rank == 0 and not self._link.pinned,
+            busy=not self._snapshotter.due,
+        )
+
+    def _state(self) -> State:
+        return State(self._step, self._plan.manifest, self._trainer.arrays)

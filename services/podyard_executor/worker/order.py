@@ -1,0 +1,40 @@
+"""Which samples a step takes. Only the seed and the step decide, never the rank or the size."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint64]
+
+_ROUNDS = 32
+
+
+def samples(seed: int, length: int, positions: range, *, shuffle: bool) -> list[tuple[int, int]]:
+    """The (epoch, index) at each position of the endless stream of samples."""
+    epochs, offsets = zip(*(divmod(position, length) for position in positions), strict=True)
+    if shuffle:
+        words = np.array(epochs, np.uint64), np.array(offsets, np.uint64)
+        offsets = tuple(_permute(seed, length, *words).tolist())
+    return list(zip(epochs, offsets, strict=True))
+
+
+def _permute(seed: int, length: int, epochs: Words, offsets: Words) -> Words:
+    """The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012): any length, and no table.
+
+    Each round pairs x with pivot - x, and a coin that both of them see says whether they swap.
+    """
+    size = np.uint64(length)
+    rounds = np.arange(_ROUNDS, dtype=np.uint64)[:, None] + np.uint64(seed << 32)
+    keys = _mix(_mix(rounds) + epochs)
+    for key, pivot in zip(keys, _mix(keys) % size + size, strict=True):
+        partners = (pivot - offsets) % size
+        coins = _mix(np.maximum(offsets, partners) ^ key) & np.uint64(1)
+        offsets = np.where(coins, partners, offsets)
+    return offsets
+
+
+def _mix(words: Words) -> Words:
+    """SplitMix64's finaliser."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))

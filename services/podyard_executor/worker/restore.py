@@ -1,0 +1,114 @@
+"""Finding the state that a generation starts from: a snapshot here, else a peer's, else storage."""
+
+import sys
+
+from podyard_executor import peers, snapshots
+from podyard_executor.protocol import Context
+from podyard_executor.snapshots import Damaged, Slot
+from podyard_executor.worker import checkpoints
+from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.gang import Gang
+from podyard_executor.worker.plan import TrainPlan
+from podyard_executor.worker.snapshotter import Snapshotter
+from podyard_executor.worker.state import State, unpack
+from podyard_proto.hosts import Peer, Source
+from podyard_proto.job import JobSpec
+from podyard_proto.parsing import InvalidInput
+
+
+class Restorer:
+    def __init__(
+        self, context: Context, gang: Gang, plan: TrainPlan, snapshotter: Snapshotter
+    ) -> None:
+        self._context, self._gang, self._plan = context, gang, plan
+        self._snapshotter = snapshotter
+        self._slots = [Slot(fd) for fd in context.slots]
+        self._troubles: list[str] = []
+
+    def restore(self, source: Source | None) -> State:
+        """Afterwards this host holds the state as a snapshot too."""
+        for slot in self._slots:
+            if source is None or slot.step > source.step:
+                slot.clear()  # Of a future that did not happen.
+        elastic = self._context.spec.elastic
+        if source and (source.peers or (elastic and not elastic.redistribute_state)):
+            state = self._from_anywhere(source)
+        else:
+            state = self._handed_down(source)
+        if state.manifest != self._plan.manifest:
+            raise InvalidInput("the program's state has changed its shape since the job began")
+        return state
+
+    def _from_anywhere(self, source: Source) -> State:
+        # Start at different peers, so that many new workers do not all ask the same one.
+        turn = self._gang.rank % max(len(source.peers), 1)
+        for peer in (None, *source.peers[turn:], *source.peers[:turn]):
+            if state := self._from_snapshot(source.step, peer):
+                return state
+        return self._from_storage(source)
+
+    def _handed_down(self, source: Source | None) -> State:
+        """Nobody has the state: rank 0 makes or reads it, and each worker passes it to two more."""
+        gang = self._gang
+        if gang.rank == 0:
+            state = self._from_storage(source)
+        else:
+            parent = (gang.rank - 1) // 2
+            step = int(gang.hear(f"restored/{parent}"))
+            state = self._from_snapshot(step, gang.peers[parent]) or self._from_storage(source)
+        gang.tell(f"restored/{gang.rank}", str(state.step))
+        return state
+
+    def _from_snapshot(self, step: int, peer: Peer | None) -> State | None:
+        try:
+            if peer and peer.host != self._context.host:
+                peers.fetch_snapshot(self._context, peer, self._snapshotter.vacant(), step, step)
+            if (index := snapshots.holding(self._slots, step)) is None:
+                return None
+            state = unpack(step, self._slots[index].body())
+        except Damaged as error:
+            print(f"podyard: {error}", file=sys.stderr)
+            self._troubles.append(str(error))
+            return None
+        if step:
+            origin = f"{peer.host}'s snapshot" if peer else "this host's snapshot"
+            print(f"podyard: restored step {step} from {origin}", file=sys.stderr)
+        return state
+
+    def _from_storage(self, source: Source | None) -> State:
+        try:
+            if source is None:
+                state = _first_state(self._context.spec, self._plan)
+            elif source.checkpoint:
+                state = checkpoints.read(source.checkpoint)
+                print(f"podyard: restored step {state.step} from the checkpoint", file=sys.stderr)
+            else:
+                raise Damaged(f"no snapshot of step {source.step} is left")
+        except Damaged as error:
+            kind = "unreadable" if source else "fatal"
+            raise Fault(kind, "; ".join([*self._troubles, str(error)])) from error  # type: ignore[arg-type]
+        self._snapshotter.begin(state)
+        self._snapshotter.finish()
+        return state
+
+
+def _first_state(spec: JobSpec, plan: TrainPlan) -> State:
+    if path := spec.checkpoint.resume_from:
+        state = checkpoints.read(path)
+        arrays = checkpoints.arrays_for(plan.manifest.leaves, state, path)
+        for name, value in plan.manifest.recipe.items():
+            if (stored := state.manifest.recipe.get(name)) != value:
+                raise InvalidInput(
+                    f"the checkpoint {path} was trained with {name} = {stored}, not {value}; "
+                    "to take only its parameters, use init_from"
+                )
+        if spec.steps and state.step > spec.steps:
+            raise InvalidInput(
+                f"the checkpoint {path} is at step {state.step}, past steps = {spec.steps}; "
+                "`steps` counts from the start of the first job"
+            )
+        return State(state.step, plan.manifest, arrays)
+    params = None
+    if path := spec.checkpoint.init_from:
+        params = checkpoints.arrays_for(plan.param_leaves, checkpoints.read(path, ["params"]), path)
+    return State(0, plan.manifest, plan.initial(params))

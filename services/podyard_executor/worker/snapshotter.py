@@ -1,0 +1,71 @@
+"""Taking snapshots beside the steps, as often as their measured cost allows."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from podyard_executor import snapshots
+from podyard_executor.protocol import Pinned
+from podyard_executor.snapshots import Slot
+from podyard_executor.worker.link import Link
+from podyard_executor.worker.state import State, pack
+
+#: The share of one thread's time that snapshots may take.
+BUDGET = 0.02
+
+
+class Snapshotter:
+    def __init__(self, slots: Sequence[Slot], link: Link) -> None:
+        self._slots, self._link = slots, link
+        self._thread = ThreadPoolExecutor(1, "snapshot")
+        self._copied: Future[int] | None = None
+        self._sealed: Future[None] | None = None
+        self._next_at = 0.0
+
+    @property
+    def due(self) -> bool:
+        idle = self._sealed is None or self._sealed.done()
+        has_room = len(self._link.pinned) < len(self._slots)
+        return idle and has_room and time.monotonic() >= self._next_at
+
+    def vacant(self, *, alone: bool = False) -> Slot:
+        """A slot to overwrite. With `alone`, wait until no checkpoint is being written."""
+        link, most = self._link, 0 if alone else len(self._slots) - 1
+        with link.unpinned:
+            link.unpinned.wait_for(lambda: len(link.pinned) <= most)
+            index = snapshots.spare(self._slots, link.pinned)
+        assert index is not None
+        return self._slots[index]
+
+    def begin(self, state: State, *, checkpoint: bool = False) -> None:
+        """Start a snapshot. Call `release` before the state's arrays are donated."""
+        self.finish()
+        slot = self.vacant(alone=checkpoint)
+        began, step = time.monotonic(), state.step
+        copied = self._copied = self._thread.submit(slot.fill, pack(state))
+
+        def seal() -> None:
+            slot.seal(step, copied.result())
+            self._next_at = began + (time.monotonic() - began) / BUDGET
+            if checkpoint:
+                index = self._slots.index(slot)
+                with self._link.unpinned:
+                    self._link.pinned.add(index)
+                self._link.channel.send(Pinned(index))
+
+        self._sealed = self._thread.submit(seal)
+
+    def release(self) -> None:
+        if self._copied:
+            self._copied.result()
+
+    def finish(self) -> None:
+        if self._sealed:
+            self._sealed.result()
+
+    def ensure(self, state: State) -> None:
+        """Return once this state is in a slot."""
+        self.finish()
+        if snapshots.holding(self._slots, state.step) is None:
+            self.begin(state)
+            self.finish()
