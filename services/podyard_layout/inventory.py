@@ -1,0 +1,107 @@
+"""A host's entry on the map: its executor's word, amended by the topology file and its zone."""
+
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from podyard_proto.inventory import HostInfo
+from podyard_proto.layout import HostMapped, ZoneChanged
+from podyard_proto.states import HostState
+from podyard_shared.accelerators import GPUS, TPUS, canonical_kind, parse_shape
+from podyard_shared.settings.topology import PodEntry, Topology
+
+
+class Word(NamedTuple):
+    """What membership last said of a host."""
+
+    reported: HostInfo
+    state: HostState
+    reason: str
+
+    @classmethod
+    def behind(cls, mapped: HostMapped) -> "Word":
+        reason = "" if mapped.state == "ready" else mapped.reason
+        return cls(mapped.reported or mapped.info, mapped.state, reason)
+
+
+def zone_of(info: HostInfo) -> str:
+    """A host that is in no zone is one by itself."""
+    return info.zone or info.name
+
+
+class Inventory:
+    def __init__(self, topology: Topology) -> None:
+        self._pods = {pod.name: pod for pod in topology.pods}
+        self._hosts = {host.name: (pod, host) for pod in topology.pods for host in pod.hosts}
+        self._groups: dict[str, set[str]] = {}
+        for group, members in topology.groups.items():
+            for member in members:
+                self._groups.setdefault(member, set()).add(group)
+
+    def amend(self, reported: HostInfo) -> HostInfo:
+        given: dict[str, Any] = {"kind": canonical_kind(reported.kind), **_from_table(reported)}
+        if reported.name in self._hosts:
+            pod, host = self._hosts[reported.name]
+            named = structs.asdict(host) | {"coordinates": host.place, "pod": pod.name}
+            given |= {field: value for field, value in named.items() if value is not None}
+        info = structs.replace(reported, **given)
+        groups = set(info.groups)
+        for member in (info.name, info.rack or "", info.pod):
+            groups |= self._groups.get(member, set())
+        topology = info.pod_topology or _topology(self._pods.get(info.pod))
+        return structs.replace(info, groups=tuple(sorted(groups)), pod_topology=topology)
+
+    def entry(self, word: Word, info: HostInfo, zone: ZoneChanged | None, note: str) -> HostMapped:
+        """`note` is the reason where nothing is wrong with the host."""
+        pod = self._pods.get(info.pod) or PodEntry(info.pod)
+        if word.state != "ready":
+            usable, reason = False, word.reason
+        elif mismatch := _mismatch(pod, info):
+            usable, reason = False, mismatch
+        elif zone and zone.heat == "critical":
+            usable, reason = False, zone.reason
+        else:
+            usable, reason = True, note
+        return HostMapped(
+            info,
+            usable,
+            reason,
+            word.state,
+            reported=None if info == word.reported else word.reported,
+            heat=zone.heat if zone else "unknown",
+            celsius=zone.celsius if zone else None,
+            aligned=pod.aligned,
+            whole_pod_only=pod.whole_pod_only,
+        )
+
+
+def _from_table(reported: HostInfo) -> dict[str, Any]:
+    kind = canonical_kind(reported.kind)
+    known: dict[str, Any] = {}
+    if tpu := TPUS.get(kind):
+        known = {
+            "device_name": tpu.device_names[0],
+            "tflops": tpu.tflops / reported.devices_per_chip,
+            "device_memory_gb": tpu.memory_gb / reported.devices_per_chip,
+            "link_gbps": tpu.link_gbps,
+        }
+    elif gpu := GPUS.get(kind):
+        known = {"tflops": gpu.tflops, "link_gbps": gpu.link_gbps}
+    return {field: value for field, value in known.items() if not getattr(reported, field)}
+
+
+def _topology(pod: PodEntry | None) -> str | None:
+    if pod is None or pod.topology is None:
+        return None
+    tpu = TPUS[canonical_kind(pod.kind or "")]
+    return tpu.format(tpu.legal(pod.topology) or parse_shape(pod.topology))
+
+
+def _mismatch(pod: PodEntry, info: HostInfo) -> str:
+    for given, reported in (
+        (pod.kind and canonical_kind(pod.kind), info.kind),
+        (_topology(pod), info.pod_topology),
+    ):
+        if given and given != reported:
+            return f"the topology file says pod {pod.name} is {given}, but the host says {reported}"
+    return ""

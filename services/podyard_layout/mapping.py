@@ -1,0 +1,107 @@
+"""Keeps the map's hosts in step with membership, the topology file and the zones."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from podyard_layout.inventory import Inventory, Word, zone_of
+from podyard_layout.ledger import Ledger
+from podyard_proto import layout, membership
+from podyard_proto.inventory import HostInfo
+from podyard_shared.accelerators import Sides
+from podyard_shared.fleet.atlas import grid_shape
+from podyard_shared.settings.topology import Topology
+
+_Place = tuple[str, str, Sides, Sides]
+
+
+class Mapper:
+    """Changes gather until `flush`, so a host that joins drained is never shown as usable."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._inventory = Inventory(Topology())
+        self._changed: dict[str, Word] = {}
+        #: Indexes, which `configure` builds anew: who is in each zone, and who claims each place.
+        self.zones: dict[str, set[str]] = {}
+        self._claims: dict[_Place, list[str]] = {}
+        self._indexed: dict[str, HostInfo] = {}
+
+    def configure(self, topology: Topology) -> None:
+        self._inventory = Inventory(topology)
+        for name in self._ledger.state.hosts:
+            self._touch(name)
+
+    def joined(self, event: membership.HostJoined) -> None:
+        self._changed[event.info.name] = Word(event.info, "ready", "")
+
+    def changed(self, event: membership.HostChanged) -> None:
+        if event.host in self._changed or event.host in self._ledger.state.hosts:
+            word = self._touch(event.host)
+            self._changed[event.host] = Word(word.reported, event.state, event.reason)
+
+    def zone_changed(self, zone: str) -> None:
+        for name in sorted(self.zones.get(zone, ())):
+            self._touch(name)
+
+    def flush(self, emit: Callable[[layout.Event], None]) -> None:
+        if not self._changed:
+            return
+        state = self._ledger.state
+        for word in list(self._changed.values()):
+            for rival in self._index(self._inventory.amend(word.reported)):
+                self._touch(rival)
+        entries = [self._entry(name, word) for name, word in self._changed.items()]
+        self._changed.clear()
+        entries = [entry for entry in entries if entry != state.hosts.get(entry.info.name)]
+        # A host leaves its place before another takes it, even where two swap.
+        for entry in entries:
+            old = state.hosts.get(entry.info.name)
+            if old and _place(old.info) not in (None, _place(entry.info)):
+                emit(structs.replace(entry, info=structs.replace(entry.info, coordinates=None)))
+        for entry in entries:
+            if entry != state.hosts.get(entry.info.name):
+                emit(entry)
+
+    def _touch(self, name: str) -> Word:
+        if name not in self._changed:
+            self._changed[name] = Word.behind(self._ledger.state.hosts[name])
+        return self._changed[name]
+
+    def _index(self, info: HostInfo) -> list[str]:
+        """Returns the hosts that claim its old place or its new one."""
+        rivals = []
+        if old := self._indexed.get(info.name):
+            self.zones[zone_of(old)].discard(info.name)
+            if place := _place(old):
+                self._claims[place].remove(info.name)
+                rivals += self._claims[place]
+        self._indexed[info.name] = info
+        self.zones.setdefault(zone_of(info), set()).add(info.name)
+        if place := _place(info):
+            rivals += self._claims.setdefault(place, [])
+            self._claims[place].append(info.name)
+        return rivals
+
+    def _entry(self, name: str, word: Word) -> layout.HostMapped:
+        info, note = self._indexed[name], ""
+        place = _place(info)
+        if place and (owner := min(self._claims[place], key=self._seniority)) != name:
+            note = f"its coordinates {list(place[3])} are {owner}'s, so it joins no larger slice"
+        elif info.coordinates and any(info.coordinates) and not place:
+            note = f"its coordinates {list(info.coordinates)} are not on its pod's grid"
+        if note:
+            info = structs.replace(info, coordinates=None)
+        zone = self._ledger.state.zones.get(zone_of(info))
+        return self._inventory.entry(word, info, zone, note)
+
+    def _seniority(self, name: str) -> tuple[bool, bool, str]:
+        """A place stays with its host until that is lost and another claims it."""
+        mapped = self._ledger.state.hosts.get(name)
+        has_it = mapped is not None and _place(mapped.info) == _place(self._indexed[name])
+        return self._changed[name].state == "lost", not has_it, name
+
+
+def _place(info: HostInfo) -> _Place | None:
+    shape = grid_shape(info)
+    return (info.pod, info.kind, shape, info.coordinates) if shape and info.coordinates else None

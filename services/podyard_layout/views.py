@@ -1,0 +1,138 @@
+"""What layout shows of its state: the map, statistics and metrics."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+from typing import get_args
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from podyard_layout.ledger import Ledger
+from podyard_proto.inventory import Heat
+from podyard_proto.layout import HostMapped
+from podyard_proto.layout_verbs import Holder, MapPage, MappedHost, PodStatistics
+from podyard_shared.accelerators import CHIP_BOUNDS, TPUS, Sides
+from podyard_shared.fleet import Fleet
+
+#: A page ends once it has this many hosts and holders, which keeps it well within a message.
+_PAGE_ITEMS = 800
+
+
+def map_page(ledger: Ledger, cursor: int) -> MapPage:
+    holders: dict[str, list[Holder]] = {}
+    for job_id, holding in ledger.state.jobs.items():
+        name, user, held = holding.placed.spec.name, holding.placed.user, set(holding.shares)
+        for share in holding.claims():
+            holder = Holder(job_id, name, user, share.chips, share.percent, share not in held)
+            holders.setdefault(share.host, []).append(holder)
+    listed = [(host, pod) for pod in _pods(ledger) for host in pod]
+    pods, hosts, items = [], [], 0
+    for host, pod in listed[cursor:]:
+        if items >= _PAGE_ITEMS:
+            break
+        if host is pod[0]:
+            pods.append(statistics(ledger.fleet, pod))
+        on_it = tuple(holders.get(host.info.name, ()))
+        reason = host.reason[:300]
+        hosts.append(
+            MappedHost(host.info, host.state, host.usable, reason, host.heat, host.celsius, on_it)
+        )
+        items += 1 + len(on_it)
+    end = cursor + len(hosts)
+    return MapPage(tuple(pods), tuple(hosts), end if end < len(listed) else None)
+
+
+def statistics(fleet: Fleet, pod: list[HostMapped]) -> PodStatistics:
+    first = pod[0].info
+    total = active = 0
+    free: list[int] = []
+    for host in pod:
+        info = host.info
+        unused = fleet.load(info.name).free_chips(info.chips)
+        total += info.chips
+        active += info.chips - unused
+        free += [unused] if host.usable else []
+    shape = None
+    if first.kind in TPUS:
+        shapes = list(_slices(fleet, pod))
+        shape = max((shape for shape, is_free in shapes if is_free), key=prod, default=None)
+        largest = prod(shape) if shape else 0
+        ideal = max((prod(shape) for shape, _ in shapes if prod(shape) <= sum(free)), default=0)
+    else:
+        # Every worker takes as many chips as every other.
+        largest = max((n * chips for n, chips in enumerate(sorted(free)[::-1], 1)), default=0)
+        ideal = sum(free)
+    each = first.devices_per_chip
+    return PodStatistics(
+        pod=first.pod,
+        kind=first.kind,
+        topology=first.pod_topology,
+        total=total * each,
+        active=active * each,
+        free=sum(free) * each,
+        unusable=(total - active - sum(free)) * each,
+        largest_free_devices=largest * each,
+        largest_free_slice=TPUS[first.kind].format(shape) if shape else None,
+        fragmentation=round(1 - largest / ideal, 3) if ideal else 0.0,
+    )
+
+
+def metrics(ledger: Ledger) -> Iterator[Metric]:
+    labels = ["pod", "kind"]
+    devices = GaugeMetricFamily(
+        "podyard_pod_devices", "A pod's devices, by their state.", labels=[*labels, "state"]
+    )
+    largest = GaugeMetricFamily(
+        "podyard_pod_largest_free_devices", "The most that one job could get now.", labels=labels
+    )
+    fragmentation = GaugeMetricFamily(
+        "podyard_pod_fragmentation_ratio", "0 where free devices are adjacent.", labels=labels
+    )
+    for hosts in _pods(ledger):
+        pod = statistics(ledger.fleet, hosts)
+        for state in ("active", "free", "unusable"):
+            devices.add_metric([pod.pod, pod.kind, state], getattr(pod, state))
+        largest.add_metric([pod.pod, pod.kind], pod.largest_free_devices)
+        fragmentation.add_metric([pod.pod, pod.kind], pod.fragmentation)
+    heats = GaugeMetricFamily("podyard_hosts_by_heat", "Hosts, by their zone's.", labels=["heat"])
+    counts = Counter(host.heat for host in ledger.state.hosts.values())
+    for heat in get_args(Heat):
+        heats.add_metric([heat], counts[heat])
+    celsius = GaugeMetricFamily(
+        "podyard_zone_celsius", "A zone's hottest reading, to a few degrees.", labels=["zone"]
+    )
+    for zone in ledger.state.zones.values():
+        if zone.celsius is not None:
+            celsius.add_metric([zone.zone], zone.celsius)
+    releasing = GaugeMetricFamily(
+        "podyard_shares_releasing",
+        "Shares that jobs have lost, and that their hosts have yet to confirm free.",
+        sum(len(holding.releasing) for holding in ledger.state.jobs.values()),
+    )
+    yield from (devices, largest, fragmentation, heats, celsius, releasing)
+
+
+def _pods(ledger: Ledger) -> list[list[HostMapped]]:
+    pods: dict[tuple[str, str], list[HostMapped]] = {}
+    for name in sorted(ledger.state.hosts):
+        host = ledger.state.hosts[name]
+        pods.setdefault((host.info.pod, host.info.kind), []).append(host)
+    return [pods[key] for key in sorted(pods)]
+
+
+def _slices(fleet: Fleet, pod: list[HostMapped]) -> Iterator[tuple[Sides, bool]]:
+    """The shapes that a TPU pod offers, and whether one of each is free."""
+    tpu, idle = TPUS[pod[0].info.kind], fleet.idle()
+    hosts = fleet.mask(host.info.name for host in pod)
+    for box, origins in fleet.atlas.boxes(tpu.kind):
+        if origins & hosts:
+            yield box.shape, bool(origins & hosts & box.inside(idle))
+    for host in pod:
+        info, load = host.info, fleet.load(host.info.name)
+        alone = fleet.atlas.sites[info.name].model.alone
+        sizes = (*tpu.parts, info.chips) if not host.whole_pod_only else (info.chips,) * alone
+        for chips in sizes:
+            if chips <= info.chips and chips in CHIP_BOUNDS:
+                is_free = not load.exclusive and bool(load.pick(info.chips, chips, 100, True))
+                yield CHIP_BOUNDS[chips], host.usable and is_free
