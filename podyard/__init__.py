@@ -1,1 +1,38 @@
-"""Elastic JAX training on shared TPU, GPU and CPU hosts."""
+"""Elastic JAX training on shared TPU, GPU and CPU hosts.
+
+Workers import this package too, so each name is loaded only when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from podyard.client import AsyncClient, Client
+    from podyard.errors import PodyardError
+    from podyard_proto.parsing import InvalidInput
+    from podyard_shared.programs import Mean, Train
+
+__all__ = ["AsyncClient", "Client", "InvalidInput", "Mean", "PodyardError", "Train"]
+
+_HOMES = {
+    "AsyncClient": "podyard.client",
+    "Client": "podyard.client",
+    "InvalidInput": "podyard_proto.parsing",
+    "Mean": "podyard_shared.programs",
+    "PodyardError": "podyard.errors",
+    "Train": "podyard_shared.programs",
+    "load": "podyard_executor.worker.checkpoints",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("podyard")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'podyard' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -1,0 +1,80 @@
+"""The `podyard` command.
+
+Each module of `commands` is one command: its function `command` takes the flags, may be a
+coroutine, and returns the exit code or `None`. Only the module that is asked for is imported.
+"""
+
+import asyncio
+import inspect
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from cyclopts import App, CycloptsError, Parameter
+
+import podyard
+from podyard.cli import commands
+from podyard.cli.output import BAD_INPUT, FAILED, INTERRUPTED, TIMED_OUT, note, print_json
+from podyard.errors import PodyardError
+from podyard_proto.parsing import InvalidInput, suggest
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # What goes wrong on the bus reaches the user as one error, not as a library's warnings.
+    logging.getLogger().addHandler(logging.NullHandler())
+    try:
+        code = _dispatch(_command_first(words))
+        sys.stdout.flush()
+        return code
+    except (InvalidInput, CycloptsError) as error:
+        return _fail(words, error, "invalid", BAD_INPUT)
+    except PodyardError as error:
+        return _fail(words, error, error.code, FAILED)
+    except TimeoutError as error:
+        return _fail(words, error, "timeout", TIMED_OUT)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # As in `podyard logs JOB | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _fail(words, error, "unavailable", FAILED)
+
+
+def _dispatch(words: list[str]) -> int:
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    if words and not words[0].startswith("-") and words[0] not in names:
+        raise InvalidInput(f"unknown command {words[0]!r}; {suggest(words[0], names)}")
+    app = App(
+        name="podyard",
+        help="Elastic JAX training on shared TPU, GPU and CPU hosts.",
+        version=lambda: str(podyard.__version__),
+        default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    )
+    for name in words[:1] if words and words[0] in names else names:
+        app.command(import_module(f"{commands.__name__}.{name}").command, name=name)
+    function, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False)
+    result = function(*bound.args, **bound.kwargs)
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    return int(result or 0)
+
+
+def _command_first(words: list[str]) -> list[str]:
+    """`--url` and `--json` may also come before the command."""
+    at = 0
+    while at < len(words) and words[at].partition("=")[0] in ("--url", "--json"):
+        at += 2 if words[at] == "--url" else 1
+    return words[at : at + 1] + words[:at] + words[at + 1 :]
+
+
+def _fail(words: list[str], error: Exception, code: str, exit_code: int) -> int:
+    if "--json" in (words[: words.index("--")] if "--" in words else words):
+        print_json({"error": str(error), "code": code})
+    note(f"podyard: {error}")
+    return exit_code

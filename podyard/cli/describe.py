@@ -1,0 +1,75 @@
+"""Jobs, hosts and their output in words."""
+
+import time
+from collections.abc import Mapping
+
+from podyard.cli.output import FAILED, print_json, say
+from podyard_proto.host_verbs import HostStatus
+from podyard_proto.job_verbs import JobStatus
+from podyard_proto.output import Line
+from podyard_proto.parsing import format_duration
+
+
+def print_status(status: JobStatus, json: bool) -> None:
+    if json:
+        print_json(status)
+        return
+    workers = ", ".join(f"{w.host} (pid {w.pid or '-'}, {w.state})" for w in status.workers)
+    rows = [
+        ("job", f"{status.job_id} ({status.name})"),
+        ("state", status.state),
+        ("reason", status.reason),
+        ("starts in", _duration(status.start_eta_s)),
+        ("step", steps_done(status)),
+        ("metrics", metrics_line(status.metrics)),
+        ("time left", _duration(status.finish_eta_s) if status.ended_at is None else ""),
+        ("run time", run_time(status)),
+        ("generation", str(status.generation or "")),
+        ("workers", workers),
+        ("checkpoint", status.checkpoint or ""),
+        *(("warning", warning) for warning in status.warnings),
+    ]
+    for label, text in rows:
+        if text:
+            say(f"{label:<12}" + text.rstrip().replace("\n", "\n" + " " * 12))
+
+
+def print_host(host: HostStatus, json: bool) -> None:
+    if json:
+        print_json(host)
+    else:
+        jobs = f"; it holds {', '.join(host.jobs)}" if host.jobs else ""
+        say(f"{host.host} is {host.state}{jobs}")
+
+
+def exit_code(*statuses: JobStatus) -> int:
+    return 0 if all(status.state == "completed" for status in statuses) else FAILED
+
+
+def steps_done(status: JobStatus) -> str:
+    return f"{status.step}/{status.steps}" if status.steps else ""
+
+
+def run_time(status: JobStatus) -> str:
+    if status.started_at is None:
+        return ""
+    return format_duration(max((status.ended_at or time.time()) - status.started_at, 0))
+
+
+def metrics_line(metrics: Mapping[str, float | None]) -> str:
+    """The loss comes first."""
+    ordered = sorted(metrics.items(), key=lambda item: item[0] != "loss")
+    return "  ".join(
+        f"{name} {'not finite' if value is None else f'{value:.4g}'}" for name, value in ordered
+    )
+
+
+def log_line(line: Line) -> str:
+    source = line.host if line.rank is None else f"rank {line.rank}"
+    # A progress bar redraws itself after a carriage return; show where it ended.
+    text = line.text.rstrip("\r").rpartition("\r")[2]
+    return f"[{source}] {'podyard: ' if line.stream == 'podyard' else ''}{text}"
+
+
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else format_duration(seconds)

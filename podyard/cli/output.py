@@ -1,0 +1,72 @@
+"""Printing, and exit codes. Text from jobs and other users never acts on the terminal."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+FAILED = 1
+BAD_INPUT = 2
+TIMED_OUT = 124
+INTERRUPTED = 130
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Colours are dropped, and every other control character is spelt out."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], _COLOURS.sub("", text))
+
+
+def say(text: str) -> None:
+    """A result, on standard output."""
+    print(_encodable(printable(text), sys.stdout.encoding), flush=True)
+
+
+def note(text: str) -> None:
+    """A remark, on standard error."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    text = msgspec.json.encode(value, enc_hook=str).decode()
+    print(re.sub("[^\x00-\x7e]", _json_escape, text), flush=True)
+
+
+def console(stderr: bool = False) -> "Console":
+    """One that reads no markup. Pass user text through `printable` all the same."""
+    from rich.console import Console
+
+    # In a pipe, lines are as long as they need to be.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header.upper(), overflow="fold", no_wrap=header == headers[0])
+    for row in rows:
+        table.add_row(*("" if cell is None else printable(str(cell)) for cell in row))
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(table)
+    for line in captured.get().splitlines():
+        print(_encodable(line.rstrip(), sys.stdout.encoding))
+
+
+def _encodable(text: str, encoding: str) -> str:
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _json_escape(found: re.Match[str]) -> str:
+    units = found[0].encode("utf-16-be").hex(" ", 2).split()
+    return "".join(f"\\u{unit}" for unit in units)

@@ -1,0 +1,256 @@
+"""All that the command line does, as coroutines."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator, Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, overload
+
+import msgspec
+from nats.aio.msg import Msg
+
+from podyard.client.connection import Connection
+from podyard.errors import PodyardError
+from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
+from podyard_proto.host_verbs import HostStatus
+from podyard_proto.output import Line
+from podyard_proto.parsing import InvalidInput, parse_duration
+from podyard_proto.states import ENDED
+from podyard_shared.bus import BUS_ERRORS
+
+if TYPE_CHECKING:
+    from podyard.client.shipping import Shipper
+    from podyard.job_file import JobSource
+    from podyard_proto.job import JobSpec
+
+#: Jobs outlive an outage of the control plane, so those who follow them sit one out too.
+OUTAGE_S = 300.0
+POLL_S = 0.2
+
+
+class JobStatus(job_verbs.JobStatus, frozen=True, tag="JobStatus"):
+    """Read it as `status.state`, or as its JSON form is read: `status["metrics"]["loss"]`."""
+
+    def __getitem__(self, field: str) -> Any:
+        return msgspec.json.decode(msgspec.json.encode(self))[field]
+
+
+class AsyncClient(Connection):
+    """The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder."""
+
+    async def submit(
+        self,
+        spec_or_path: "JobSource",
+        params: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+        *,
+        ship: bool = True,
+    ) -> str:
+        """Ship the job's folder and return its id. The same `request_id` gives the same job.
+
+        With `ship=False`, the hosts find `workdir` at the same path as this machine does.
+        """
+        # Imported here, like the shipper, so that commands that only ask start faster.
+        from podyard.job_file import load_job
+
+        spec = await self._with_checkpoint_paths(load_job(spec_or_path, params))
+        if ship and not spec.bundle:
+            digest = await self._shipper.ship(spec)
+            spec = msgspec.structs.replace(spec, bundle=digest, workdir=None)
+        request = job_verbs.Submit(msgspec.to_builtins(spec), request_id or uuid.uuid4().hex)
+        return (await self.request("submit", request, job_verbs.Accepted)).job_id
+
+    async def status(self, job_id: str) -> JobStatus:
+        return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus)
+
+    async def cancel(self, job_id: str) -> JobStatus:
+        return await self.request("cancel", job_verbs.Cancel(_id(job_id)), JobStatus)
+
+    async def pause(self, job_id: str) -> JobStatus:
+        return await self.request("pause", job_verbs.Pause(_id(job_id)), JobStatus)
+
+    async def resume(self, job_id: str) -> JobStatus:
+        return await self.request("resume", job_verbs.Resume(_id(job_id)), JobStatus)
+
+    async def scale(self, job_id: str, workers: int) -> JobStatus:
+        return await self.request("scale", job_verbs.Scale(_id(job_id), workers), JobStatus)
+
+    async def jobs(self) -> list[JobStatus]:
+        """The user's jobs, oldest first."""
+        jobs: list[JobStatus] = []
+        cursor: int | None = 0
+        while cursor is not None:
+            page = await self.request("jobs", job_verbs.Jobs(cursor), job_verbs.JobList)
+            jobs += (JobStatus(**msgspec.structs.asdict(job)) for job in page.jobs)
+            cursor = page.cursor
+        return jobs
+
+    async def hosts(self) -> list[HostStatus]:
+        hosts: list[HostStatus] = []
+        cursor: int | None = 0
+        while cursor is not None:
+            page = await self.request("hosts", host_verbs.Hosts(cursor), host_verbs.HostList)
+            hosts += page.hosts
+            cursor = page.cursor
+        return hosts
+
+    async def drain(self, host: str) -> HostStatus:
+        return await self.request("drain", host_verbs.Drain(_id(host, "host name")), HostStatus)
+
+    async def undrain(self, host: str) -> HostStatus:
+        return await self.request("undrain", host_verbs.Undrain(_id(host, "host name")), HostStatus)
+
+    @overload
+    async def wait(self, id_or_ids: str, timeout: float | str | None = None) -> JobStatus: ...  # type: ignore[overload-overlap]
+    @overload
+    async def wait(
+        self, id_or_ids: Iterable[str], timeout: float | str | None = None
+    ) -> list[JobStatus]: ...
+    async def wait(
+        self, id_or_ids: str | Iterable[str], timeout: float | str | None = None
+    ) -> JobStatus | list[JobStatus]:
+        """The final status of a job, or of each of several, however it ended.
+
+        Raises `TimeoutError` after `timeout`, and leaves the jobs running.
+        """
+        ids = [id_or_ids] if isinstance(id_or_ids, str) else list(id_or_ids)
+        seconds = None if timeout is None else parse_duration(timeout)
+        await self.bus()
+        now = asyncio.get_running_loop().time()
+        deadline = None if seconds is None else now + seconds
+        found: dict[str, JobStatus] = {}
+        try:
+            # One look at each comes first: a wrong id is told at once, and so is an ended job.
+            async with asyncio.timeout_at(deadline and max(deadline, now + 2)):
+                for job_id in ids:
+                    found[job_id] = await self._patient_status(job_id)
+            async with asyncio.timeout_at(deadline):
+                for job_id in ids:
+                    if found[job_id].state not in ENDED:
+                        async for status in self.watch(job_id):
+                            found[job_id] = status
+        except TimeoutError:
+            late = [i for i in ids if i not in found or found[i].state not in ENDED]
+            raise TimeoutError(f"timed out waiting for {', '.join(late)}") from None
+        return found[id_or_ids] if isinstance(id_or_ids, str) else [found[i] for i in ids]
+
+    async def watch(self, job_id: str, interval: float = 2.0) -> AsyncIterator[JobStatus]:
+        """The status at each change of state, and every `interval` seconds, up to the final one."""
+        changed = asyncio.Event()
+
+        async def on_change(_: Msg) -> None:
+            changed.set()
+
+        subject = subjects.job(self.user, job_id)
+        subscription = await (await self.bus()).subscribe(subject, cb=on_change)
+        try:
+            while True:
+                changed.clear()
+                status = await self._patient_status(job_id)
+                yield status
+                if status.state in ENDED:
+                    return
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(interval):
+                        await changed.wait()
+        finally:
+            with contextlib.suppress(*BUS_ERRORS):
+                await subscription.unsubscribe()
+
+    async def logs(self, job_id: str, follow: bool = False) -> AsyncIterator[Line]:
+        """What the job has printed; with `follow`, until it ends."""
+        cursor = 0
+        patience = OUTAGE_S if follow else None
+        while True:
+            ended = not follow or await self._has_ended(job_id)
+            more = True
+            while more:
+                request = storage_verbs.Logs(_id(job_id), cursor)
+                page = await self.request("logs", request, storage_verbs.LogPage, patience)
+                for line in page.lines:
+                    yield line
+                cursor, more = page.cursor, page.more
+            if ended:
+                if cursor == 0:
+                    await self.status(job_id)  # Tells a wrong id from a silent job.
+                return
+            await asyncio.sleep(POLL_S)
+
+    async def history(self, job_id: str) -> list[dict[str, Any]]:
+        """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
+        rows: dict[int, dict[str, Any]] = {}
+        cursor, more = 0, True
+        while more:
+            request = storage_verbs.History(_id(job_id), cursor)
+            page = await self.request("history", request, storage_verbs.HistoryPage)
+            for row in page.rows:
+                known = rows.get(row.step)
+                if known is None or row.generation > known["generation"]:
+                    rows[row.step] = msgspec.structs.asdict(row)
+                elif row.generation == known["generation"]:
+                    known["metrics"] |= row.metrics
+            cursor, more = page.cursor, page.more
+        if not rows:
+            await self.status(job_id)
+        return [rows[step] for step in sorted(rows)]
+
+    async def events(
+        self, job_id: str | None = None, follow: bool = False
+    ) -> AsyncIterator[dict[str, Any]]:
+        """What happened to hosts and to the user's jobs, or to one job, oldest first."""
+        if job_id:
+            await self.status(job_id)
+        request = storage_verbs.Events(job_id)
+        patience = OUTAGE_S if follow else None
+        while True:
+            page = await self.request("events", request, storage_verbs.EventPage, patience)
+            for group in page.groups:
+                for event in group.events:
+                    yield {"time": group.time, "service": group.service, **event}
+            request = storage_verbs.Events(job_id, page.cursor)
+            if not page.more:
+                if not follow:
+                    return
+                await asyncio.sleep(POLL_S)
+
+    @cached_property
+    def _shipper(self) -> "Shipper":
+        from podyard.client.shipping import Shipper
+
+        return Shipper(self)
+
+    async def _patient_status(self, job_id: str) -> JobStatus:
+        return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus, OUTAGE_S)
+
+    async def _has_ended(self, job_id: str) -> bool:
+        try:
+            return (await self._patient_status(job_id)).state in ENDED
+        except PodyardError as error:
+            if error.code != "not_found":
+                raise
+            return True  # Its output may outlive the scheduler's memory of it.
+
+    async def _with_checkpoint_paths(self, spec: "JobSpec") -> "JobSpec":
+        """Put a job's newest checkpoint in place of its id."""
+        from podyard.job_file import names_a_job
+
+        for field in ("resume_from", "init_from"):
+            source = getattr(spec.checkpoint, field)
+            if not source or not names_a_job(source):
+                continue
+            try:
+                path = (await self.status(source)).checkpoint
+            except PodyardError as error:
+                if error.code != "not_found":
+                    raise
+                raise InvalidInput(f"checkpoint.{field}: no folder or job is {source!r}") from None
+            if path is None:
+                raise InvalidInput(f"checkpoint.{field}: the job {source} has no checkpoint yet")
+            saving = msgspec.structs.replace(spec.checkpoint, **{field: path})
+            spec = msgspec.structs.replace(spec, checkpoint=saving)
+        return spec
+
+
+def _id(name: str, what: str = "job id") -> str:
+    return subjects.token(name, what)

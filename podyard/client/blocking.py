@@ -1,0 +1,150 @@
+"""`AsyncClient` for ordinary code. It has a loop of its own, so it works inside a notebook's."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from podyard.client.asynchronous import AsyncClient, JobStatus
+from podyard.errors import PodyardError
+from podyard_proto.base import Message
+from podyard_proto.host_verbs import HostStatus
+from podyard_proto.output import Line
+from podyard_shared import bus
+
+if TYPE_CHECKING:
+    from podyard.job_file import JobSource
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+
+class Client:
+    """The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder.
+
+    Bad input raises `InvalidInput`, and any other failed request `PodyardError`.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, user: str | None = None, timeout: float | str = 30.0
+    ) -> None:
+        self._client = AsyncClient(url, user=user, timeout=timeout)
+        self.user = self._client.user
+        self._loop = asyncio.new_event_loop()
+        thread = threading.Thread(
+            target=_serve, args=(self._loop, self._client), name="podyard-client", daemon=True
+        )
+        thread.start()
+        self._stop = weakref.finalize(self, _stop, self._loop, thread)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+
+    def request(
+        self, verb: str, message: Message, reply_type: type[M], timeout: float | None = None
+    ) -> M:
+        return self._run(self._client.request(verb, message, reply_type, timeout))
+
+    def submit(
+        self,
+        spec_or_path: "JobSource",
+        params: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+        *,
+        ship: bool = True,
+    ) -> str:
+        """Ship the job's folder and return its id. The same `request_id` gives the same job."""
+        return self._run(self._client.submit(spec_or_path, params, request_id, ship=ship))
+
+    def status(self, job_id: str) -> JobStatus:
+        return self._run(self._client.status(job_id))
+
+    def cancel(self, job_id: str) -> JobStatus:
+        return self._run(self._client.cancel(job_id))
+
+    def pause(self, job_id: str) -> JobStatus:
+        return self._run(self._client.pause(job_id))
+
+    def resume(self, job_id: str) -> JobStatus:
+        return self._run(self._client.resume(job_id))
+
+    def scale(self, job_id: str, workers: int) -> JobStatus:
+        return self._run(self._client.scale(job_id, workers))
+
+    def jobs(self) -> list[JobStatus]:
+        return self._run(self._client.jobs())
+
+    def hosts(self) -> list[HostStatus]:
+        return self._run(self._client.hosts())
+
+    def drain(self, host: str) -> HostStatus:
+        return self._run(self._client.drain(host))
+
+    def undrain(self, host: str) -> HostStatus:
+        return self._run(self._client.undrain(host))
+
+    @overload
+    def wait(self, id_or_ids: str, timeout: float | str | None = None) -> JobStatus: ...  # type: ignore[overload-overlap]
+    @overload
+    def wait(
+        self, id_or_ids: Iterable[str], timeout: float | str | None = None
+    ) -> list[JobStatus]: ...
+    def wait(
+        self, id_or_ids: str | Iterable[str], timeout: float | str | None = None
+    ) -> JobStatus | list[JobStatus]:
+        """The final status of a job, or of each of several. Raises `TimeoutError` if late."""
+        return self._run(self._client.wait(id_or_ids, timeout))
+
+    def history(self, job_id: str) -> list[dict[str, Any]]:
+        """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
+        return self._run(self._client.history(job_id))
+
+    def watch(self, job_id: str, interval: float = 2.0) -> Iterator[JobStatus]:
+        return self._iterate(self._client.watch(job_id, interval))
+
+    def logs(self, job_id: str, follow: bool = False) -> Iterator[Line]:
+        return self._iterate(self._client.logs(job_id, follow))
+
+    def events(self, job_id: str | None = None, follow: bool = False) -> Iterator[dict[str, Any]]:
+        return self._iterate(self._client.events(job_id, follow))
+
+    def _run(self, call: Coroutine[Any, Any, T]) -> T:
+        if not self._stop.alive:
+            call.close()
+            raise PodyardError("the client is closed", "closed")
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C.
+
+    def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        async def take() -> T | None:
+            return await anext(items, None)
+
+        while (item := self._run(take())) is not None:
+            yield item
+
+
+def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:
+    async def tidy() -> None:
+        await client.close()
+        await bus.cancel(*asyncio.all_tasks() - {asyncio.current_task()})
+        await loop.shutdown_asyncgens()
+
+    loop.run_forever()
+    loop.run_until_complete(tidy())
+    loop.close()
+
+
+def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    loop.call_soon_threadsafe(loop.stop)
+    if thread is not threading.current_thread():
+        thread.join(timeout=5)

@@ -1,0 +1,138 @@
+"""Which cluster and which user, and requests that outlast a service's restart."""
+
+import asyncio
+import getpass
+import os
+import re
+import time
+from typing import Self, TypeVar
+from urllib.parse import unquote
+
+import msgspec
+from nats.aio.client import Client as Bus
+from nats.errors import NoRespondersError
+
+from podyard.errors import PodyardError
+from podyard.local.folder import ClusterFolder
+from podyard_proto import limits, subjects
+from podyard_proto.base import Message
+from podyard_proto.parsing import InvalidInput, format_duration, parse_duration
+from podyard_shared import bus
+
+M = TypeVar("M", bound=Message)
+
+CONNECT_TIMEOUT_S = 5.0
+
+
+class _Reply(msgspec.Struct):
+    """Enough of any reply to tell a refusal, even one with a code from a newer release."""
+
+    type: str = ""
+    code: object = None
+    message: object = None
+
+
+def find_url(url: str | None = None) -> str | None:
+    """The given URL, else `PODYARD_URL`, else that of the default local cluster, if it is up."""
+    return url or os.environ.get("PODYARD_URL") or ClusterFolder().url_if_running()
+
+
+def require_url(url: str | None = None) -> str:
+    if found := find_url(url):
+        return found
+    raise PodyardError("no cluster: start one with `podyard up`, or give --url or PODYARD_URL")
+
+
+class Connection:
+    def __init__(
+        self, url: str | None = None, *, user: str | None = None, timeout: float | str = 30.0
+    ) -> None:
+        """`timeout` is how long a request is repeated while nobody answers it."""
+        self._url = require_url(url)
+        self.user = subjects.token(user or _user_in(self._url), "user name")
+        self._timeout = parse_duration(timeout)
+        self._bus: Bus | None = None
+        self._connecting = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        await self.bus()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def bus(self) -> Bus:
+        """The NATS connection, which is made on first use."""
+        async with self._connecting:
+            if self._bus is None or self._bus.is_closed:
+                patience = min(self._timeout, CONNECT_TIMEOUT_S)
+                try:
+                    self._bus = await bus.connect(
+                        self._url, name="client", user=self.user, timeout=patience
+                    )
+                except bus.Unreachable as error:
+                    raise PodyardError(str(error), "unreachable") from None
+            return self._bus
+
+    async def close(self) -> None:
+        if self._bus:
+            await bus.close(self._bus)
+            self._bus = None
+
+    async def request(
+        self, verb: str, message: Message, reply_type: type[M], timeout: float | None = None
+    ) -> M:
+        """Ask until a service answers. A refusal raises `InvalidInput` or `PodyardError`."""
+        subject = subjects.command(self.user, verb)
+        data = bus.encode(message)
+        most = limits.MESSAGE_BYTES if verb == "upload" else limits.REQUEST_BYTES
+        if len(data) > most:
+            raise InvalidInput(f"the request is too large: {len(data):,} bytes, of {most:,}")
+
+        timeout = self._timeout if timeout is None else timeout
+        deadline = time.monotonic() + timeout
+        service = subjects.ANSWERED_BY.get(verb, "scheduler")
+        patience = 1.0
+        while True:
+            client = await self.bus()
+            trouble = f"the connection to {bus.redact(self._url)} is lost"
+            try:
+                if client.is_connected:
+                    left = max(deadline - time.monotonic(), 0.1)
+                    reply = await client.request(subject, data, timeout=min(patience, left))
+                    return _decode(reply.data, reply_type)
+            except PodyardError as error:
+                if error.code != "unavailable":
+                    raise
+                trouble = str(error)
+            except NoRespondersError:
+                trouble = f"the {service} service is not running"
+            except bus.BUS_ERRORS:
+                trouble = f"the {service} service is silent, or {self.user!r} may not ask it"
+                patience = min(patience * 2, 8.0)
+            if time.monotonic() >= deadline:
+                raise PodyardError(f"no answer to {verb} in {format_duration(timeout)}: {trouble}")
+            await asyncio.sleep(0.1)
+
+
+def _decode(data: bytes, reply_type: type[M]) -> M:
+    try:
+        reply = msgspec.json.decode(data, type=_Reply)
+        if reply.type != "Refused":
+            return msgspec.json.decode(data, type=reply_type)
+    except msgspec.DecodeError as error:
+        raise PodyardError(f"the reply cannot be read: {error}", "unreadable") from None
+    if reply.code in ("invalid", "too_large"):
+        raise InvalidInput(reply.message)
+    raise PodyardError(str(reply.message), str(reply.code))
+
+
+def _user_in(url: str) -> str:
+    """The URL's user; on a bus without users, or with a token, the login name."""
+    name, colon, _ = url.rpartition("://")[2].rpartition("@")[0].partition(":")
+    if colon:
+        return unquote(name)
+    try:
+        return re.sub(r"[^A-Za-z0-9_-]", "_", getpass.getuser())[:63]
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid{os.getuid()}"

@@ -1,0 +1,123 @@
+"""A local cluster's folder: what should run there, and what does."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from podyard.errors import PodyardError
+from podyard_proto.base import Value
+from podyard_proto.parsing import InvalidInput
+
+FORMAT = 1
+USER = "admin"
+LOOPBACK = "127.0.0.1"
+
+
+class Program(Value, frozen=True):
+    command: tuple[str, ...]
+    #: Where it serves /metrics and /healthz; for NATS, where clients connect.
+    port: int
+    is_host: bool = False
+
+
+class Shape(Value, frozen=True):
+    """What was asked of `podyard up`."""
+
+    hosts: int = 2
+    devices_per_host: int = 1
+    pod: str | None = None
+    config: str | None = None
+
+
+class Plan(Value, frozen=True):
+    format: int
+    password: str
+    shape: Shape
+    #: In the order in which they start.
+    programs: dict[str, Program]
+    environment: dict[str, str]
+
+    @property
+    def url(self) -> str:
+        return f"nats://{USER}:{self.password}@{LOOPBACK}:{self.programs['nats'].port}"
+
+
+def data_home() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "podyard"
+
+
+class ClusterFolder:
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = (path or data_home() / "cluster").expanduser().absolute()
+        self.state = self.path / "state"
+        self.logs = self.path / "logs"
+        self.hosts = self.path / "hosts"
+        self.checkpoints = self.path / "checkpoints"
+        #: While this file exists, the supervisor restarts nothing.
+        self.stopping = self.state / "stopping"
+        self._plan = self.state / "cluster.json"
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            # A folder that holds the user's own files keeps its mode; our parts are private.
+            if not any(self.path.iterdir()):
+                self.path.chmod(0o700)
+            for part in (self.state, self.logs, self.hosts, self.checkpoints):
+                part.mkdir(exist_ok=True, mode=0o700)
+                with contextlib.suppress(FileExistsError), (part / ".gitignore").open("x") as file:
+                    file.write("*\n")  # Keeps the password out of commits and bundles.
+            if self.state.stat().st_uid != os.getuid():
+                raise InvalidInput(f"{self.state} belongs to another user")
+            self.state.chmod(0o700)
+        except OSError as error:
+            raise InvalidInput(f"cannot use {self.path}: {error.strerror}") from None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held for the whole of an `up` or a `down`."""
+        with (self.state / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def log(self, name: str) -> Path:
+        return self.logs / f"{name}.log"
+
+    def read_plan(self) -> Plan | None:
+        try:
+            fields = msgspec.json.decode(self._plan.read_bytes(), type=dict)
+            if (found := fields.get("format")) != FORMAT:
+                raise PodyardError(f"{self._plan} has format {found}; this Podyard reads {FORMAT}")
+            return msgspec.convert(fields, Plan)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except msgspec.DecodeError as error:
+            raise PodyardError(f"{self._plan} is damaged: {error}") from None
+
+    def write_plan(self, plan: Plan) -> None:
+        write_private(self._plan, msgspec.json.format(msgspec.json.encode(plan)))
+
+    def url_if_running(self) -> str | None:
+        plan = self.read_plan()
+        if plan and not self.stopping.exists() and listens(plan.programs["nats"].port):
+            return plan.url
+        return None
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    scratch = path.with_name(f"{path.name}.{os.getpid()}")
+    with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(data)
+    scratch.replace(path)
+
+
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((LOOPBACK, port)) == 0
