@@ -85,6 +85,8 @@ class GenerationEnded(Message, frozen=True):
     metrics: dict[str, float | None] = {}
     #: The hosts at fault.
     hosts: tuple[Name, ...] = ()
+    #: Whether it finished a step of its own.
+    stepped: bool = False
 
 
 class WorkerChanged(Message, frozen=True):
@@ -120,6 +122,7 @@ class SaveOrdered(Message, frozen=True):
     job_id: Name
     host: Name
     save: Save | None
+    time: float
 
 
 class CheckpointCommitted(Message, frozen=True):
@@ -127,16 +130,26 @@ class CheckpointCommitted(Message, frozen=True):
 
     job_id: Name
     checkpoint: Checkpoint
+    #: Its writer, which now removes those that are no longer kept.
+    host: Name | None = None
 
 
 class SourceDiscarded(Message, frozen=True):
-    """A checkpoint, or a step's snapshots, could not be read. `newest` is the checkpoint left."""
+    """A step's snapshots, and its checkpoint at `path`, could not be read. `newest` is left."""
 
     job_id: Name
     step: Count
     path: str | None
     newest: Checkpoint | None
     reason: str
+
+
+class Measured(Message, frozen=True):
+    """The job's speed at one size, for its scaling policy; 0 for a size that it was not given."""
+
+    job_id: Name
+    workers: Positive
+    steps_per_s: float
 
 
 class ResizeRequested(Message, frozen=True):
@@ -207,6 +220,7 @@ Event = (
     | SaveOrdered
     | CheckpointCommitted
     | SourceDiscarded
+    | Measured
     | ResizeRequested
     | HostAvoided
     | Warned

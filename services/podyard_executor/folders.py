@@ -26,7 +26,7 @@ def locate(path: str) -> epath.Path:
 
 
 def checkpoint_path(folder: str, save: Save, host: str) -> str:
-    return os.fspath(locate(folder) / f"step-{save.step:08d}-g{save.generation}-{host}")
+    return str(locate(folder) / f"step-{save.step:08d}-g{save.generation}-{host}")
 
 
 def find_checkpoint(path: str) -> epath.Path:

@@ -126,7 +126,7 @@ class HostedJob:
         warnings = {}
         if loaded and loaded.fresh:
             warnings["fork"] = (
-                f"each generation starts a fresh process, which is slower: the program {loaded.fresh}"
+                f"recovery is slower, with a fresh process each time: the program {loaded.fresh}"
             )
         return JobReport(
             job_id=assignment.job_id,

@@ -25,6 +25,7 @@ class Batches:
         is_array = isinstance(program.data, jax.Array)
         self._data = np.asarray(program.data) if is_array else program.data
         self._rows = program.batch_size // program.partitions
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten(self._sample(0, 0))
         arrays = [np.asarray(leaf) for leaf in leaves]
         for array in arrays:
@@ -35,7 +36,7 @@ class Batches:
             for a in arrays
         ]
         #: Of one partition.
-        self.shapes = self._structure.unflatten(self._leaves)
+        self.shapes = jax.tree.unflatten(self._structure, self._leaves)
 
     def load(self, step: int, partitions: range) -> dict[int, Any]:
         first = step * self._program.batch_size
@@ -60,7 +61,7 @@ class Batches:
         columns = [np.empty(leaf.shape, leaf.dtype) for leaf in self._leaves]
         for row, (epoch, index) in enumerate(chosen):
             leaves, structure = jax.tree.flatten(self._sample(epoch, index))
-            if structure != self._structure:
+            if self._structure != structure:
                 raise InvalidInput(
                     f"sample {index} is a {structure}, but sample 0 is a {self._structure}"
                 )
@@ -75,7 +76,7 @@ class Batches:
                         f"sample {index} has {leaf.dtype} where sample 0 has {column.dtype}"
                     )
                 column[row] = leaf
-        return self._structure.unflatten(columns)
+        return jax.tree.unflatten(self._structure, columns)
 
 
 class Prefetch(Generic[T]):

@@ -20,8 +20,8 @@ import jax
 import numpy as np
 import xxhash
 from jax._src import compiler
-from jax._src.lib import xla_client
 from jax.experimental import serialize_executable
+from jaxlib import xla_client
 
 from podyard_executor import peers
 from podyard_executor.protocol import Context
@@ -59,10 +59,10 @@ class Executables:
         return [_load(data, [d]) if data else compile_on(d) for d in local]
 
     def for_all_devices(self, name: str, build: Callable[[], Any]) -> Executable:
-        """A program over the whole gang. `build` compiles it; `name` must say all that shapes it."""
+        """A program over the whole gang. `name` and the devices must decide what it is."""
         devices = self._gang.devices
         data = self._obtain(name, devices, build, shared=True)
-        return _load(data, devices) if data else build()  # type: ignore[no-any-return]
+        return _load(data, devices) if data else build()
 
     def _obtain(
         self, name: str, devices: Sequence[Any], build: Callable[[], Any], *, shared: bool
@@ -147,9 +147,10 @@ class _Unpickler(pickle.Unpickler):
 def _load(data: bytes, devices: Sequence[Any]) -> Executable:
     payload, inputs, outputs = pickle.loads(data)
     if len(devices) > 1 or devices[0].platform == "tpu":
-        return serialize_executable.deserialize_and_load(
+        loaded: Executable = serialize_executable.deserialize_and_load(
             payload, inputs, outputs, devices[0].client, devices
         )
+        return loaded
     unloaded, arguments, no_kwargs = _Unpickler(payload, devices[0]).load()
     return jax.stages.Compiled(
         unloaded.load(), [], inputs.unflatten(arguments), outputs, no_kwargs=no_kwargs

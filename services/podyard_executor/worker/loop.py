@@ -112,7 +112,7 @@ class Worker:
             # Gloo gives up on a peer that is still compiling or loading after 30 s.
             link.commit()
             self._gang.barrier("first-step")
-        votes = Ballot(*trainer.exchange(self._step, self._ballot()).any(axis=0))
+        votes = Ballot(*trainer.exchange(self._step, self._ballot()).max(axis=0).astype(bool))
         link.enter("computing")
         self._snapshotter.release()
         metrics = trainer.update(self._step)

@@ -113,7 +113,7 @@ class TrainPlan:
         key = jax.random.key(self.seed)
         for word in (np.uint32(_STEP_KEYS), counter[0], counter[1]):
             key = jax.random.fold_in(key, word)
-        samples = jax.tree.structure(self.batches.shapes).unflatten(batch)
+        samples = jax.tree.unflatten(jax.tree.structure(self.batches.shapes), batch)
 
         def total_loss(arrays: list[Any]) -> tuple[Any, Any]:
             result = self.program.loss(states.from_arrays(self._params, arrays), samples, key)

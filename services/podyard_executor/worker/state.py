@@ -59,10 +59,11 @@ def to_arrays(tree: Any) -> list[Any]:
 
 def from_arrays(like: Any, arrays: Sequence[Any]) -> Any:
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(
+    typed = [
         jax.random.wrap_key_data(array, impl=leaf.dtype._impl) if is_key(leaf) else array
         for leaf, array in zip(leaves, arrays, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, typed)
 
 
 def describe(like: Any) -> tuple[Leaf, ...]:
@@ -83,7 +84,7 @@ def pack(state: State) -> Iterator[bytes | memoryview]:
     """A snapshot's body: the manifest, then each array, all padded to eight bytes."""
     manifest = msgspec.json.encode(state.manifest)
     yield _LENGTH.pack(len(manifest))
-    for piece in itertools.chain([manifest], map(raw_bytes, state.arrays)):
+    for piece in itertools.chain([memoryview(manifest)], map(raw_bytes, state.arrays)):
         yield piece
         yield bytes(-len(piece) % 8)
 

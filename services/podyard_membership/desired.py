@@ -1,0 +1,32 @@
+"""A host's whole desired state, as a function of membership's."""
+
+from podyard_membership.state import Job, State
+from podyard_proto.hosts import Assignment, Desired
+
+
+def desired(state: State, name: str, heartbeat_interval: float) -> Desired:
+    host = state.hosts[name]
+    assignments = tuple(_assignment(state.jobs[job_id], name) for job_id in sorted(host.jobs))
+    return Desired(host.boot, host.version, heartbeat_interval, assignments)
+
+
+def _assignment(job: Job, host: str) -> Assignment:
+    is_member = host in job.members and host not in job.gone
+    stopping = job.stopping if is_member else None
+    return Assignment(
+        job_id=job.job_id,
+        user=job.placed.user,
+        spec=job.placed.spec,
+        allocation=job.allocation,
+        folder=job.folder,
+        token=job.token,
+        share=job.shares.get(host),
+        generation=job.generation if is_member else None,
+        ending=stopping.ending if stopping else None,
+        # With no suspect in a hang, every stack is of interest.
+        dump=stopping is not None
+        and (host in stopping.hosts or (stopping.cause == "hung" and not stopping.hosts)),
+        mirror=job.keepers.get(host),
+        save=job.order.save if job.order and job.order.host == host else None,
+        kept=tuple(job.checkpoints) if job.pruner == host else (),
+    )

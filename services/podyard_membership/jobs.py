@@ -1,0 +1,220 @@
+"""A job between generations: it ends, is saved, waits, or starts the next."""
+
+from typing import Literal
+
+from podyard_membership import generations, safekeeping
+from podyard_membership.state import Job
+from podyard_membership.view import Moment
+from podyard_proto import membership as events
+from podyard_proto.hosts import Generation, Member, Source
+from podyard_proto.parsing import format_duration
+
+#: Deaths in a row, with no new step, that fail a job.
+MAX_STALLS = 6
+_FIRST_BACKOFF_S = 0.5
+_MAX_BACKOFF_S = 30.0
+
+Verdict = tuple[Literal["completed", "failed"], str]
+
+
+def advance(moment: Moment, job: Job) -> None:
+    """Make whatever decisions are due. Calling it again changes nothing."""
+    _absorb_reports(moment, job)
+    if job.generation:
+        generations.supervise(moment, job)
+    # Until all of its hosts have spoken, we do not know where its newest state is.
+    idle = job.generation is None and not any(map(moment.is_unheard, job.hosts))
+    resting = job.is_over or job.settled == job.allocation
+    saving = idle and not resting and _between_generations(moment, job)
+    _release(moment, job)
+    safekeeping.tidy(moment, job)
+    if job.withdrawn and job.generation is None and not saving:
+        _settle(moment, job)
+
+
+def is_at_rest(job: Job) -> bool:
+    """Whether only a new placement can change anything for it."""
+    return job.settled == job.allocation and not job.hosts and not job.is_over
+
+
+def _absorb_reports(moment: Moment, job: Job) -> None:
+    errors, marks, warnings = [], {}, {}
+    for host in (*job.shares, *job.keepers):
+        if report := moment.report(job, host):
+            safekeeping.commit_checkpoints(moment, job, host)
+            warnings |= report.warnings
+            if report.save_error and (host == job.pruner or not job.pruner or _saves(job, host)):
+                errors.append(report.save_error)
+            if report.folder_mark and host in job.shares:
+                marks[report.folder_mark] = host
+            if report.max_devices and host in job.shares and not job.is_over:
+                most = max(1, report.max_devices // _devices(moment, job, host))
+                if job.max_workers is None or most < job.max_workers:
+                    moment.emit(events.Described(job.job_id, most))
+    if job.is_over or any(map(moment.is_unheard, job.hosts)):
+        return
+    for topic, text in warnings.items():
+        moment.warn(job, topic, text)
+    if job.hosts:
+        moment.warn(job, "checkpoint", errors[0] if errors else "")
+    if len(marks) > 1 and job.placed.spec.can_resume and not job.warnings.get("folder"):
+        one, other, *_ = marks.values()
+        moment.warn(
+            job,
+            "folder",
+            f"the checkpoint folder {job.folder} is not shared between {one} and {other}, so a "
+            "checkpoint is lost with the host that wrote it; set checkpoint.dir to shared storage",
+        )
+
+
+def _saves(job: Job, host: str) -> bool:
+    return host == (job.order.host if job.order else next(iter(job.members), None))
+
+
+def _devices(moment: Moment, job: Job, host: str) -> int:
+    return len(job.shares[host].chips) * moment.state.hosts[host].info.devices_per_chip
+
+
+def _between_generations(moment: Moment, job: Job) -> bool:
+    """Returns whether the job is waiting for a checkpoint."""
+    verdict = _verdict(moment, job)
+    short = len(job.shares) < job.placed.min_workers
+    elastic = job.placed.spec.elastic
+    must_read = (
+        elastic is not None and not elastic.redistribute_state and _has_newcomer(moment, job)
+    )
+    failure = ""
+    if job.is_program and (verdict or short or must_read):
+        least_step = 0 if job.last and job.last.cause == "diverged" else 1
+        if safekeeping.order_save(moment, job, least_step=least_step):
+            if not (failure := safekeeping.save_failure(moment, job)):
+                return True
+        elif not safekeeping.is_pruned(moment, job):
+            return True
+    if verdict:
+        state, reason = ("failed", failure) if failure and verdict[0] == "completed" else verdict
+        step, metrics = (job.last.step, job.last.metrics) if job.last else (0, {})
+        moment.emit(events.Finished(job.job_id, state, reason, step, metrics))
+    elif not short and _may_start(moment, job):
+        _start(moment, job)
+    elif failure and job.order and job.withdrawn:
+        # Its hosts cannot keep the snapshot for ever. It will go on from an earlier checkpoint.
+        moment.emit(events.SaveOrdered(job.job_id, job.order.host, None, moment.now))
+        moment.emit(events.Settled(job.job_id, job.allocation))
+    return False
+
+
+def _has_newcomer(moment: Moment, job: Job) -> bool:
+    return not job.shares.keys() <= set(safekeeping.newest_snapshot(moment, job)[1])
+
+
+def _verdict(moment: Moment, job: Job) -> Verdict | None:
+    last, spec = job.last, job.placed.spec
+    if trouble := _cannot_start(moment, job):
+        return "failed", trouble
+    if last is None:
+        return None
+    source = safekeeping.choose_source(moment, job)
+    if last.cause == "finished":
+        # If the result went down with its hosts, the last steps are run again.
+        is_held = not job.is_program or (source is not None and source.step >= last.step)
+        return ("completed", "") if is_held else None
+    if last.cause == "fatal" or (last.cause == "error" and job.errors > spec.retries):
+        return "failed", last.reason
+    if last.cause == "diverged":
+        return "failed", f"{last.reason}; the state after step {last.step} is kept"
+    if job.stalls >= MAX_STALLS:
+        return "failed", f"it died {job.stalls} times in a row with no progress: {last.reason}"
+    if source is None and any(discarded.path for discarded in job.unreadable):
+        # Storage may only be out of reach, and starting over would bury what is in it.
+        return "failed", f"none of its checkpoints can be read: {last.reason}"
+    return None
+
+
+def _cannot_start(moment: Moment, job: Job) -> str:
+    timeout = moment.settings.startup_timeout
+    waited_s = moment.elapsed(max(job.placed_at, job.last.time if job.last else 0))
+    for host in job.shares:
+        report = moment.report(job, host)
+        if report is None:
+            continue
+        if report.port is None and waited_s > timeout:
+            return f"{host} did not load the job within {format_duration(timeout)}"
+        least, each = job.placed.min_workers, _devices(moment, job, host)
+        if report.max_devices and least * each > report.max_devices:
+            return (
+                f"the job asks for {least * each} devices ({least} workers with {each} each), but "
+                f"its program has only {report.max_devices} partitions; raise `partitions`, or "
+                "lower `workers` or `devices_per_worker`"
+            )
+    return ""
+
+
+def backoff_s(job: Job) -> float:
+    """The first try after any failure is at once."""
+    tries = max(job.stalls, job.errors if job.last and job.last.cause == "error" else 0)
+    return 0.0 if tries < 2 else min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2.0 ** min(tries - 2, 20))
+
+
+def _may_start(moment: Moment, job: Job) -> bool:
+    if job.last and moment.now < job.last.time + backoff_s(job):
+        return False
+    if job.max_workers is not None and len(job.shares) > job.max_workers:
+        return False  # The scheduler is about to take back the surplus.
+    return all(generations.is_prepared(moment, job, host) for host in job.shares)
+
+
+def _start(moment: Moment, job: Job) -> None:
+    last, elastic = job.last, job.placed.spec.elastic
+    hosts = moment.state.hosts
+    resized = last is not None and last.cause == "stopped" and job.placed_at > job.started_at
+    if resized and elastic and elastic.checkpoint_on_scale:
+        safekeeping.order_save(moment, job)  # The generation does not wait for it.
+    first = moment.report(job, next(iter(job.shares)))
+    assert first is not None and first.port is not None
+    source = safekeeping.choose_source(moment, job) if job.is_program else None
+    generation = Generation(
+        job.number + 1,
+        tuple(Member(share, hosts[host].peer) for host, share in job.shares.items()),
+        first.port,
+        job.placed.geometry,
+        source,
+    )
+    moment.emit(events.GenerationStarted(job.job_id, generation, moment.now, _why(job, source)))
+    for rank, host in enumerate(job.members):
+        generations.set_worker(moment, job, host, rank, "initializing")
+
+
+def _why(job: Job, source: Source | None) -> str:
+    if job.last is None:
+        return job.placed.reason
+    reason = job.placed.reason if job.placed_at > job.started_at else ""
+    if job.last.cause != "stopped" or not reason:
+        reason = job.last.reason.partition("\n")[0]
+    return f"{reason}; going on from step {source.step}" if source else reason
+
+
+def _release(moment: Moment, job: Job) -> None:
+    for host, allocation in list(job.releasing.items()):
+        if host in job.members and job.members[host] != job.shares.get(host):
+            continue
+        report = moment.report(job, host)
+        if moment.is_out(host) or (report and report.allocation >= allocation):
+            if host not in job.shares and (worker := job.workers.get(host)):
+                generations.set_worker(moment, job, host, worker.rank, "removing")
+            moment.emit(events.Freed(job.job_id, host, allocation))
+
+
+def _settle(moment: Moment, job: Job) -> None:
+    if job.hosts or any(job.job_id in moment.view.heard[h].reports for h in _former(moment, job)):
+        return
+    if job.settled != job.allocation:
+        moment.emit(events.Settled(job.job_id, job.allocation))
+    assert job.withdrawn is not None
+    if job.withdrawn.cause in ("cancelled", "ended"):
+        moment.emit(events.Forgotten(job.job_id))
+
+
+def _former(moment: Moment, job: Job) -> list[str]:
+    """The live hosts that it last had, which report it until its last process is gone."""
+    return [share.host for share in job.placed.shares if share.host in moment.view.heard]

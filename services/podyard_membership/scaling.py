@@ -1,0 +1,71 @@
+"""What size a job should ask for."""
+
+import statistics
+
+from podyard_membership import policies
+from podyard_membership.state import Job
+from podyard_membership.view import Moment
+from podyard_proto import membership as events
+from podyard_proto.job import Elastic
+
+_SAMPLE_STEPS = 10
+_SAMPLE_S = 1.0
+#: A speed that has moved this far is no noise: the job itself has changed.
+_DRIFT = 1.3
+
+
+def consider(moment: Moment, job: Job) -> None:
+    elastic = job.placed.spec.elastic
+    if elastic is None or job.generation is None or job.stopping or job.shares != job.members:
+        return
+    if elastic.policy == "resource" and job.request is None:
+        most = max(_legal_sizes(job, elastic), default=elastic.min_workers)
+        reason = f"the resource policy takes idle hosts, up to {most} workers"
+        moment.emit(events.ResizeRequested(job.job_id, most, reason, moment.now, idle_only=True))
+    elif elastic.policy in ("throughput", "cost"):
+        _search(moment, job, elastic)
+
+
+def _legal_sizes(job: Job, elastic: Elastic) -> list[int]:
+    most = min(elastic.max_workers, job.max_workers or elastic.max_workers, 2**16)
+    sizes = job.placed.sizes or range(1, most + 1)
+    return [size for size in sizes if job.placed.min_workers <= size <= most]
+
+
+def _search(moment: Moment, job: Job, elastic: Elastic) -> None:
+    request, current = job.request, len(job.members)
+    since = max(job.started_at, request.time if request else 0)
+    worker = moment.worker(job, next(iter(job.members)))
+    if moment.now - since < max(elastic.cooldown, _SAMPLE_S):
+        return
+    if worker is None or worker.steps_taken < _SAMPLE_STEPS or not worker.step_s:
+        return
+    speed, before = 1 / worker.step_s, job.speeds.get(current)
+    if not before or not 1 / _DRIFT < speed / before < _DRIFT:
+        moment.emit(events.Measured(job.job_id, current, speed))
+    if request and request.workers not in job.speeds:
+        moment.emit(events.Measured(job.job_id, request.workers, 0))
+
+    own = [moment.state.hosts[host].info for host in job.members]
+    idle = sum(
+        host.state == "ready"
+        and host.info.kind == own[0].kind
+        and not any(name in moment.state.jobs[job_id].shares for job_id in host.jobs)
+        for name, host in moment.state.hosts.items()
+    )
+    sizes = policies.useful_sizes(_legal_sizes(job, elastic), job.max_workers)
+    goal = policies.Goal()
+    if elastic.policy == "cost":
+        prices = [info.price_per_hour for info in own if info.price_per_hour is not None]
+        needed = 0.0
+        if elastic.deadline is not None:
+            left_s = max(job.first_started_at + elastic.deadline - moment.now, 1e-3)
+            needed = ((job.placed.spec.steps or 0) - worker.step) / left_s
+        goal = policies.Goal(statistics.fmean(prices or [1.0]), needed)
+    within_reach = [size for size in sizes if size <= current + idle]
+    choice = policies.choose(goal, within_reach, job.speeds, current)
+    # The scheduler holds on to the last request, unless `scale` has replaced it since.
+    stands = request is not None and request.workers == choice.workers
+    if not stands or (choice.workers != current and job.started_at == since):
+        reason = f"the {elastic.policy} policy: {choice.reason}"
+        moment.emit(events.ResizeRequested(job.job_id, choice.workers, reason, moment.now))

@@ -1,0 +1,263 @@
+"""What membership knows for good: the replay of its log."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from podyard_proto import membership as events
+from podyard_proto import states
+from podyard_proto.hosts import Checkpoint, Generation, Peer
+from podyard_proto.inventory import HostInfo, Share
+from podyard_proto.layout import Placed, Withdrawn
+from podyard_proto.membership import Cause, GenerationEnded
+from podyard_proto.states import HostState
+
+#: Deaths that are nobody's stated error, and so use no retry.
+DEATHS: frozenset[Cause] = frozenset({"killed", "crashed", "hung", "device", "collective"})
+#: A command reports no steps, so lasting this long counts as progress.
+_COMMAND_PROGRESS_S = 60.0
+
+
+@dataclass(slots=True)
+class Host:
+    info: HostInfo
+    boot: str
+    peer_port: int
+    state: HostState = "ready"
+    reason: str = ""
+    held: events.HostHeld | None = None
+    #: Of its desired state.
+    version: int = 0
+    #: The jobs that have an assignment on it.
+    jobs: set[str] = field(default_factory=set)
+    #: The jobs that it alone has failed since it last completed one.
+    failed: list[str] = field(default_factory=list)
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self.info.name, self.info.address, self.peer_port)
+
+
+@dataclass(slots=True)
+class Job:
+    #: Layout's newest grant. While the job is `withdrawn` it only describes the job.
+    placed: Placed
+    folder: str
+    token: str
+    allocation: int = 0
+    withdrawn: Withdrawn | None = None
+    settled: int = 0
+    placed_at: float = 0
+    #: By host, in rank order.
+    shares: dict[str, Share] = field(default_factory=dict)
+    #: Hosts that have yet to confirm that they follow an allocation.
+    releasing: dict[str, int] = field(default_factory=dict)
+    #: Hosts with no share that stay for their snapshots, and whose they copy, if anybody's.
+    keepers: dict[str, Peer | None] = field(default_factory=dict)
+    #: All hosts that have an assignment of it.
+    hosts: set[str] = field(default_factory=set)
+    max_workers: int | None = None
+
+    number: int = 0
+    generation: Generation | None = None
+    #: The live generation's shares, likewise.
+    members: dict[str, Share] = field(default_factory=dict)
+    first_started_at: float = 0
+    started_at: float = 0
+    stopping: events.GenerationStopping | None = None
+    #: Members of the live generation whose executor has died since it started.
+    gone: set[str] = field(default_factory=set)
+    workers: dict[str, events.WorkerChanged] = field(default_factory=dict)
+    last: GenerationEnded | None = None
+    outcome: events.Finished | None = None
+
+    errors: int = 0
+    #: Deaths in a row with no step beyond `best_step`.
+    stalls: int = 0
+    best_step: int = 0
+    blamed: dict[str, int] = field(default_factory=dict)
+    avoided: set[str] = field(default_factory=set)
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    #: The generation and step of the last one committed, which no later one may fall behind.
+    committed: tuple[int, int] = (0, -1)
+    pruner: str | None = None
+    order: events.SaveOrdered | None = None
+    unreadable: list[events.SourceDiscarded] = field(default_factory=list)
+
+    speeds: dict[int, float] = field(default_factory=dict)
+    request: events.ResizeRequested | None = None
+
+    @property
+    def job_id(self) -> str:
+        return self.placed.job_id
+
+    @property
+    def is_program(self) -> bool:
+        return self.placed.spec.program is not None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it will never run again."""
+        final = self.withdrawn is not None and self.withdrawn.cause in ("cancelled", "ended")
+        return final or self.outcome is not None
+
+
+class State:
+    def __init__(self) -> None:
+        self.hosts: dict[str, Host] = {}
+        self.jobs: dict[str, Job] = {}
+        self._version = 0
+        #: The hosts whose desired state has changed since the core last looked.
+        self.changed: set[str] = set()
+
+    def apply(self, event: events.Event) -> None:
+        self._version += 1
+        match event:
+            case events.HostJoined():
+                self._join(event)
+            case events.HostChanged():
+                host = self.hosts[event.host]
+                host.state = states.move(states.HOST, host.state, event.state)
+                host.reason = event.reason
+                if event.state == "lost":
+                    self._mark_gone(host)
+            case events.HostHeld():
+                host = self.hosts[event.host]
+                host.held = event if event.hold else None
+                host.failed.clear()
+            case events.Adopted():
+                self._adopt(event)
+            case events.Settled():
+                if job := self.jobs.get(event.job_id):
+                    job.settled = event.allocation
+            case events.Forgotten():
+                del self.jobs[event.job_id]
+            case _:
+                self._apply_to_job(self.jobs[event.job_id], event)
+
+    def _apply_to_job(self, job: Job, event: events.Event) -> None:
+        match event:
+            case events.Described():
+                job.max_workers = event.max_workers
+            case events.GenerationStarted():
+                job.generation, job.number = event.generation, event.generation.number
+                job.members = {m.peer.host: m.share for m in event.generation.members}
+                job.started_at = event.time
+                job.first_started_at = job.first_started_at or event.time
+                self._touch(job.members)
+            case events.GenerationStopping():
+                job.stopping = event
+                self._touch(job.members)
+            case events.GenerationEnded():
+                self._end_generation(job, event)
+            case events.WorkerChanged():
+                if before := job.workers.get(event.host):
+                    states.move(states.WORKER, before.state, event.state)
+                job.workers[event.host] = event
+            case events.Freed():
+                del job.releasing[event.host]
+                if (worker := job.workers.get(event.host)) and worker.state == "removing":
+                    del job.workers[event.host]
+            case events.KeeperChanged():
+                if event.keeps:
+                    job.keepers[event.host] = event.mirror
+                else:
+                    del job.keepers[event.host]
+                self._assign(job, event.host, present=event.keeps)
+            case events.SaveOrdered():
+                job.order = event if event.save else None
+                self._touch([event.host])
+            case events.CheckpointCommitted():
+                self._commit(job, event)
+            case events.SourceDiscarded():
+                job.checkpoints = [kept for kept in job.checkpoints if kept.path != event.path]
+                job.unreadable.append(event)
+            case events.Measured():
+                job.speeds[event.workers] = event.steps_per_s
+            case events.ResizeRequested():
+                job.request = event
+            case events.HostAvoided():
+                job.avoided.add(event.host)
+            case events.Warned():
+                job.warnings[event.topic] = event.text
+            case events.Finished():
+                job.outcome = event
+                if event.state == "completed":
+                    for name in job.shares:
+                        self.hosts[name].failed.clear()
+
+    def _join(self, event: events.HostJoined) -> None:
+        name = event.info.name
+        host = self.hosts.setdefault(name, Host(event.info, event.boot, event.peer_port))
+        if host.boot != event.boot:
+            self._mark_gone(host)
+        host.info, host.boot, host.peer_port = event.info, event.boot, event.peer_port
+        host.state, host.reason = states.move(states.HOST, host.state, "ready"), ""
+        self._touch([name])
+
+    def _mark_gone(self, host: Host) -> None:
+        for job in map(self.jobs.__getitem__, host.jobs):
+            if host.info.name in job.members:
+                job.gone.add(host.info.name)
+
+    def _adopt(self, event: events.Adopted) -> None:
+        placement = event.placement
+        job = self.jobs.get(placement.job_id)
+        before = job.shares if job else {}
+        if isinstance(placement, Placed):
+            job = self.jobs.setdefault(placement.job_id, Job(placement, event.folder, event.token))
+            job.placed, job.withdrawn = placement, None
+            after = {share.host: share for share in placement.shares}
+        else:
+            assert job is not None
+            job.withdrawn, after = placement, {}
+        job.allocation, job.placed_at, job.shares = placement.allocation, event.time, after
+        for name, share in before.items():
+            if after.get(name) != share:
+                job.releasing[name] = job.allocation
+            if name not in after:
+                job.keepers[name] = None
+        for name in after:
+            job.keepers.pop(name, None)
+            self._assign(job, name, present=True)
+        self._touch(job.hosts)
+
+    def _end_generation(self, job: Job, event: GenerationEnded) -> None:
+        self._touch(job.members)
+        job.last, job.generation, job.stopping = event, None, None
+        job.members, job.gone = {}, set()
+        lasted = not job.is_program and event.time - job.started_at >= _COMMAND_PROGRESS_S
+        if event.step > job.best_step or lasted:
+            job.best_step, job.stalls = max(job.best_step, event.step), 0
+        elif event.cause in DEATHS:
+            job.stalls += 1
+        job.errors += event.cause == "error"
+        if event.stepped:
+            job.unreadable.clear()
+        if event.cause in DEATHS and len(event.hosts) == 1:
+            name = event.hosts[0]
+            job.blamed[name] = job.blamed.get(name, 0) + 1
+            if job.job_id not in self.hosts[name].failed:
+                self.hosts[name].failed.append(job.job_id)
+
+    def _commit(self, job: Job, event: events.CheckpointCommitted) -> None:
+        checkpoint = event.checkpoint
+        job.checkpoints = [*job.checkpoints, checkpoint][-job.placed.spec.checkpoint.keep :]
+        job.committed = checkpoint.generation, checkpoint.step
+        self._touch(filter(None, (job.pruner, event.host)))
+        job.pruner = event.host
+
+    def _assign(self, job: Job, name: str, *, present: bool) -> None:
+        if present:
+            job.hosts.add(name)
+            self.hosts[name].jobs.add(job.job_id)
+        else:
+            job.hosts.discard(name)
+            self.hosts[name].jobs.discard(job.job_id)
+        self._touch([name])
+
+    def _touch(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.hosts[name].version = self._version
+            self.changed.add(name)

@@ -1,0 +1,42 @@
+"""The verbs `hosts`, `drain` and `undrain`."""
+
+from podyard_membership import liveness
+from podyard_membership.state import State
+from podyard_membership.view import Moment
+from podyard_proto import membership as events
+from podyard_proto.base import Message
+from podyard_proto.host_verbs import Drain, HostList, Hosts, HostStatus, Undrain
+from podyard_proto.parsing import suggest
+from podyard_proto.replies import Refused
+from podyard_shared.core import Command
+
+VERBS: dict[str, type[Message]] = {"hosts": Hosts, "drain": Drain, "undrain": Undrain}
+
+_PAGE = 250
+
+
+def answer(moment: Moment, command: Command) -> Message:
+    state, request = moment.state, command.request
+    if isinstance(request, Hosts):
+        names, end = sorted(state.hosts), request.cursor + _PAGE
+        page = tuple(_status(state, name) for name in names[request.cursor : end])
+        return HostList(page, end if end < len(names) else None)
+    assert isinstance(request, Drain | Undrain)
+    if (host := state.hosts.get(request.host)) is None:
+        hint = suggest(request.host, sorted(state.hosts)[:_PAGE])[:300]
+        return Refused("not_found", f"there is no host {request.host}; {hint}")
+    if isinstance(request, Drain):
+        # It replaces a quarantine, which might end by itself.
+        if not (host.held and host.held.hold == "draining"):
+            moment.emit(events.HostHeld(request.host, "draining", f"drained by {command.user}"))
+    elif host.held:
+        moment.emit(events.HostHeld(request.host, None, f"undrained by {command.user}"))
+    liveness.restate(moment, host)
+    return _status(state, request.host)
+
+
+def _status(state: State, name: str) -> HostStatus:
+    host = state.hosts[name]
+    # A host that only copies another's snapshots is doing nothing that it must finish.
+    jobs = sorted(job_id for job_id in host.jobs if not state.jobs[job_id].keepers.get(name))
+    return HostStatus(name, host.state, host.reason, host.info, tuple(jobs))
