@@ -11,7 +11,8 @@ from podyard_proto.states import WorkerState
 
 #: One death brings others after it. The root cause is the first of these that any worker gives.
 _BLAME: tuple[ExitKind, ...] = (
-    "fatal", "corrupt", "diverged", "killed", "device", "unreadable", "error", "crashed", "collective",
+    "fatal", "corrupt", "diverged", "killed", "device", "unreadable",
+    "error", "crashed", "collective",
 )  # fmt: skip
 #: Every worker meets these in the same step, and ends by itself with a snapshot.
 _ORDERLY: frozenset[ExitKind] = frozenset({"finished", "stopped", "diverged", "corrupt"})

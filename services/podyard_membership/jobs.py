@@ -38,7 +38,8 @@ def is_at_rest(job: Job) -> bool:
 
 
 def _absorb_reports(moment: Moment, job: Job) -> None:
-    errors, marks, warnings = [], {}, {}
+    errors, marks = [], {}
+    warnings: dict[str, str] = {}
     for host in (*job.shares, *job.keepers):
         if report := moment.report(job, host):
             safekeeping.commit_checkpoints(moment, job, host)
@@ -92,9 +93,10 @@ def _between_generations(moment: Moment, job: Job) -> bool:
         elif not safekeeping.is_pruned(moment, job):
             return True
     if verdict:
-        state, reason = ("failed", failure) if failure and verdict[0] == "completed" else verdict
+        if failure and verdict[0] == "completed":
+            verdict = "failed", failure
         step, metrics = (job.last.step, job.last.metrics) if job.last else (0, {})
-        moment.emit(events.Finished(job.job_id, state, reason, step, metrics))
+        moment.emit(events.Finished(job.job_id, *verdict, step, metrics))
     elif not short and _may_start(moment, job):
         _start(moment, job)
     elif failure and job.order and job.withdrawn:

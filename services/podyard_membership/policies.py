@@ -42,7 +42,7 @@ def useful_sizes(legal: Sequence[int], most: int | None) -> list[int]:
 
 
 def choose(goal: Goal, sizes: Sequence[int], speeds: Mapping[int, float], current: int) -> Choice:
-    """`speeds` is in steps a second, and has the current size; 0 marks a size that is not to be had."""
+    """`speeds` is in steps a second, with the current size; 0 marks one that is not to be had."""
     sizes = sorted(size for size in {*sizes, current} if speeds.get(size) != 0)
     known = [size for size in sizes if size in speeds]
 

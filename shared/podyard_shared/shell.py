@@ -21,14 +21,14 @@ from podyard_shared.core import Absent, Configured, Input, Reconnected
 from podyard_shared.eventlog import Entry
 from podyard_shared.intake import Intake
 from podyard_shared.service import Service
-from podyard_shared.settings import load_settings
+from podyard_shared.settings import SettingsFile
 from podyard_shared.streams import ensure_streams
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TICK_S = 0.1
-_RELOAD_S = 1.0
+_RELOAD_S = 0.5
 _PROBE_TIMEOUT_S = 1.0
 _QUEUE_ITEMS = 20_000
 _TURN_ITEMS = 1000
@@ -75,8 +75,8 @@ class Shell:
         return "" if self._ready else "replaying the log"
 
     async def serve(self, url: str, http: str) -> None:
-        stamp = self._config_stamp()
-        self._offer(Configured(load_settings(self._config)))
+        file = SettingsFile(self._config)
+        self._offer(Configured(file.settings))
         self._offer(Reconnected())
         closed = asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
@@ -101,7 +101,7 @@ class Shell:
             await process.race(
                 self._take_turns(client, writer),
                 self._tick(client),
-                self._reload(stamp),
+                self._reload(file),
                 self._background(client),
                 closed.wait(),
                 *(self._follow(client, other) for other in self._service.follows),
@@ -209,26 +209,15 @@ class Shell:
             await self._service.background(client, offer)
         await asyncio.Event().wait()
 
-    async def _reload(self, stamp: object) -> None:
-        seen = stamp
+    async def _reload(self, file: SettingsFile) -> None:
         while True:
-            await asyncio.sleep(_RELOAD_S / 2)
-            # A file that is still changing may be half written, so it must stand still once.
-            before, seen = seen, self._config_stamp()
-            if seen == before and seen != stamp:
-                stamp = seen
-                try:
-                    await self._queue.put(Configured(load_settings(self._config)))
+            await asyncio.sleep(_RELOAD_S)
+            try:
+                if settings := file.reload():
+                    await self._queue.put(Configured(settings))
                     log.info("reloaded the settings")
-                except InvalidInput as error:
-                    log.error("kept the old settings", extra={"error": str(error)})
-
-    def _config_stamp(self) -> object:
-        with contextlib.suppress(OSError):
-            if self._config:
-                found = self._config.stat()
-                return found.st_mtime_ns, found.st_size, found.st_ino
-        return None
+            except InvalidInput as error:
+                log.error("kept the old settings", extra={"error": str(error)})
 
 
 async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
