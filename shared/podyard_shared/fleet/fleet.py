@@ -1,6 +1,6 @@
 """Hosts, what is taken of each, and where a job would fit."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from podyard_proto.inventory import HostInfo, Share
@@ -9,6 +9,7 @@ from podyard_shared.accelerators import HOST_BLOCK, parse_shape
 from podyard_shared.fleet.atlas import CACHE_ENTRIES, Atlas, Offer
 from podyard_shared.fleet.load import IDLE, Load
 from podyard_shared.fleet.need import Need
+from podyard_shared.fleet.openings import K, Openings
 from podyard_shared.fleet.policies import Chooser
 from podyard_shared.fleet.shortfall import Shortfall, explain
 from podyard_shared.geometry import bits, host_grid
@@ -100,6 +101,16 @@ class Fleet:
                 sizes = reversed(offer.sizes(most)) if offer.is_tpu else (most,)
                 best = max(best, next((n for n in sizes if offer.holds(able, n)), 0))
         return best if best >= low else 0
+
+    def cheapest_victims(
+        self,
+        need: Need,
+        workers: int,
+        holdings: Mapping[K, Sequence[Share]],
+        cost: Mapping[K, float],
+    ) -> list[K] | None:
+        """The cheapest of `holdings` whose going makes room; `None` if all of them would not."""
+        return next(Openings(self, holdings, cost).cheapest_first(need, workers), None)
 
     def survivors(self, shares: Sequence[Share]) -> tuple[Share, ...]:
         """What a job that cannot run may keep. A broken slice is of no use, so no TPU."""

@@ -1,0 +1,198 @@
+"""Moves that open a box for a waiting job, or take a job out of a warm zone.
+
+Layout only proposes them. Gains and costs are in device-seconds.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import structs
+
+from podyard_layout.inventory import zone_of
+from podyard_layout.ledger import Holding, Ledger
+from podyard_proto.inventory import Share
+from podyard_proto.layout import Move, MovesProposed
+from podyard_proto.parsing import format_duration
+from podyard_proto.scheduler import Blocked
+from podyard_shared.fleet import Fleet, Need
+from podyard_shared.fleet.openings import Openings
+from podyard_shared.settings.layout import LayoutSettings
+
+#: What a job is taken to wait where nothing says when the jobs in its way will end.
+UNKNOWN_WAIT_S = 3600.0
+#: A warm zone is taken to slow its jobs by this much, and to stay warm for as long again.
+WARM_SLOWDOWN = 0.1
+
+#: The search is bounded: this many places are tried for a box, and this many in all.
+_PLACES_PER_BOX = 8
+_PLACES = 64
+
+
+class _Plan(NamedTuple):
+    fleet: Fleet
+    moves: dict[str, tuple[Share, ...]]
+    room: tuple[Share, ...]
+
+
+class Optimizer:
+    def __init__(self, ledger: Ledger, settings: LayoutSettings, now: float) -> None:
+        self._ledger, self._settings, self._now = ledger, settings, now
+        self._jobs = ledger.state.jobs
+        self._tries = _PLACES
+
+    def open_box(self, blocked: Blocked) -> MovesProposed:
+        def decline(reason: str) -> MovesProposed:
+            return MovesProposed(blocked.job_id, (), (), reason, self._now)
+
+        if not self._settings.optimize:
+            return decline("moves are switched off")
+        fleet, need = self._ledger.fleet, Need.of(blocked.spec, self._settings.placement)
+        soon = self._soon(blocked.job_id)
+        movable = {j for j, h in self._jobs.items() if j != blocked.job_id and self._may_move(h)}
+        plan = self._open(soon, need, blocked.workers, movable, {}, math.inf)
+        if plan is None:
+            return decline(
+                "no move would open a box; a job moves only if it can resume, is not exclusive "
+                f"and has not moved for {format_duration(self._settings.move_cooldown)}"
+            )
+        wait = UNKNOWN_WAIT_S if blocked.wait_s is None else blocked.wait_s
+        gain = wait * fleet.devices(plan.room)
+        cost = self._settings.move_cost * sum(map(fleet.devices, plan.moves.values()))
+        if gain <= cost:
+            return decline(
+                f"moving {_jobs(len(plan.moves))} would cost {cost:,.0f} device-seconds "
+                f"and save {gain:,.0f}"
+            )
+        moves = tuple(self._ready(plan))
+        if not moves:
+            return decline("it waits for chips that are being released")
+        reason = f"moves to open a box for {blocked.job_id}"
+        return MovesProposed(blocked.job_id, moves, plan.room, reason, self._now)
+
+    def leave_heat(self) -> MovesProposed | None:
+        """One job's way out of a zone that has been warm for long enough to pay for it."""
+        state, fleet = self._ledger.state, self._ledger.fleet
+        patience = self._settings.move_cost / WARM_SLOWDOWN
+        zones = {zone for zone, since in state.hot_since.items() if self._now - since > patience}
+        if not zones or not self._settings.optimize:
+            return None
+        warm = [name for name, host in state.hosts.items() if host.heat in ("warm", "critical")]
+        for job_id, holding in self._jobs.items():
+            within = sorted(zones.intersection(zone_of(fleet.info(s.host)) for s in holding.shares))
+            asked = holding.proposed and self._is_recent(holding.proposed[0])
+            if not within or asked or not self._may_move(holding):
+                continue
+            if shares := fleet.find(self._need(holding), len(holding.shares), holding.shares, warm):
+                since = format_duration(self._now - state.hot_since[within[0]])
+                reason = f"moves out of zone {within[0]}, which has been warm for {since}"
+                move = Move(job_id, holding.allocation, shares)
+                return MovesProposed(None, (move,), (), reason, self._now)
+        return None
+
+    def _open(
+        self,
+        fleet: Fleet,
+        need: Need,
+        workers: int,
+        movable: set[str],
+        moved: dict[str, tuple[Share, ...]],
+        smaller_than: float,
+    ) -> _Plan | None:
+        """The plan with the fewest moves that gives a job its room. `fleet` is left as it is."""
+        if room := fleet.find(need, workers):
+            fleet = fleet.copy()
+            fleet.take(room)
+            return _Plan(fleet, moved, room)
+        sizes = {job: fleet.devices(self._jobs[job].shares) for job in self._jobs if job in movable}
+        holdings = {job: self._jobs[job].shares for job in sizes if sizes[job] < smaller_than}
+        # The fewest jobs first, and of those the smallest.
+        scale = sum(sizes.values()) + 1
+        openings = Openings(fleet, holdings, {job: 1 + sizes[job] / scale for job in holdings})
+        best: _Plan | None = None
+        for going in islice(openings.cheapest_first(need, workers), _PLACES_PER_BOX):
+            if self._tries <= 0 or (best and len(best.moves) <= len(moved) + len(going)):
+                break
+            self._tries -= 1
+            going.sort(key=lambda job: -sizes[job])
+            plan = self._clear(fleet.copy(), need, workers, going, movable.difference(going), moved)
+            if plan and (best is None or len(plan.moves) < len(best.moves)):
+                best = plan
+        return best
+
+    def _clear(
+        self,
+        fleet: Fleet,
+        need: Need,
+        workers: int,
+        going: list[str],
+        movable: set[str],
+        moved: dict[str, tuple[Share, ...]],
+    ) -> _Plan | None:
+        """Take the room that these jobs are in, and find each a place, if need be by more moves."""
+        with fleet.without([share for job in going for share in self._jobs[job].shares]):
+            room = fleet.find(need, workers)
+        if room is None:
+            return None
+        fleet.take(room)
+        for job in going:
+            holding = self._jobs[job]
+            old, its_need = holding.shares, self._need(holding)
+            if shares := fleet.find(its_need, len(old), old):
+                fleet.take(shares)
+            else:
+                # Only smaller jobs make way, so no two jobs ever wait for each other's place.
+                others, size = movable.difference(moved), fleet.devices(old)
+                plan = self._open(fleet, its_need, len(old), others, moved, size)
+                if plan is None:
+                    return None
+                fleet, moved, shares = plan
+            fleet.give(old)
+            moved = {**moved, job: shares}
+        return _Plan(fleet, moved, room)
+
+    def _ready(self, plan: _Plan) -> Iterator[Move]:
+        """The moves that need no other to be made first."""
+        fleet = self._ledger.fleet
+        for job_id, shares in plan.moves.items():
+            holding = self._jobs[job_id]
+            with fleet.without(holding.shares):
+                is_free = fleet.is_free(shares)
+            if is_free and set(shares) != set(holding.shares):
+                yield Move(job_id, holding.allocation, shares)
+
+    def _soon(self, waiting: str) -> Fleet:
+        """The fleet once all that is releasing is free, and without the waiting job's own."""
+        fleet = self._ledger.fleet.copy()
+        for job_id, holding in self._jobs.items():
+            if holding.releasing or job_id == waiting:
+                fleet.give(holding.claims())
+                fleet.take(() if job_id == waiting else holding.shares)
+        return fleet
+
+    def _may_move(self, holding: Holding) -> bool:
+        placed = holding.placed
+        return (
+            placed.spec.can_resume
+            and placed.spec.reservation != "exclusive"
+            and len(holding.shares) >= placed.min_workers
+            and not holding.releasing
+            and not self._is_recent(holding.moved_at)
+        )
+
+    def _is_recent(self, time: float | None) -> bool:
+        return time is not None and self._now - time < self._settings.move_cooldown
+
+    def _need(self, holding: Holding) -> Need:
+        """What the job has now, elsewhere."""
+        share = holding.shares[0]
+        info = self._ledger.fleet.info(share.host)
+        need = Need.of(holding.placed.spec, self._settings.placement)
+        return structs.replace(
+            need, kind=info.kind, devices=len(share.chips) * info.devices_per_chip
+        )
+
+
+def _jobs(count: int) -> str:
+    return f"{count} job{'' if count == 1 else 's'}"
