@@ -21,6 +21,10 @@ class ExecutorSettings:
     """Let the CPU devices stand in for chips of this kind, such as v5e."""
     pod: str | None = None
     """The pod that the host belongs to."""
+    pod_topology: str | None = None
+    """The shape of its TPU pod, in chips, such as 4x4."""
+    coordinates: tuple[int, int, int] | None = None
+    """Its place in that pod's grid of hosts, as X Y Z."""
     rack: str | None = None
     """Its rack."""
     zone: str | None = None

@@ -12,6 +12,7 @@ from podyard_executor.settings import ExecutorSettings
 from podyard_proto.hosts import Generation
 from podyard_proto.inventory import HostInfo, Share
 from podyard_proto.parsing import parse
+from podyard_shared.accelerators import TPUS, canonical_kind
 
 
 class Hardware:
@@ -37,12 +38,17 @@ class Hardware:
 
 def discover(settings: ExecutorSettings) -> Hardware:
     memory_gb = settings.memory_gb or round(psutil.virtual_memory().total / 2**30, 1)
-    chips = 1 if settings.devices is None else settings.devices
+    kind = canonical_kind(settings.emulate or "cpu")
+    each = TPUS[kind].devices_per_chip if kind in TPUS else 1
+    chips = 1 if settings.devices is None else settings.devices // each
     described = {
         "name": settings.name,
         "address": settings.address,
         "chips": chips,
-        "kind": settings.emulate or "cpu",
+        "kind": kind,
+        "devices_per_chip": each,
+        "pod_topology": settings.pod_topology,
+        "coordinates": settings.coordinates,
         "emulated": settings.emulate is not None,
         "device_memory_gb": memory_gb / max(chips, 1),
         "cpu_cores": settings.cpu_cores or os.cpu_count() or 1,
