@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from podyard.client import AsyncClient, Client
     from podyard.errors import PodyardError
+    from podyard_executor.worker.checkpoints import load
     from podyard_proto.parsing import InvalidInput
     from podyard_shared.programs import Mean, Train
 
-__all__ = ["AsyncClient", "Client", "InvalidInput", "Mean", "PodyardError", "Train"]
+__all__ = ["AsyncClient", "Client", "InvalidInput", "Mean", "PodyardError", "Train", "load"]
 
 _HOMES = {
     "AsyncClient": "podyard.client",

@@ -15,6 +15,7 @@ import msgspec
 from podyard_proto.base import NAME_PATTERN
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, parse
+from podyard_shared import bundles
 from podyard_shared.documents import read_document, read_value
 
 JobSource = JobSpec | Mapping[str, Any] | str | os.PathLike[str]
@@ -43,6 +44,13 @@ def load_job(
         return _check(document, folder, name, params, overrides)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
+
+
+def files_of(spec: JobSpec) -> tuple[bundles.File, ...]:
+    """What a loaded job ships: its `workdir`, less its own checkpoints."""
+    saving = spec.checkpoint
+    paths = filter(None, (saving.dir, saving.resume_from, saving.init_from))
+    return bundles.scan(Path(spec.workdir or "."), [Path(path).resolve() for path in paths])
 
 
 def names_a_job(source: str) -> bool:

@@ -26,7 +26,7 @@ from podyard_proto.parsing import InvalidInput, suggest
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     # What goes wrong on the bus reaches the user as one error, not as a library's warnings.
-    logging.getLogger().addHandler(logging.NullHandler())
+    logging.lastResort = logging.NullHandler()
     try:
         code = _dispatch(_command_first(words))
         sys.stdout.flush()
@@ -58,8 +58,10 @@ def _dispatch(words: list[str]) -> int:
     )
     for name in words[:1] if words and words[0] in names else names:
         app.command(import_module(f"{commands.__name__}.{name}").command, name=name)
-    function, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False)
-    result = function(*bound.args, **bound.kwargs)
+    function, bound, unparsed = app.parse_args(words, print_error=False, exit_on_error=False)
+    # The parser alone cannot tell `run -- FILE`, a command, from `run FILE`.
+    extra = {"after_dashes": tuple(_split(words)[1])} if "after_dashes" in unparsed else {}
+    result = function(*bound.args, **bound.kwargs, **extra)
     if inspect.iscoroutine(result):
         result = asyncio.run(result)
     return int(result or 0)
@@ -73,8 +75,14 @@ def _command_first(words: list[str]) -> list[str]:
     return words[at : at + 1] + words[:at] + words[at + 1 :]
 
 
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our own words, and those after `--`."""
+    at = words.index("--") if "--" in words else len(words)
+    return words[:at], words[at + 1 :]
+
+
 def _fail(words: list[str], error: Exception, code: str, exit_code: int) -> int:
-    if "--json" in (words[: words.index("--")] if "--" in words else words):
+    if "--json" in _split(words)[0]:
         print_json({"error": str(error), "code": code})
     note(f"podyard: {error}")
     return exit_code

@@ -1,19 +1,15 @@
-"""Which cluster and which user, and requests that outlast a service's restart."""
+"""Requests that outlast a service's restart."""
 
 import asyncio
-import getpass
-import os
-import re
 import time
 from typing import Self, TypeVar
-from urllib.parse import unquote
 
 import msgspec
 from nats.aio.client import Client as Bus
 from nats.errors import NoRespondersError
 
+from podyard.client.address import require_url, user_in
 from podyard.errors import PodyardError
-from podyard.local.folder import ClusterFolder
 from podyard_proto import limits, subjects
 from podyard_proto.base import Message
 from podyard_proto.parsing import InvalidInput, format_duration, parse_duration
@@ -32,24 +28,13 @@ class _Reply(msgspec.Struct):
     message: object = None
 
 
-def find_url(url: str | None = None) -> str | None:
-    """The given URL, else `PODYARD_URL`, else that of the default local cluster, if it is up."""
-    return url or os.environ.get("PODYARD_URL") or ClusterFolder().url_if_running()
-
-
-def require_url(url: str | None = None) -> str:
-    if found := find_url(url):
-        return found
-    raise PodyardError("no cluster: start one with `podyard up`, or give --url or PODYARD_URL")
-
-
 class Connection:
     def __init__(
         self, url: str | None = None, *, user: str | None = None, timeout: float | str = 30.0
     ) -> None:
         """`timeout` is how long a request is repeated while nobody answers it."""
         self._url = require_url(url)
-        self.user = subjects.token(user or _user_in(self._url), "user name")
+        self.user = subjects.token(user or user_in(self._url), "user name")
         self._timeout = parse_duration(timeout)
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
@@ -125,14 +110,3 @@ def _decode(data: bytes, reply_type: type[M]) -> M:
     if reply.code in ("invalid", "too_large"):
         raise InvalidInput(reply.message)
     raise PodyardError(str(reply.message), str(reply.code))
-
-
-def _user_in(url: str) -> str:
-    """The URL's user; on a bus without users, or with a token, the login name."""
-    name, colon, _ = url.rpartition("://")[2].rpartition("@")[0].partition(":")
-    if colon:
-        return unquote(name)
-    try:
-        return re.sub(r"[^A-Za-z0-9_-]", "_", getpass.getuser())[:63]
-    except (KeyError, OSError):  # A container's user may have no name.
-        return f"uid{os.getuid()}"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
+from podyard.job_file import files_of
 from podyard_proto import limits
 from podyard_proto.job import JobSpec
 from podyard_proto.storage_verbs import Upload, Uploaded
@@ -12,13 +13,6 @@ from podyard_shared import bundles
 
 #: How often an upload may be sent back to its start, as when the scheduler restarts.
 RESTARTS = 5
-
-
-def files_of(spec: JobSpec) -> tuple[bundles.File, ...]:
-    """What a loaded job ships: its `workdir`, less its own checkpoints."""
-    saving = spec.checkpoint
-    paths = filter(None, (saving.dir, saving.resume_from, saving.init_from))
-    return bundles.scan(Path(spec.workdir or "."), [Path(path).resolve() for path in paths])
 
 
 class Shipper:

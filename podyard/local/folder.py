@@ -29,9 +29,18 @@ class Shape(Value, frozen=True):
     """What was asked of `podyard up`."""
 
     hosts: int = 2
-    devices_per_host: int = 1
+    #: `None` is the accelerators that this machine has, which only one host can own.
+    devices_per_host: int | None = 1
     pod: str | None = None
     config: str | None = None
+
+    def describe(self) -> str:
+        if self.pod:
+            return f"an emulated {self.pod}"
+        if self.devices_per_host is None:
+            return "one host with this machine's devices"
+        hosts = f"{self.hosts} host{'s' * (self.hosts != 1)}"
+        return f"{hosts} with {self.devices_per_host} CPU device{'s' * (self.devices_per_host > 1)}"
 
 
 class Plan(Value, frozen=True):
@@ -60,6 +69,7 @@ class ClusterFolder:
         self.checkpoints = self.path / "checkpoints"
         #: While this file exists, the supervisor restarts nothing.
         self.stopping = self.state / "stopping"
+        self.nats_config = self.state / "nats.conf"
         self._plan = self.state / "cluster.json"
 
     def create(self) -> None:

@@ -1,6 +1,17 @@
 """What tests share: real servers and clusters, and ways to wait for them."""
 
+from support.cluster import PODYARD, Cluster, is_gone, podyard, write_files
 from support.nats import NatsServer
 from support.waiting import eventually, free_port, wait_until
 
-__all__ = ["NatsServer", "eventually", "free_port", "wait_until"]
+__all__ = [
+    "PODYARD",
+    "Cluster",
+    "NatsServer",
+    "eventually",
+    "free_port",
+    "is_gone",
+    "podyard",
+    "wait_until",
+    "write_files",
+]
