@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from podyard_proto.base import Count, Message, Name, Positive, Value
+from podyard_proto.job import Priority
 from podyard_proto.states import JobState, WorkerState
 
 
@@ -76,9 +77,59 @@ class JobStatus(Message, frozen=True):
     ended_at: float | None = None
     start_eta_s: float | None = None
     finish_eta_s: float | None = None
+    #: Four times in five, the job starts between these.
+    start_eta_low_s: float | None = None
+    start_eta_high_s: float | None = None
+    priority: Priority = "normal"
+    estimate_s: float | None = None
+    run_time_s: float = 0
+    #: The most that it has held at once.
+    devices: float = 0
 
 
 class JobList(Message, frozen=True):
     jobs: tuple[JobStatus, ...]
     #: For the next page; `None` on the last.
     cursor: Count | None = None
+
+
+class DryRun(Message, frozen=True):
+    """The verb `estimate`: a job is checked as by `Submit`, but not stored."""
+
+    job: dict[str, Any]
+
+
+class Estimate(Message, frozen=True):
+    """When the job would start and end. It has no times if it could never start."""
+
+    #: Why it would wait.
+    reason: str = ""
+    start_eta_s: float | None = None
+    start_eta_low_s: float | None = None
+    start_eta_high_s: float | None = None
+    finish_eta_s: float | None = None
+
+
+class Queues(Message, frozen=True):
+    """The verb `queue`; answered by a `QueueList`."""
+
+
+class QueueStatus(Value, frozen=True):
+    name: Name
+    strategy: str
+    #: Jobs that wait for devices, and jobs that run.
+    queue_depth: Count
+    running: Count
+    avg_wait_s: float
+    used_devices: float
+    quota: Count | None
+    #: Of the pool, as far as the queue may use it.
+    available_devices: Count
+    total_devices: Count
+    utilization: float
+    #: The time to the next free slot, where it is known.
+    eta_s: float | None
+
+
+class QueueList(Message, frozen=True):
+    queues: tuple[QueueStatus, ...]

@@ -97,6 +97,7 @@ def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float
     if starts:
         state.starts += 1
         job.run_began, job.claim, job.claimed_devices, job.advice = now, (), 0, ""
+        job.protected_until = now + state.settings.min_run_time
         board.watch_limit(entry)
     for account in _accounts(board, job):
         account.change(devices - job.devices, now, state.settings.usage_half_life)
@@ -105,7 +106,7 @@ def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float
         if starts and job.allocation == 1:
             account.started += 1
             account.waited_s += job.waited_s
-    job.devices = devices
+    job.devices, job.peak_devices = devices, max(devices, job.peak_devices)
     if job.swaps:
         hosts = {share.host for share in shares}
         job.swaps = tuple(swap for swap in job.swaps if swap[0] in hosts)

@@ -42,8 +42,8 @@ class Entry:
     """A live job on the board."""
 
     __slots__ = (
-        "asked_at", "charged", "counted", "footprint", "job", "lane", "length_s", "pending",
-        "place", "progress", "queue", "remaining", "shape",
+        "asked_at", "charged", "counted", "footprint", "job", "lane", "length_s", "level",
+        "pending", "place", "progress", "queue", "remaining", "shape",
     )  # fmt: skip
 
     def __init__(self, job: Job, queue: Queue, need: Need) -> None:
@@ -64,6 +64,8 @@ class Entry:
         self.progress: Progress | None = None
         #: The run time left at its measured step rate, and its run time when that was measured.
         self.remaining: tuple[float, float] | None = None
+        #: Its level of service, for the job's `since` given, and until when.
+        self.level = (0, math.nan, 0.0)
         #: The board's version when layout was last asked to make room for it.
         self.asked_at = -1
 
@@ -105,11 +107,12 @@ class Board:
         self.entries: dict[str, Entry] = {}
         self.lanes: dict[tuple[str, str, bool, Shape], Lane] = {}
         #: Jobs that hold shares; that have shares on their way back; that wait ahead of every
-        #: lane; and that run at another size or place than they should.
+        #: lane; that run at another size or place than they should; and that may have to yield.
         self.holders: dict[str, Entry] = {}
         self.releasing: dict[str, Entry] = {}
         self.urgent: dict[str, Entry] = {}
         self.restless: dict[str, Entry] = {}
+        self.yielding: dict[str, Entry] = {}
         #: The jobs that wait for a job, or will start from its checkpoint.
         self.followers: dict[str, dict[str, Job]] = {}
         self.pending: Counter[str] = Counter()
@@ -206,6 +209,10 @@ class Board:
             (self.holders, job.shares),
             (self.releasing, footprint is not job.shares and footprint != job.shares),
             (self.urgent, urgent),
+            (
+                self.yielding,
+                job.shares and (job.promised_end or job.idle_only or not entry.charged),
+            ),
             (self.restless, (off_target or job.swaps) and job.runs),
         ):
             if member:

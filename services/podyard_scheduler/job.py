@@ -78,6 +78,9 @@ class Job(Struct, gc=False):
     ran_s: float = 0
     served: float = 0
     run_began: float = 0
+    #: Until then, neither `fair` nor `least_served` takes its devices.
+    protected_until: float = 0
+    peak_devices: float = 0
 
     step: int = 0
     #: Of a program whose job file gives none.

@@ -82,14 +82,17 @@ def _moves_proposed(grants: Grants, event: layout.MovesProposed) -> None:
     left = set()
     for move in event.moves:
         entry = board.holders.get(move.job_id)
+        if entry is None or entry.job.allocation != move.allocation:
+            continue
+        old, new = set(entry.job.shares), set(move.shares)
+        with board.fleet.without(entry.job.shares):
+            is_free = board.fleet.is_free(move.shares)
         if (
-            entry
-            and entry.job.allocation == move.allocation
-            and board.fleet.is_free(move.shares)
-            and grants.claimed(entry).isdisjoint(share.host for share in move.shares)
+            is_free
+            and grants.claimed(entry).isdisjoint(share.host for share in new - old)
             and board.fleet.devices(move.shares) <= entry.job.devices
         ):
-            left |= {share.host for share in entry.job.shares}
+            left |= {share.host for share in old - new}
             grants.allocate(entry, move.shares, "moved", event.reason)
     if waiting and left:
         hosts = tuple(sorted(left.union(share.host for share in event.room)))

@@ -10,6 +10,8 @@ from podyard_scheduler.board import Ask, Entry, Lane
 from podyard_scheduler.grants import Grants, workers
 from podyard_scheduler.job import Shares
 from podyard_scheduler.order import Order
+from podyard_scheduler.preemption import make_room
+from podyard_scheduler.victims import Victims
 from podyard_shared.fleet import Need
 
 
@@ -18,6 +20,7 @@ class Planner:
         self._grants, self._board, self._now = grants, grants.board, grants.now
         self._defragment = defragment
         self._holds: list[Hold] = []
+        self._victims = Victims(grants)
 
     def run(self) -> list[Hold]:
         """Returns the room that is kept for the jobs that are next."""
@@ -60,7 +63,7 @@ class Planner:
         if job.is_short and ask.kinds:
             if hosts := sizing.break_deadlock(grants, entry):
                 grants.emit(Claimed(job.job_id, tuple(sorted(hosts)), ask.devices))
-            else:
+            elif not make_room(grants, self._victims, entry, need, ask):
                 self._holds.append(Hold(board, entry, need, ask, self._now))
 
     def _is_clearing(self, entry: Entry) -> bool:
@@ -106,6 +109,13 @@ class Planner:
                 return onward
         hold = Hold(board, entry, need, ask._replace(kinds=open_kinds), self._now)
         self._ask_for_moves(hold)
+        if not entry.job.asking:
+            for need in needs:
+                if make_room(self._grants, self._victims, entry, need, ask):
+                    return index
+            if lane.queue.strategy == "least_served":
+                # Keeping room idle would be a waste: it can take what it needs once that is due.
+                return None
         self._holds.append(hold)
         return index + 1
 

@@ -26,4 +26,8 @@ def plain_status(job: Job) -> JobStatus:
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         ended_at=job.ended_at,
+        priority=job.spec.priority,
+        estimate_s=job.spec.estimate,
+        run_time_s=job.ran_s,
+        devices=job.peak_devices,
     )

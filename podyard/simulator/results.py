@@ -1,0 +1,75 @@
+"""What became of each job of a replay, and the figures that sum it up."""
+
+import csv
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from podyard.simulator.traces import TraceJob
+
+
+@dataclass(slots=True)
+class Outcome:
+    job: TraceJob
+    #: Its size, rounded up to a legal shape.
+    devices: int
+    start_s: float = math.nan
+    finish_s: float = math.nan
+    #: The wait that was forecast at submission, and its 80% interval.
+    forecast: tuple[float, float, float] | None = None
+
+    @property
+    def wait_s(self) -> float:
+        return self.start_s - self.job.submit_s
+
+    @property
+    def delay_s(self) -> float:
+        return self.finish_s - self.job.submit_s - self.job.runtime_s
+
+
+@dataclass(slots=True)
+class Result:
+    devices: int
+    outcomes: list[Outcome]
+    preemptions: int = 0
+    migrations: int = 0
+    #: How often a job lost a host.
+    interruptions: int = 0
+    #: The devices in use, at each time when that changed.
+    in_use: list[tuple[float, float]] = field(default_factory=list)
+
+    def summary(self) -> dict[str, float]:
+        jobs = self.outcomes
+        waits = sorted(job.wait_s for job in jobs)
+        makespan = max(job.finish_s for job in jobs) - min(job.job.submit_s for job in jobs)
+        work = math.fsum(job.devices * job.job.runtime_s for job in jobs)
+        figures: dict[str, float] = {
+            "jobs": len(jobs),
+            "mean_wait_s": fmean(waits),
+            "p95_wait_s": waits[(95 * len(jobs) + 99) // 100 - 1],
+            "mean_jct_s": fmean(job.finish_s - job.job.submit_s for job in jobs),
+            "mean_delay_s": fmean(job.delay_s for job in jobs),
+            "max_delay_s": max(job.delay_s for job in jobs),
+            "makespan_s": makespan,
+            "utilization": work / (self.devices * makespan) if makespan else 0.0,
+            "preemptions": self.preemptions,
+            "migrations": self.migrations,
+            "interruptions": self.interruptions,
+        }
+        if forecasts := [(job.wait_s, job.forecast) for job in jobs if job.forecast]:
+            inside = [low <= wait <= high for wait, (_, low, high) in forecasts if wait > 0]
+            figures["eta_mean_abs_error_s"] = fmean(abs(wait - f[0]) for wait, f in forecasts)
+            figures["eta_coverage"] = fmean(inside) if inside else 1.0
+        return figures
+
+    def write_jobs(self, path: Path) -> None:
+        forecast = ("wait_s", "wait_low_s", "wait_high_s")
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            with_eta = any(job.forecast for job in self.outcomes)
+            writer.writerow(("job_id", "start_s", "finish_s", *(forecast if with_eta else ())))
+            for job in self.outcomes:
+                times = job.start_s, job.finish_s, *(job.forecast or ())
+                cells = (f"{time:.3f}".rstrip("0").rstrip(".") for time in times)
+                writer.writerow((job.job.job_id, *cells))

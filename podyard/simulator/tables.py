@@ -1,0 +1,141 @@
+"""Reading a table however a spreadsheet saved it. A bad row is named by its line."""
+
+import codecs
+import csv
+import gzip
+import io
+import math
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from podyard_proto.parsing import InvalidInput, parse_duration
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 50
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+({1}\d*)?"
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InvalidInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InvalidInput(f"{path}: this is a workbook or an archive; save the sheet as CSV")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if 0 in data[:2]:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
+    try:
+        return data.decode("utf-8").lstrip("\ufeff").rstrip("\x1a")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    #: The file and the line.
+    where: str
+    cells: dict[str, str]
+    #: The file's decimal mark, if its numbers or its delimiter tell.
+    decimal: str | None
+
+    def text(self, column: str) -> str:
+        return self.cells.get(column, "")
+
+    def is_missing(self, column: str) -> bool:
+        return self.text(column).lower() in _MISSING
+
+    def error(self, column: str, expected: str) -> InvalidInput:
+        found = repr(self.text(column)[:40]) if self.text(column) else "empty"
+        return InvalidInput(f"{self.where}: {column} is {found}; expected {expected}")
+
+    def number(self, column: str, expected: str = "a number, 0 or more") -> float:
+        text = self.text(column)
+        if text.isascii() and text.isdigit() and len(text) < 16:
+            return int(text)
+        text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", "", text.lower())
+        if self.decimal is None and re.fullmatch(_GROUPED.format("[.,]", "x"), text):
+            raise self.error(column, "a number without a thousands mark, as it may be a fraction")
+        group, mark = (r"\.", ",") if self.decimal == "," else (",", r"\.")
+        if re.fullmatch(_GROUPED.format(group, mark), text):
+            text = text.replace(group[-1], "")
+        text = text.replace(",", ".") if self.decimal == "," else text
+        if not (_PLAIN.fullmatch(text) and 0 <= float(text) < math.inf):
+            raise self.error(column, expected)
+        return float(text)
+
+    def seconds(self, column: str) -> float:
+        if re.search(r"\d\s*[a-df-z]", self.text(column).lower()):
+            try:
+                return parse_duration(self.text(column))
+            except InvalidInput:
+                pass
+        return self.number(column, "seconds, 0 or more")
+
+
+def read_rows(
+    path: Path, text: str, required: Collection[str], numeric: Collection[str]
+) -> Iterator[Row]:
+    lines = io.StringIO(text, newline=None).readlines()
+    start, delimiter, header = _find_header(path, lines, required)
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+    records, line = [], start + 2
+    try:
+        for record in reader:
+            cells = [cell.strip() for cell in record]
+            if any(cells) and not cells[0].startswith("#") and _columns(cells[:1]) != header[:1]:
+                records.append((line, cells))
+            line = start + 2 + reader.line_num
+    except csv.Error as error:
+        raise InvalidInput(f"{path}, line {line}: {error}") from None
+    columns = [index for index, name in enumerate(header) if name in numeric]
+    numbers = (cells[i] for _, cells in records for i in columns if i < len(cells))
+    decimal = _decimal_mark(numbers) or ("." if delimiter == "," else None)
+    for line, cells in records:
+        where = f"{path}, line {line}"
+        if any(cells[len(header) :]):
+            raise InvalidInput(f"{where}: {len(cells)} fields, but the header has {len(header)}")
+        yield Row(where, dict(zip(header, cells, strict=False)), decimal)
+
+
+def _find_header(
+    path: Path, lines: list[str], required: Collection[str]
+) -> tuple[int, str, list[str]]:
+    best: list[str] = []
+    for index, line in enumerate(lines[:_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            header = _columns(line[:10_000].split(delimiter))
+            found = [name for name in required if name in header]
+            if len(found) == len(required):
+                if twice := [name for name in header if name and header.count(name) > 1]:
+                    raise InvalidInput(f"{path}, line {index + 1}: two columns are {twice[0]}")
+                return index, delimiter, header
+            best = max(best, found, key=len)
+    missing = ", ".join(name for name in required if name not in best)
+    raise InvalidInput(f"{path}: found no header line with the columns {missing}")
+
+
+def _columns(cells: list[str]) -> list[str]:
+    return ["_".join(re.findall(r"[a-z0-9]+", cell.lower())) for cell in cells]
+
+
+def _decimal_mark(numbers: Iterator[str]) -> str | None:
+    for text in numbers:
+        if text.isdigit():
+            continue
+        for mark, group in (",.", ".,"):
+            # A mark that cannot be a thousands mark, or a repeated one that can be nothing else.
+            decimal = re.fullmatch(rf"[\d\s'{group}]*[{mark}]\d+([eE].*)?", text)
+            if decimal and not re.fullmatch(_GROUPED.format(f"[{mark}]", "x"), text):
+                return mark
+            if text.count(group) > 1:
+                return mark
+    return None
