@@ -63,6 +63,9 @@ class Generation(Value, frozen=True, omit_defaults=True):
     geometry: Geometry = Geometry()
     #: `None` starts the program from its beginning.
     source: Source | None = None
+    #: XLA on CPU splits a long sum among its threads, so all of a program's workers, in all its
+    #: generations, must have as many.
+    threads: Count = 0
 
 
 class Save(Value, frozen=True):

@@ -1,5 +1,6 @@
 """A job between generations: it ends, is saved, waits, or starts the next."""
 
+import math
 from typing import Literal
 
 from podyard_membership import generations, safekeeping
@@ -7,6 +8,7 @@ from podyard_membership.state import Job
 from podyard_membership.view import Moment
 from podyard_proto import membership as events
 from podyard_proto.hosts import Generation, Member, Source
+from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import format_duration
 
 #: Deaths in a row, with no new step, that fail a job.
@@ -181,10 +183,16 @@ def _start(moment: Moment, job: Job) -> None:
         first.port,
         job.placed.geometry,
         source,
+        job.threads or max(_threads(hosts[host].info) for host in job.shares),
     )
     moment.emit(events.GenerationStarted(job.job_id, generation, moment.now, _why(job, source)))
     for rank, host in enumerate(job.members):
         generations.set_worker(moment, job, host, rank, "initializing")
+
+
+def _threads(host: HostInfo) -> int:
+    """As many as XLA would take with the whole host."""
+    return max(math.ceil(host.cpu_cores), host.chips * host.devices_per_chip)
 
 
 def _why(job: Job, source: Source | None) -> str:

@@ -61,6 +61,7 @@ class Job:
     generation: Generation | None = None
     #: The live generation's shares, likewise.
     members: dict[str, Share] = field(default_factory=dict)
+    threads: int = 0
     first_started_at: float = 0
     started_at: float = 0
     stopping: events.GenerationStopping | None = None
@@ -143,7 +144,7 @@ class State:
             case events.GenerationStarted():
                 job.generation, job.number = event.generation, event.generation.number
                 job.members = {m.peer.host: m.share for m in event.generation.members}
-                job.started_at = event.time
+                job.started_at, job.threads = event.time, event.generation.threads
                 job.first_started_at = job.first_started_at or event.time
                 self._touch(job.members)
             case events.GenerationStopping():

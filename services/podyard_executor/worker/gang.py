@@ -34,6 +34,7 @@ class Gang:
         self.rank = rank
         self.peers: list[Peer] = [member.peer for member in generation.members]
         self.size = len(self.peers)
+        os.environ.setdefault("PJRT_NPROC", str(generation.threads or os.cpu_count()))
         # JAX read these when the template imported it.
         jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
         jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 1)))

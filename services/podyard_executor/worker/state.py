@@ -19,6 +19,9 @@ Array = NDArray[Any]
 KeyPath = tuple[str | int, ...]
 
 _LENGTH = struct.Struct("<Q")
+#: After a slot's header of 40 bytes, this puts every array 8 bytes off XLA's alignment. JAX on CPU
+#: would use an aligned one in place, whatever `may_alias` says, and the slot will be overwritten.
+_PADDING = 16
 
 
 class Leaf(Value, frozen=True):
@@ -81,12 +84,12 @@ def _key(entry: Any) -> str | int:
 
 
 def pack(state: State) -> Iterator[bytes | memoryview]:
-    """A snapshot's body: the manifest, then each array, all padded to eight bytes."""
+    """A snapshot's body: the manifest, then each array."""
     manifest = msgspec.json.encode(state.manifest)
-    yield _LENGTH.pack(len(manifest))
-    for piece in itertools.chain([memoryview(manifest)], map(raw_bytes, state.arrays)):
+    head = memoryview(_LENGTH.pack(len(manifest)) + manifest)
+    for piece in itertools.chain([head], map(raw_bytes, state.arrays)):
         yield piece
-        yield bytes(-len(piece) % 8)
+        yield bytes(-len(piece) % _PADDING)
 
 
 def unpack(step: int, body: memoryview) -> State:
@@ -95,7 +98,7 @@ def unpack(step: int, body: memoryview) -> State:
     manifest = msgspec.json.decode(body[_LENGTH.size : _LENGTH.size + length], type=Manifest)
     at, arrays = _LENGTH.size + length, []
     for leaf in manifest.leaves:
-        at += -at % 8
+        at += -at % _PADDING
         array = np.frombuffer(body[at : at + leaf.nbytes], jnp.dtype(leaf.dtype))
         arrays.append(array.reshape(leaf.shape))
         at += leaf.nbytes

@@ -53,8 +53,7 @@ class Trainer:
     def start(self, arrays: Sequence[Any], steps: range) -> None:
         mine = range(self._runs[0].start, self._runs[-1].stop)
         self._batches = Prefetch(lambda step: self._plan.batches.load(step, mine), steps)
-        # The arrays are views of a slot that will be overwritten, so they must be copied.
-        self._states = [jax.device_put(list(arrays), d, may_alias=False) for d in self._gang.local]
+        self._states = [jax.device_put(list(arrays), device) for device in self._gang.local]
         jax.block_until_ready(self._states)
 
     def compute(self, step: int) -> None:
