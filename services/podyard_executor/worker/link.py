@@ -4,6 +4,7 @@ import collections
 import os
 import socket
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ class Link:
         self._committed = False
         self._phase: tuple[Phase, float] = "starting", time.monotonic()
         self._step = launch.generation.source.step if launch.generation.source else 0
+        self._spent: dict[Phase, float] = collections.defaultdict(float)
         self._steps_taken = 0
         self._metrics: dict[str, float | None] = {}
         self._rows: list[Row] = []
@@ -56,7 +58,9 @@ class Link:
         threading.Thread(target=self._beat, name="pulse", daemon=True).start()
 
     def enter(self, phase: Phase) -> None:
-        self._phase = phase, time.monotonic()
+        (before, since), now = self._phase, time.monotonic()
+        self._spent[before] += now - since
+        self._phase = phase, now
 
     def restored(self, step: int) -> None:
         self._step = step
@@ -77,6 +81,13 @@ class Link:
                 self._rows.append(Row(self._step, time.time(), number, metrics))
         if self._steps_taken == 1:
             self._pulse()
+            self._account()
+
+    def _account(self) -> None:
+        self.enter(self._phase[0])
+        if self._launch.rank == 0:
+            parts = ", ".join(f"{phase} {spent:.3f} s" for phase, spent in self._spent.items())
+            print(f"podyard: took its first step: {parts}", file=sys.stderr)
 
     def end(self, exit: Exit) -> None:
         self._pulse()
