@@ -15,11 +15,11 @@ from podyard_proto.job import JobSpec
 def check(spec: JobSpec) -> dict[str, object]:
     try:
         plan = load_plan(spec)
-        plan.batches.load(0, range(plan.program.partitions))
+        facts = plan.check(spec)
     except (Exception, SystemExit) as error:
         return {"ok": False, "message": exit_for(error).detail}
     parameters = sum(math.prod(leaf.shape) for leaf in plan.param_leaves)
-    return {"ok": True, "message": "", "partitions": plan.max_devices, "parameters": parameters}
+    return {"ok": True, "message": "", "parameters": parameters, **facts}
 
 
 if __name__ == "__main__":

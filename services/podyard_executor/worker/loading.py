@@ -4,15 +4,24 @@ import importlib
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.plan import TrainPlan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_shared.programs import Train
 
+#: Each is called with the program, the seed and the memo.
+_PLANS: dict[type, Callable[[Any, int, Path | None], Plan]] = {
+    Train: TrainPlan,
+}
+_FORMS = " or ".join(f"podyard.{form.__name__}" for form in _PLANS)
 
-def load_plan(spec: JobSpec, memo: Path | None = None) -> TrainPlan:
+
+def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
     """Import the program from the current folder, call it, and trace what it returns."""
     assert spec.program is not None
     module_name, _, path = spec.program.partition(":")
@@ -36,15 +45,17 @@ def load_plan(spec: JobSpec, memo: Path | None = None) -> TrainPlan:
             )
         target = getattr(target, name)
     if not callable(target):
-        raise InvalidInput(f"program {spec.program} must be a function that returns podyard.Train")
+        raise InvalidInput(f"program {spec.program} must be a function that returns {_FORMS}")
     _check_params(spec, inspect.signature(target))
     program = target(**spec.params)
-    if not isinstance(program, Train):
+    form = next((form for form in _PLANS if isinstance(program, form)), None)
+    if form is None:
         kind = type(program).__name__
-        raise InvalidInput(f"program {spec.program} returned a {kind}, not a podyard.Train")
-    if spec.steps is None:
-        raise InvalidInput("a Train job needs `steps`")
-    return TrainPlan(program, spec.seed, memo)
+        raise InvalidInput(f"program {spec.program} returned a {kind}, not a {_FORMS}")
+    plan = _PLANS[form](program, spec.seed, memo)
+    if (plan.steps or spec.steps) is None:
+        raise InvalidInput(f"a {form.__name__} job needs `steps`")
+    return plan
 
 
 def _check_params(spec: JobSpec, signature: inspect.Signature) -> None:

@@ -17,14 +17,13 @@ from podyard_executor.protocol import Context, Launch
 from podyard_executor.snapshots import Slot
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault, exit_for
+from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.link import Channel, Link
 from podyard_executor.worker.loading import load_plan
-from podyard_executor.worker.plan import TrainPlan
 from podyard_executor.worker.restore import Restorer
 from podyard_executor.worker.snapshotter import Snapshotter
 from podyard_executor.worker.state import State
-from podyard_executor.worker.train import Trainer
 from podyard_proto.hosts import Exit
 
 DEFAULT_CHECKPOINT_S = 600.0
@@ -40,7 +39,7 @@ class Ballot(NamedTuple):
     busy: bool
 
 
-def work(context: Context, plan: TrainPlan | None, channel: Channel, launch: Launch) -> None:
+def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) -> None:
     """With no plan, the program is imported once the gang has formed."""
     for name, value in launch.environment.items():
         if value is None:
@@ -69,10 +68,10 @@ def work(context: Context, plan: TrainPlan | None, channel: Channel, launch: Lau
 
 class Worker:
     def __init__(
-        self, context: Context, plan: TrainPlan, gang: Gang, link: Link, launch: Launch
+        self, context: Context, plan: Plan, gang: Gang, link: Link, launch: Launch
     ) -> None:
         self._plan, self._gang, self._link = plan, gang, link
-        self._steps = context.spec.steps or 0
+        self._steps = plan.steps or context.spec.steps or 0
         settings = context.spec.checkpoint
         self._every_steps = settings.every_steps
         default_s = float("inf") if settings.every_steps else DEFAULT_CHECKPOINT_S
@@ -81,11 +80,11 @@ class Worker:
         self._snapshotter = Snapshotter([Slot(fd) for fd in context.slots], link)
 
         executables = Executables(context, gang)
-        self._trainer = Trainer(plan, context.spec, gang, executables, len(Ballot._fields))
+        self._runner = plan.runner(context.spec, gang, executables, len(Ballot._fields))
         state = Restorer(context, gang, plan, self._snapshotter).restore(launch.generation.source)
         self._step = self._first = state.step
-        self._trainer.start(state.arrays, range(state.step, self._steps))
-        link.partitions = self._trainer.partitions
+        self._runner.start(state.arrays, range(state.step, self._steps))
+        link.partitions = self._runner.partitions
         link.restored(state.step)
 
     def run(self) -> Exit:
@@ -103,21 +102,25 @@ class Worker:
 
     def _take_step(self) -> bool:
         """Returns whether to go on."""
-        link, trainer, began = self._link, self._trainer, time.monotonic()
+        link, runner, began = self._link, self._runner, time.monotonic()
         link.enter("computing")
-        trainer.compute(self._step)
+        runner.compute(self._step)
         computed = time.monotonic()
         link.enter("reducing")
         if self._step == self._first:
             # Gloo gives up on a peer that is still compiling or loading after 30 s.
             link.commit()
             self._gang.barrier("first-step")
-        votes = Ballot(*trainer.exchange(self._step, self._ballot()).max(axis=0).astype(bool))
+        votes = Ballot(*runner.exchange(self._step, self._ballot()).max(axis=0).astype(bool))
         link.enter("computing")
         self._snapshotter.release()
-        metrics = trainer.update(self._step)
+        metrics = runner.update(self._step)
         self._step += 1
-        link.stepped(metrics, time.monotonic() - began, (computed - began) / trainer.depth)
+        step_s = time.monotonic() - began
+        if runner.evaluates(self._step):
+            link.enter("evaluating")
+            metrics |= runner.evaluate(self._step)
+        link.stepped(metrics, step_s, (computed - began) / runner.depth)
 
         counted = self._every_steps is not None and self._step % self._every_steps == 0
         checkpoint = (votes.checkpoint or counted) and self._step < self._steps
@@ -137,4 +140,4 @@ class Worker:
         )
 
     def _state(self) -> State:
-        return State(self._step, self._plan.manifest, self._trainer.arrays)
+        return State(self._step, self._plan.manifest, self._runner.arrays)

@@ -18,7 +18,12 @@ import optax
 
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
+from podyard_executor.worker.executables import Executables
+from podyard_executor.worker.forms import Plan, Runner
+from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.reduction import Buckets
+from podyard_executor.worker.train import Trainer
+from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Mean, Train
 
@@ -27,7 +32,7 @@ _BUCKET_ELEMENTS = 2**26
 _STEP_KEYS = 2**32 - 1
 
 
-class TrainPlan:
+class TrainPlan(Plan):
     def __init__(self, program: Train, seed: int, memo: Path | None = None) -> None:
         """`memo` is a file that spares a later process the call to `init`."""
         self.program = program
@@ -73,6 +78,13 @@ class TrainPlan:
             for array, leaf in zip(params, self.param_leaves, strict=True)
         ]
         return [*params, *jax.jit(complete)(params)]
+
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
+        return Trainer(self, spec, gang, executables, votes)
+
+    def check(self, spec: JobSpec) -> dict[str, object]:
+        self.batches.load(0, range(self.program.partitions))
+        return {"partitions": self.program.partitions}
 
     def _init(self) -> Any:
         return self.program.init(jax.random.key(self.seed))

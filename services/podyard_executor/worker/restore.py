@@ -7,8 +7,8 @@ from podyard_executor.protocol import Context
 from podyard_executor.snapshots import Damaged, Slot
 from podyard_executor.worker import checkpoints
 from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.gang import Gang
-from podyard_executor.worker.plan import TrainPlan
 from podyard_executor.worker.snapshotter import Snapshotter
 from podyard_executor.worker.state import State, unpack
 from podyard_proto.hosts import Peer, Source
@@ -17,9 +17,7 @@ from podyard_proto.parsing import InvalidInput
 
 
 class Restorer:
-    def __init__(
-        self, context: Context, gang: Gang, plan: TrainPlan, snapshotter: Snapshotter
-    ) -> None:
+    def __init__(self, context: Context, gang: Gang, plan: Plan, snapshotter: Snapshotter) -> None:
         self._context, self._gang, self._plan = context, gang, plan
         self._snapshotter = snapshotter
         self._slots = [Slot(fd) for fd in context.slots]
@@ -92,7 +90,7 @@ class Restorer:
         return state
 
 
-def _first_state(spec: JobSpec, plan: TrainPlan) -> State:
+def _first_state(spec: JobSpec, plan: Plan) -> State:
     if path := spec.checkpoint.resume_from:
         state = checkpoints.read(path)
         arrays = checkpoints.arrays_for(plan.manifest.leaves, state, path)

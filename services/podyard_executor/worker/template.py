@@ -29,9 +29,9 @@ from podyard_executor.protocol import Context, Ended, Exited, Launch, Load, Load
 from podyard_executor.snapshots import Slot
 from podyard_executor.worker import checkpoints, loop
 from podyard_executor.worker.faults import exit_for
+from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.link import Channel
 from podyard_executor.worker.loading import load_plan
-from podyard_executor.worker.plan import TrainPlan
 from podyard_executor.worker.state import unpack
 from podyard_proto.hosts import Exit
 
@@ -52,7 +52,7 @@ def main(control: socket.socket) -> None:
     Forker(order.context, plan, control).serve()
 
 
-def _load(context: Context) -> tuple[TrainPlan | None, Loaded]:
+def _load(context: Context) -> tuple[Plan | None, Loaded]:
     try:
         plan = load_plan(context.spec, Path(context.executables).with_name("shapes"))
     except BaseException as error:
@@ -80,7 +80,7 @@ def _unsafe_to_fork() -> str:
 
 
 class Forker:
-    def __init__(self, context: Context, plan: TrainPlan | None, control: socket.socket) -> None:
+    def __init__(self, context: Context, plan: Plan | None, control: socket.socket) -> None:
         self._context, self._plan, self._control = context, plan, control
         self._channels: dict[int, socket.socket] = {}
         #: Processes that the program started as it loaded.

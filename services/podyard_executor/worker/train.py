@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -13,18 +13,21 @@ from podyard_executor.worker.audit import Audit
 from podyard_executor.worker.batches import Prefetch
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.forms import Runner
 from podyard_executor.worker.gang import Gang
-from podyard_executor.worker.plan import TrainPlan
 from podyard_executor.worker.reduction import Buckets, Reduction
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 
+if TYPE_CHECKING:
+    from podyard_executor.worker.plan import TrainPlan
 
-class Trainer:
+
+class Trainer(Runner):
     """A step is `compute`, `exchange`, `update`. Only `exchange` waits for the other workers."""
 
     def __init__(
-        self, plan: TrainPlan, spec: JobSpec, gang: Gang, executables: Executables, votes: int
+        self, plan: "TrainPlan", spec: JobSpec, gang: Gang, executables: Executables, votes: int
     ) -> None:
         self._plan, self._gang = plan, gang
         self.partitions = plan.program.partitions

@@ -1,0 +1,75 @@
+"""What the runtime needs of a form of program, such as `Train`.
+
+A form is a `Plan`, which is made before any backend is open, and a `Runner`, which takes steps on
+one worker's devices. Recovery, resizing, checkpoints and progress are the runtime's.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from podyard_executor.worker.executables import Executables
+from podyard_executor.worker.gang import Gang
+from podyard_executor.worker.state import Leaf, Manifest
+from podyard_proto.job import JobSpec
+
+#: `None` stands for a value that is not finite.
+Metrics = dict[str, float | None]
+
+
+class Runner(ABC):
+    """A step is `compute`, `exchange`, `update`. Only `update` may donate the state."""
+
+    #: Of one step, and how many of them this worker computes one after another.
+    partitions: int = 1
+    depth: int = 1
+
+    @property
+    @abstractmethod
+    def arrays(self) -> list[Any]:
+        """The live state, in the order of the plan's manifest."""
+
+    @abstractmethod
+    def start(self, arrays: Sequence[Any], steps: range) -> None:
+        """Take a copy of the restored state, and start reading data."""
+
+    @abstractmethod
+    def compute(self, step: int) -> None:
+        """What this worker can do without waiting for another."""
+
+    @abstractmethod
+    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[Any]:
+        """Returns everybody's ballots, one a row."""
+
+    @abstractmethod
+    def update(self, step: int) -> Metrics: ...
+
+    def evaluates(self, finished: int) -> bool:
+        """Whether `evaluate` is due after this many steps. All workers must agree."""
+        return False
+
+    def evaluate(self, finished: int) -> Metrics:
+        """Joins the metrics of the step just taken."""
+        return {}
+
+
+class Plan(ABC):
+    manifest: Manifest
+    #: The part of the state that `init_from` takes from a checkpoint.
+    param_leaves: tuple[Leaf, ...]
+    max_devices: int | None = None
+    #: Set by a form that decides for itself how many steps it takes.
+    steps: int | None = None
+
+    @abstractmethod
+    def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
+        """The state before the first step, from `init` or from given parameters."""
+
+    @abstractmethod
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner: ...
+
+    @abstractmethod
+    def check(self, spec: JobSpec) -> dict[str, object]:
+        """For `podyard check`: read a first batch, and describe the program."""
