@@ -59,7 +59,7 @@ class Job:
     def status(self):
         return self.client.status(self.id)
 
-    def steady(self, after=0, steps=8):
+    def steady(self, after=0, steps=6):
         """Wait, without taking much of the CPU, until a later generation has taken some steps."""
 
         def when(condition):
@@ -77,7 +77,7 @@ class Job:
 
         return wait_until(stored)
 
-    def disturb(self, act, steps=8):
+    def disturb(self, act, steps=6):
         """Seconds from `act` to the next generation's first finished step, and where they went."""
         before = self.status()
         began = time.time()
@@ -113,24 +113,34 @@ def show(name, accounts):
 
 
 def recovery(options):
-    """Every round is a new job, so that each resize is to a size that the job has not had."""
+    def forget_sizes():
+        """So that the next size is as new to the job as the first time. The three oldest
+        executables are the model's, and the rest are reductions."""
+        for folder in cluster.folder.path.glob(f"**/{job.id}/executables"):
+            for file in sorted(folder.iterdir(), key=os.path.getmtime)[3:]:
+                file.unlink()
+
     killed, lost, grown, shrunk = [], [], [], []
-    with new_cluster(3) as cluster:
+    with new_cluster(3) as cluster, Job(cluster, 2) as job:
+        job.steady()
         for turn in range(ROUNDS):
-            with Job(cluster, 2) as job:
-                job.steady()
-                killed.append(job.disturb(job.kill_worker(turn)))
-                grown.append(job.resize(3))
-                shrunk.append(job.resize(2))
-            with Job(cluster, 3) as job:
-                host = job.steady().workers[turn % 3].host
-                lost.append(job.disturb(lambda _, host=host: cluster.kill_host(host)))
+            killed.append(job.disturb(job.kill_worker(turn)))
+        for turn in range(ROUNDS):
+            forget_sizes()
+            grown.append(job.resize(3))
+            forget_sizes()
+            host = job.status().workers[turn % 3].host
+            lost.append(job.disturb(lambda _, host=host: cluster.kill_host(host)))
+            generation = job.status().generation
             cluster.up()
+            job.steady(generation)
+            forget_sizes()
+            shrunk.append(job.resize(2))
     base = show("worker killed, 2 workers", killed)
     for name, accounts in {
         "host killed, 3 to 2 workers": lost,
         "resize, 2 to 3 workers": grown,
-        "resize, back to 2": shrunk,
+        "resize, 3 to 2 workers": shrunk,
     }.items():
         print(f"  {show(name, accounts) / base:.2f} times that recovery (target: at most 1.5)")
     if options.ray_python:
@@ -156,12 +166,8 @@ def overhead(_):
             micro.append(plain())
             whole.append(plain(whole_batch=True))
     ours, micro, whole = median(ours), median(micro), median(whole)
-    print(
-        f"step: {ours * 1e3:.0f} ms; plain loop {micro * 1e3:.0f} ms, whole batch {whole * 1e3:.0f} ms"
-    )
-    print(
-        f"  {ours / micro:.2f} times the plain loop (target: at most 1.10), {ours / whole:.2f} times the whole batch"
-    )
+    print(f"step: {ours:.3f} s; the plain loop {micro:.3f} s, with a whole batch {whole:.3f} s")
+    print(f"  {ours / micro:.2f} times the plain loop (target: 1.10), {ours / whole:.2f} whole")
 
 
 def kills(_):
@@ -242,7 +248,8 @@ def state(_):
     for before, after in itertools.pairwise(rows):
         growth = [b / a for a, b in zip(before, after, strict=True)]
         print(
-            f"state {growth[0]:.0f} times larger: recovery {growth[1]:.1f} times, copying {growth[2]:.1f} times"
+            f"state {growth[0]:.0f} times larger: recovery {growth[1]:.1f} times, "
+            f"copying {growth[2]:.1f} times"
         )
 
     @contextlib.contextmanager
@@ -253,10 +260,12 @@ def state(_):
 
     print(f"memory of one host at {size / 1e6:.0f} MB, in units of the state:")
     print(
-        f"  snapshots {rows[-1][4] / size:.2f}; with the live state that makes {1 + rows[-1][4] / size:.2f} copies (target: 3)"
+        f"  snapshots {rows[-1][4] / size:.2f}; with the live state "
+        f"that makes {1 + rows[-1][4] / size:.2f} copies (target: 3)"
     )
     print(
-        f"  the worker, with the live state, gradients and XLA's buffers: {(rows[-1][3] - rows[0][3]) / size:.2f}"
+        f"  the worker, with the live state, gradients and XLA's buffers: "
+        f"{(rows[-1][3] - rows[0][3]) / size:.2f}"
     )
     baselines.plain_steps("transformer:plain", 2, 4, watch, **params)
 
@@ -315,7 +324,8 @@ def spot(options, hosts=4, seconds=120, steps=1500):
     stepping_s = sum(times[-1] - times[0] for times in generations)
     wall_s = rows[-1]["time"] - rows[0]["time"]
     print(
-        f"spot trace: {applied} of {len(changes) - 1} changes, {disturbed.generation} generations in {wall_s:.0f} s"
+        f"spot trace: {applied} of {len(changes) - 1} changes, "
+        f"{disturbed.generation} generations in {wall_s:.0f} s"
     )
     print(f"  the same bits as one undisturbed worker: {same}; goodput {stepping_s / wall_s:.1%}")
     assert same

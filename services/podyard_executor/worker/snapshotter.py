@@ -1,5 +1,6 @@
 """Taking snapshots beside the steps, as often as their measured cost allows."""
 
+import collections
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ from podyard_executor.worker.state import State, pack
 
 #: The share of one thread's time that snapshots may take.
 BUDGET = 0.02
+_FIRST_BUDGET = 0.2
 
 
 class Snapshotter:
@@ -21,6 +23,7 @@ class Snapshotter:
         self._copied: Future[int] | None = None
         self._sealed: Future[None] | None = None
         self._next_at = 0.0
+        self._costs: collections.deque[float] = collections.deque(maxlen=5)
 
     @property
     def due(self) -> bool:
@@ -46,7 +49,10 @@ class Snapshotter:
 
         def seal() -> None:
             slot.seal(step, copied.result())
-            self._next_at = began + (time.monotonic() - began) / BUDGET
+            self._costs.append(time.monotonic() - began)
+            # A slot's first use also pays for its pages, and any one time may be a hiccup.
+            is_measured = len(self._costs) > len(self._slots)
+            self._next_at = began + min(self._costs) / (BUDGET if is_measured else _FIRST_BUDGET)
             if checkpoint:
                 index = self._slots.index(slot)
                 with self._link.unpinned:
