@@ -4,6 +4,10 @@ from typing import Literal
 
 from podyard_proto.base import Count, Message, Name, Positive, Value
 
+#: How a batch ended. Only a `Map` that tolerates failures goes on after a bad partition.
+Outcome = Literal["success", "partial_success", "failed"]
+PartitionState = Literal["ready", "processing", "complete", "failed"]
+
 
 class Progress(Message, frozen=True):
     """Sent only after a finished step: at once for a generation's first, then ten a second."""
@@ -15,10 +19,39 @@ class Progress(Message, frozen=True):
     generation: Positive
     #: A value that is not finite is null.
     metrics: dict[str, float | None]
-    partitions_completed: Count
-    partitions_total: Count
+    partitions_completed: int
+    partitions_total: int
     #: The median of recent steps.
     step_s: float
+    outcome: Outcome = "success"
+    #: These two count from the start of the generation.
+    mean_step_s: float = 0
+    partitions_by_device: dict[str, int] = {}
+    #: On the host of rank 0; null until its cache is used.
+    cache_hit_rate: float | None = None
+
+
+class Partition(Value, frozen=True):
+    #: The batch that it is part of, from 1.
+    step: Count
+    index: Count
+    state: PartitionState
+    device: str
+    #: Indices into the data.
+    samples: tuple[int, ...]
+    #: The partitions of the same batch that must be complete before it starts.
+    depends_on: tuple[Count, ...]
+    ready_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+
+
+class Partitions(Message, frozen=True):
+    """A worker's part of the batch in progress and of the one before. Sent once a second."""
+
+    host: Name
+    generation: Positive
+    partitions: tuple[Partition, ...]
 
 
 class Line(Value, frozen=True):
@@ -42,6 +75,7 @@ class Row(Value, frozen=True):
     time: float
     generation: Positive
     metrics: dict[str, float | None]
+    outcome: Outcome = "success"
 
 
 class Rows(Message, frozen=True):

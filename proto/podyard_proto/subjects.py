@@ -58,6 +58,11 @@ def progress(user: str, job_id: str) -> str:
     return f"{ROOT}.progress.{token(user, 'user name')}.{token(job_id, 'job id')}"
 
 
+def partitions(user: str, job_id: str) -> str:
+    """Each worker's partitions and their states."""
+    return f"{ROOT}.partitions.{token(user, 'user name')}.{token(job_id, 'job id')}"
+
+
 def output(host: str, user: str, job_id: str, kind: Literal["lines", "metrics"] | Wildcard) -> str:
     """What a job's workers printed or measured; stored in `OUTPUT_STREAM`."""
     names = token(host, "host name"), token(user, "user name"), token(job_id, "job id")

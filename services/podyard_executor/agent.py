@@ -16,7 +16,7 @@ from nats.aio.msg import Msg
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from podyard_executor import hardware, peers
+from podyard_executor import cache, hardware, peers
 from podyard_executor.job import Host, HostedJob
 from podyard_executor.protocol import Context
 from podyard_executor.settings import ExecutorSettings
@@ -211,4 +211,6 @@ class Agent:
         workers = GaugeMetricFamily("podyard_host_workers", "Live workers.", labels=["host"])
         workers.add_metric([self._settings.name], sum(j.working for j in self._jobs.values()))
         yield workers
+        caches = {job_id: job.cache for job_id, job in self._jobs.items() if job.cache}
+        yield from cache.metrics(self._settings.name, caches)
         yield from self._hardware.metrics()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nats.aio.client import Client
 
-from podyard_executor import peers, snapshots
+from podyard_executor import cache, peers, snapshots
 from podyard_executor.hardware import Hardware
 from podyard_executor.output import Output
 from podyard_executor.processes import UNKILLABLE_S, Place
@@ -52,6 +52,7 @@ class HostedJob:
         name, spec = host.hardware.info.name, assignment.spec
         self._workspace = Workspace(host.root, host.hardware.info, assignment)
         self._slots = [Slot.create() for _ in range(snapshots.SLOTS if spec.program else 0)]
+        self.cache = cache.create() if spec.program else None
         self.context = Context(
             assignment.job_id,
             spec,
@@ -59,9 +60,10 @@ class HostedJob:
             assignment.token,
             tuple(slot.fd for slot in self._slots),
             str(self._workspace.executables),
+            self.cache,
         )
         self._output = Output(host.client, name, assignment.user, assignment.job_id)
-        self._announcer = Announcer(host.client, assignment)
+        self._announcer = Announcer(host.client, assignment, name)
         self._saver = Saver(
             assignment.folder,
             name,
@@ -123,7 +125,7 @@ class HostedJob:
         assignment, worker, loaded = self.assignment, self.worker, self._loaded
         if not (worker and self.working and worker.share != assignment.share):
             self._allocation = assignment.allocation
-        warnings = {}
+        warnings = dict(self._announcer.warnings)
         if loaded and loaded.fresh:
             warnings["fork"] = (
                 f"recovery is slower, with a fresh process each time: the program {loaded.fresh}"
@@ -155,6 +157,9 @@ class HostedJob:
             await bus.cancel(shipping)
             while self._slots:
                 os.close(self._slots.pop().fd)
+            if self.cache:
+                os.close(self.cache)
+                self.cache = None
             await self._workspace.remove()
 
     async def _closed(self) -> None:
@@ -288,8 +293,10 @@ class HostedJob:
         return self._bare
 
     def _on_pulse(self, pulse: Pulse) -> None:
+        assert self.worker is not None
+        hit_rate = cache.usage(self.cache).hit_rate if self.cache else None
+        self._announcer.note(pulse, self.worker.generation.number, hit_rate)
         if pulse.rows:
-            self._announcer.note(pulse)
             self._output.rows(pulse.rows)
 
     def _unpinned(self, slot: int) -> None:

@@ -7,38 +7,52 @@ from nats.aio.client import Client
 from podyard_executor.protocol import Pulse
 from podyard_proto import subjects
 from podyard_proto.hosts import Assignment
-from podyard_proto.output import Progress
+from podyard_proto.output import Partitions, Progress
 from podyard_shared import bus
 
 _INTERVAL_S = 0.1
 
 
 class Announcer:
-    def __init__(self, client: Client, assignment: Assignment) -> None:
-        self._client, self._job = client, assignment
-        self._latest: Progress | None = None
+    def __init__(self, client: Client, assignment: Assignment, host: str) -> None:
+        self._client, self._job, self._host = client, assignment, host
+        #: The newest message for each subject, until it is sent.
+        self._unsent: dict[str, Progress | Partitions] = {}
+        self.warnings: dict[str, str] = {}
         self._fresh = asyncio.Event()
 
-    def note(self, pulse: Pulse) -> None:
-        row = pulse.rows[-1]
-        self._latest = Progress(
-            job_id=self._job.job_id,
-            step=row.step,
-            steps=self._job.spec.steps or 0,
-            time=row.time,
-            generation=row.generation,
-            metrics=row.metrics,
-            partitions_completed=row.step * pulse.partitions,
-            partitions_total=(self._job.spec.steps or 0) * pulse.partitions,
-            step_s=pulse.step_s,
-        )
-        self._fresh.set()
+    def note(self, pulse: Pulse, generation: int, cache_hit_rate: float | None) -> None:
+        names = self._job.user, self._job.job_id
+        self.warnings |= pulse.warnings
+        if pulse.tracked:
+            tracked = Partitions(self._host, generation, tuple(pulse.tracked))
+            self._unsent[subjects.partitions(*names)] = tracked
+        if pulse.rows:
+            row = pulse.rows[-1]
+            self._unsent[subjects.progress(*names)] = Progress(
+                job_id=self._job.job_id,
+                step=row.step,
+                steps=pulse.steps,
+                time=row.time,
+                generation=row.generation,
+                metrics=pulse.metrics,
+                partitions_completed=row.step * pulse.partitions,
+                partitions_total=pulse.steps * pulse.partitions,
+                step_s=pulse.step_s,
+                outcome=row.outcome,
+                mean_step_s=pulse.mean_step_s,
+                partitions_by_device=pulse.partitions_by_device,
+                cache_hit_rate=cache_hit_rate,
+            )
+        if self._unsent:
+            self._fresh.set()
 
     async def run(self) -> None:
-        subject = subjects.progress(self._job.user, self._job.job_id)
         while True:
             await self._fresh.wait()
             self._fresh.clear()
-            assert self._latest is not None
-            await bus.send(self._client, subject, self._latest)
-            await asyncio.sleep(_INTERVAL_S)
+            unsent, self._unsent = self._unsent, {}
+            for subject, message in unsent.items():
+                await bus.send(self._client, subject, message)
+            if any(isinstance(message, Progress) for message in unsent.values()):
+                await asyncio.sleep(_INTERVAL_S)

@@ -9,7 +9,7 @@ import msgspec
 from podyard_proto.base import Message, Value
 from podyard_proto.hosts import Exit, Generation, Phase
 from podyard_proto.job import JobSpec
-from podyard_proto.output import Row
+from podyard_proto.output import Partition, Row
 
 
 class Context(Value, frozen=True):
@@ -23,6 +23,8 @@ class Context(Value, frozen=True):
     slots: tuple[int, ...]
     #: The folder for its compiled executables.
     executables: str
+    #: The descriptor of its cache of samples.
+    cache: int | None = None
 
 
 class Load(Message, frozen=True):
@@ -79,6 +81,13 @@ class Pulse(Message, frozen=True):
     partitions: int
     #: The steps since the last pulse; from rank 0 only.
     rows: list[Row]
+    steps: int = 0
+    mean_step_s: float = 0
+    partitions_by_device: dict[str, int] = {}
+    #: By topic; they join the job's status.
+    warnings: dict[str, str] = {}
+    #: In one pulse a second.
+    tracked: list[Partition] = []
 
 
 class Pinned(Message, frozen=True):

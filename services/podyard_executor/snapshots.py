@@ -45,16 +45,20 @@ class Header:
         return cls(*fields)
 
 
+def anonymous_file(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 @dataclass(frozen=True)
 class Slot:
     fd: int
 
     @classmethod
     def create(cls) -> "Slot":
-        if hasattr(os, "memfd_create"):
-            return cls(os.memfd_create("podyard-snapshot"))
-        with tempfile.TemporaryFile() as file:
-            return cls(os.dup(file.fileno()))
+        return cls(anonymous_file("podyard-snapshot"))
 
     def header(self) -> Header | None:
         return Header.unpack(os.pread(self.fd, HEADER_BYTES, 0))

@@ -73,8 +73,9 @@ class Template:
         # With -P, a file of the job's cannot stand in for a module that JAX imports.
         command = sys.executable, "-P", "-m", module, str(theirs.fileno())
         pipes = Pipes(output.line)
+        fds = theirs.fileno(), *context.slots, *filter(None, [context.cache])
         with theirs:
-            process = await Guarded.start(command, place, pipes, (theirs.fileno(), *context.slots))
+            process = await Guarded.start(command, place, pipes, fds)
         template = cls(process, control, pipes)
         try:
             await template._load(Load(context, program))

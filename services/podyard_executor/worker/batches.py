@@ -1,99 +1,110 @@
-"""From a dataset to the arrays of a step's partitions, read ahead in the background."""
+"""From a dataset to the arrays of a step's partitions."""
 
-import queue
-import threading
-from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from podyard_executor.worker import order
+from podyard_executor.worker.prefetch import Prefetch
+from podyard_executor.worker.samples import Samples
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.programs import Train
 
-T = TypeVar("T")
-
-_STEPS_AHEAD = 2
+__all__ = ["Batches", "Prefetch"]
 
 
 class Batches:
-    def __init__(self, program: Train, seed: int) -> None:
-        self._program = program
-        self._seed = seed
-        # Indexing a JAX array would compile and run a program for every sample.
-        is_array = isinstance(program.data, jax.Array)
-        self._data = np.asarray(program.data) if is_array else program.data
-        self._rows = program.batch_size // program.partitions
+    """Of any program that has `data`, `transform` and `batch_size`."""
+
+    def __init__(
+        self,
+        program: Any,
+        seed: int,
+        partitions: int | None = None,
+        *,
+        name: str = "",
+        example: int = 0,
+    ) -> None:
+        """`name` is that of an evaluation. All samples must look like sample `example`."""
+        self._seed, self._example = seed, example
+        self._transform, self._batch_size = program.transform, int(program.batch_size)
+        self._shuffle = getattr(program, "shuffle", False)
+        self.samples = Samples(program.data, name)
+        self._rows = self._batch_size // int(partitions or program.partitions)
         self._structure: Any
-        leaves, self._structure = jax.tree.flatten(self._sample(0, 0))
-        arrays = [np.asarray(leaf) for leaf in leaves]
+        named, self._structure = jax.tree.flatten_with_path(self._sample(0, example))
+        self._names = [jax.tree_util.keystr(path) for path, _ in named]
+        arrays = [np.asarray(leaf) for _, leaf in named]
+        if not arrays:
+            raise InvalidInput(f"sample {example} holds no arrays")
         for array in arrays:
             if array.dtype.kind in "OSU":
-                raise InvalidInput(f"samples must hold numbers, but sample 0 holds {array!r:.80}")
-        self._leaves = [
-            jax.ShapeDtypeStruct((self._rows, *a.shape), jax.dtypes.canonicalize_dtype(a.dtype))
-            for a in arrays
-        ]
+                raise InvalidInput(
+                    f"samples must hold numbers, but sample {example} holds {array!r:.80}"
+                )
+        self._leaves = [(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in arrays]
         #: Of one partition.
-        self.shapes = jax.tree.unflatten(self._structure, self._leaves)
+        self.shapes = self.shapes_of(self._rows)
+
+    def shapes_of(self, rows: int) -> Any:
+        leaves = [jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in self._leaves]
+        return jax.tree.unflatten(self._structure, leaves)
 
     def load(self, step: int, partitions: range) -> dict[int, Any]:
-        first = step * self._program.batch_size
-        positions = range(
-            first + partitions.start * self._rows, first + partitions.stop * self._rows
-        )
-        chosen = order.samples(
-            self._seed, len(self._data), positions, shuffle=self._program.shuffle
-        )
+        size = self._rows
+        chosen = self._choose(step, range(partitions.start * size, partitions.stop * size))
         return {
-            partition: self._stack(chosen[i * self._rows : (i + 1) * self._rows])
+            partition: self.stack(chosen[i * size : (i + 1) * size])
             for i, partition in enumerate(partitions)
         }
 
-    def _sample(self, epoch: int, index: int) -> Any:
-        sample = self._data[index]
-        if transform := self._program.transform:
-            return transform(sample, np.random.default_rng([self._seed, epoch, index]))
-        return sample
+    def read(self, step: int, rows: range) -> Any:
+        """Some rows of a step's batch."""
+        return self.stack(self._choose(step, rows))
 
-    def _stack(self, chosen: list[tuple[int, int]]) -> Any:
-        columns = [np.empty(leaf.shape, leaf.dtype) for leaf in self._leaves]
+    def indices(self, step: int, partition: int) -> list[int]:
+        rows = range(partition * self._rows, (partition + 1) * self._rows)
+        return [index for _, index in self._choose(step, rows)]
+
+    def stack(self, chosen: Sequence[tuple[int, int]], rows: int | None = None) -> Any:
+        """The samples at each (epoch, index). The last is repeated to make up `rows`."""
+        columns = [np.empty((rows or len(chosen), *shape), dtype) for shape, dtype in self._leaves]
         for row, (epoch, index) in enumerate(chosen):
             leaves, structure = jax.tree.flatten(self._sample(epoch, index))
             if self._structure != structure:
-                raise InvalidInput(
-                    f"sample {index} is a {structure}, but sample 0 is a {self._structure}"
-                )
-            for column, leaf in zip(columns, map(np.asarray, leaves), strict=True):
-                if leaf.shape != column.shape[1:]:
-                    raise InvalidInput(
-                        f"sample {index} has an array of shape {leaf.shape} where sample 0 has "
-                        f"{column.shape[1:]}; pad the samples to one shape"
+                raise self._differs(index, f"is a {structure}", f"is a {self._structure}")
+            for column, name, leaf in zip(columns, self._names, leaves, strict=True):
+                array = np.asarray(leaf)
+                if array.shape != column.shape[1:]:
+                    raise self._differs(
+                        index,
+                        f"has an array{name and ' ' + name} of shape {array.shape}",
+                        f"has {column.shape[1:]}; pad the samples to one shape",
                     )
-                if leaf.dtype.kind == "f" and column.dtype.kind in "biu":
-                    raise InvalidInput(
-                        f"sample {index} has {leaf.dtype} where sample 0 has {column.dtype}"
-                    )
-                column[row] = leaf
+                if array.dtype.kind in ("fcOSU" if column.dtype.kind in "biu" else "OSU"):
+                    raise self._differs(index, f"has {array.dtype}", f"has {column.dtype}")
+                column[row] = array
+        for column in columns:
+            column[len(chosen) :] = column[len(chosen) - 1]
         return jax.tree.unflatten(self._structure, columns)
 
+    def _choose(self, step: int, rows: range) -> list[tuple[int, int]]:
+        first = step * self._batch_size
+        positions = range(first + rows.start, first + rows.stop)
+        return order.samples(self._seed, self.samples.length, positions, shuffle=self._shuffle)
 
-class Prefetch(Generic[T]):
-    """Loads steps in order, a few ahead. An error is raised at the step that it belongs to."""
-
-    def __init__(self, load: Callable[[int], T], steps: Iterable[int]) -> None:
-        self._ready: queue.Queue[T | BaseException] = queue.Queue(_STEPS_AHEAD)
-        threading.Thread(target=self._run, args=(load, steps), name="prefetch", daemon=True).start()
-
-    def take(self) -> T:
-        if isinstance(item := self._ready.get(), BaseException):
-            raise item
-        return item
-
-    def _run(self, load: Callable[[int], T], steps: Iterable[int]) -> None:
+    def _sample(self, epoch: int, index: int) -> Any:
         try:
-            for step in steps:
-                self._ready.put(load(step))
-        except BaseException as error:
-            self._ready.put(error)
+            sample = self.samples.get(index)
+            if self._transform is None:
+                return sample
+            # A transform that works in place must not change what later epochs read.
+            sample = jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, sample)
+            return self._transform(sample, np.random.default_rng([self._seed, epoch, index]))
+        except Exception as error:
+            error.add_note(f"while reading sample {index}")
+            raise
+
+    def _differs(self, index: int, found: str, expected: str) -> InvalidInput:
+        return InvalidInput(f"sample {index} {found} where sample {self._example} {expected}")

@@ -5,7 +5,7 @@ one worker's devices. Recovery, resizing, checkpoints and progress are the runti
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.state import Leaf, Manifest
+from podyard_executor.worker.tracking import Tracker
 from podyard_proto.job import JobSpec
+from podyard_proto.output import Outcome
 
 #: `None` stands for a value that is not finite.
 Metrics = dict[str, float | None]
@@ -25,6 +27,14 @@ class Runner(ABC):
     #: Of one step, and how many of them this worker computes one after another.
     partitions: int = 1
     depth: int = 1
+    #: Of the last step: each device's number of partitions, unless all devices share in each,
+    #: and this worker's time for one, if the runner knows it better than the clock does.
+    shares: Sequence[int] | None = None
+    partition_s: float | None = None
+    outcome: Outcome = "success"
+    tracker: Tracker | None = None
+    #: For the job's status, by topic.
+    warnings: Mapping[str, str] = {}
 
     @property
     @abstractmethod
@@ -50,8 +60,8 @@ class Runner(ABC):
         """Whether `evaluate` is due after this many steps. All workers must agree."""
         return False
 
-    def evaluate(self, finished: int) -> Metrics:
-        """Joins the metrics of the step just taken."""
+    def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
+        """Joins the metrics of the step just taken. Calling `alive` shows that it is not hung."""
         return {}
 
 

@@ -7,17 +7,19 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 from podyard_executor import protocol
 from podyard_executor.protocol import Ended, Launch, Order, Pulse, Stop, Unpin
+from podyard_executor.worker.tracking import Tracker
 from podyard_proto.base import Message
 from podyard_proto.hosts import Exit, Phase
-from podyard_proto.output import Row
+from podyard_proto.output import Outcome, Row
 
 _PULSE_S = 0.1
 _RECENT_STEPS = 15
+_TRACKED_S = 1.0
 
 
 class Channel:
@@ -41,7 +43,9 @@ class Link:
         #: Slots that the executor is writing as checkpoints; `unpinned` tells of changes.
         self.pinned = set(launch.pinned)
         self.unpinned = threading.Condition()
-        self.partitions = 0
+        self.partitions = self.steps = 0
+        self.tracker: Tracker | None = None
+        self.warnings: Mapping[str, str] = {}
         self._launch = launch
         self._lock = threading.Lock()
         self._committed = False
@@ -51,6 +55,9 @@ class Link:
         self._steps_taken = 0
         self._metrics: dict[str, float | None] = {}
         self._rows: list[Row] = []
+        self._stepping_s = 0.0
+        self._tracked_at = time.monotonic()
+        self._by_device: collections.Counter[str] = collections.Counter()
         self._times: collections.deque[tuple[float, float]] = collections.deque(
             maxlen=_RECENT_STEPS
         )
@@ -70,15 +77,25 @@ class Link:
         with self._lock:
             self._committed = True
 
-    def stepped(self, metrics: dict[str, float | None], step_s: float, partition_s: float) -> None:
+    def stepped(
+        self,
+        metrics: dict[str, float | None],
+        step_s: float,
+        partition_s: float,
+        outcome: Outcome,
+        shares: Mapping[str, int],
+    ) -> None:
         with self._lock:
             self._step += 1
             self._steps_taken += 1
-            self._metrics = metrics
+            self._stepping_s += step_s
+            # An evaluation's results stand until the next.
+            self._metrics = self._metrics | metrics
             self._times.append((step_s, partition_s))
             if self._launch.rank == 0:
                 number = self._launch.generation.number
-                self._rows.append(Row(self._step, time.time(), number, metrics))
+                self._rows.append(Row(self._step, time.time(), number, metrics, outcome))
+                self._by_device.update(shares)
         if self._steps_taken == 1:
             self._pulse()
             self._account()
@@ -94,6 +111,9 @@ class Link:
         self.channel.send(Ended(exit))
 
     def _pulse(self) -> None:
+        tracked = []
+        if self.tracker and time.monotonic() >= self._tracked_at + _TRACKED_S:
+            tracked, self._tracked_at = self.tracker.report(), time.monotonic()
         with self._lock:
             phase, since = self._phase
             medians = [statistics.median(column) for column in zip(*self._times, strict=True)]
@@ -110,6 +130,11 @@ class Link:
                     partition_s,
                     self.partitions,
                     rows,
+                    self.steps,
+                    self._stepping_s / max(self._steps_taken, 1),
+                    self._by_device,
+                    dict(self.warnings),
+                    tracked,
                 )
             )
 

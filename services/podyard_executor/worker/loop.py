@@ -13,17 +13,21 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from podyard_executor.cache import SampleCache
 from podyard_executor.protocol import Context, Launch
 from podyard_executor.snapshots import Slot
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault, exit_for
-from podyard_executor.worker.forms import Plan
+from podyard_executor.worker.forms import Metrics, Plan
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.link import Channel, Link
 from podyard_executor.worker.loading import load_plan
 from podyard_executor.worker.restore import Restorer
+from podyard_executor.worker.samples import Samples
 from podyard_executor.worker.snapshotter import Snapshotter
 from podyard_executor.worker.state import State
+from podyard_executor.worker.tensorboard import Board
+from podyard_executor.worker.tracking import device_names
 from podyard_proto.hosts import Exit
 
 DEFAULT_CHECKPOINT_S = 600.0
@@ -79,12 +83,17 @@ class Worker:
         self._checkpointed_at = time.monotonic() - launch.checkpoint_age_s
         self._snapshotter = Snapshotter([Slot(fd) for fd in context.slots], link)
 
+        if context.cache:
+            Samples.cache = SampleCache(context.cache, "lru")
         executables = Executables(context, gang)
         self._runner = plan.runner(context.spec, gang, executables, len(Ballot._fields))
         state = Restorer(context, gang, plan, self._snapshotter).restore(launch.generation.source)
         self._step = self._first = state.step
         self._runner.start(state.arrays, range(state.step, self._steps))
-        link.partitions = self._runner.partitions
+        self._devices = device_names(gang.devices, gang.peers)
+        self._board: Board | None = None
+        link.partitions, link.steps = self._runner.partitions, self._steps
+        link.tracker, link.warnings = self._runner.tracker, self._runner.warnings
         link.restored(state.step)
 
     def run(self) -> Exit:
@@ -98,6 +107,8 @@ class Worker:
             exit = exit_for(fault)  # All workers see these alike, and the state is still good.
         self._link.enter("saving")
         self._snapshotter.ensure(self._state())
+        if self._board:
+            self._board.close()
         return exit
 
     def _take_step(self) -> bool:
@@ -119,8 +130,8 @@ class Worker:
         step_s = time.monotonic() - began
         if runner.evaluates(self._step):
             link.enter("evaluating")
-            metrics |= runner.evaluate(self._step)
-        link.stepped(metrics, step_s, (computed - began) / runner.depth)
+            metrics |= runner.evaluate(self._step, lambda: link.enter("evaluating"))
+        self._report(metrics, step_s, computed - began)
 
         counted = self._every_steps is not None and self._step % self._every_steps == 0
         checkpoint = (votes.checkpoint or counted) and self._step < self._steps
@@ -130,6 +141,16 @@ class Worker:
         if checkpoint:
             self._checkpointed_at = time.monotonic()
         return not votes.stop
+
+    def _report(self, metrics: Metrics, step_s: float, computing_s: float) -> None:
+        runner = self._runner
+        counts = runner.shares or [runner.partitions] * len(self._devices)
+        shares = dict(zip(self._devices, counts, strict=True))
+        partition_s = runner.partition_s or computing_s / runner.depth
+        self._link.warnings = runner.warnings
+        self._link.stepped(metrics, step_s, partition_s, runner.outcome, shares)
+        if self._board:
+            self._board.add(self._step, metrics)
 
     def _ballot(self) -> Ballot:
         overdue = time.monotonic() - self._checkpointed_at >= self._every_s
