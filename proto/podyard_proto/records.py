@@ -1,7 +1,7 @@
-"""The records of a service's log."""
+"""What a control service stores: the records of its log, and snapshots of its state."""
 
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
@@ -9,6 +9,9 @@ from podyard_proto import layout, membership, scheduler
 from podyard_proto.base import Message, Value
 from podyard_proto.subjects import Service
 
+T = TypeVar("T")
+
+#: Raise it for any change that an earlier release would misread, and add a fixture to the tests.
 FORMAT = 1
 
 EVENTS: dict[Service, Any] = {
@@ -32,8 +35,20 @@ class Record(Message, frozen=True):
     parts: int = 1
 
 
+class StateHead(Message, frozen=True):
+    """A snapshot of a service's state, as zlib-compressed JSON. It counts once this is stored."""
+
+    format: int
+    time: float
+    #: The last record of the service's own log that it includes, and of each other log.
+    sequence: int
+    cursors: dict[str, int]
+    #: Where its pieces are in the stream, in order.
+    chunks: tuple[int, ...] = ()
+
+
 class UnreadableLog(Exception):
-    """A log is damaged, or of a newer format. It is left untouched."""
+    """Stored data is damaged, or of a newer format. It is left untouched."""
 
 
 class _Format(Value, frozen=True):
@@ -44,14 +59,19 @@ class _Tag(Value, frozen=True):
     type: str
 
 
-def decode_record(data: bytes, where: str) -> Record:
+def decode_stored(data: bytes, kind: type[T], where: str) -> T:
+    """Read anything that has a `format` field, looking at that field first."""
     try:
         found = msgspec.json.decode(data, type=_Format).format
         if found > FORMAT:
             raise UnreadableLog(f"{where} has format {found}; this Podyard reads up to {FORMAT}")
-        return msgspec.json.decode(data, type=Record)
+        return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UnreadableLog(f"{where} is damaged: {error}") from None
+
+
+def decode_record(data: bytes, where: str) -> Record:
+    return decode_stored(data, Record, where)
 
 
 class EventDecoder:

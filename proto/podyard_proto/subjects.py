@@ -11,7 +11,9 @@ SERVICES: tuple[Service, ...] = ("scheduler", "layout", "membership")
 
 ROOT = "podyard.v1"
 OUTPUT_STREAM = "PODYARD_OUTPUT"
+STATE_STREAM = "PODYARD_STATE"
 BUNDLE_BUCKET = "podyard_bundles"
+BUNDLE_STREAM = f"OBJ_{BUNDLE_BUCKET}"
 
 
 class Wildcard(str):
@@ -75,6 +77,31 @@ def log(service: Service) -> str:
 
 def log_stream(service: Service) -> str:
     return f"PODYARD_{service.upper()}"
+
+
+def lease(service: Service) -> str:
+    """Records with no events, by which a leader keeps its place. They share its log's stream."""
+    return f"{ROOT}.lease.{service}"
+
+
+def stored(service: Service) -> str:
+    """The server repeats each record here, with its sequence, once it is stored."""
+    return f"{ROOT}.stored.{service}.*"
+
+
+def leader(service: Service, writer: str) -> str:
+    """The server itself answers "no responders" here once that run of the service is gone."""
+    return f"{ROOT}.leader.{service}.{token(writer, 'writer')}"
+
+
+def state(service: Service, kind: Literal["head", "chunk"] | Wildcard) -> str:
+    """A snapshot of a service's state; stored in `STATE_STREAM`."""
+    return f"{ROOT}.state.{service}.{kind}"
+
+
+def restoring() -> str:
+    """Holds a message, in `STATE_STREAM`, from the start of a restore to its end."""
+    return f"{ROOT}.state.restoring"
 
 
 def heartbeat(host: str) -> str:

@@ -104,16 +104,17 @@ class Job:
         return final or self.outcome is not None
 
 
+@dataclass(slots=True)
 class State:
-    def __init__(self) -> None:
-        self.hosts: dict[str, Host] = {}
-        self.jobs: dict[str, Job] = {}
-        self._version = 0
-        #: The hosts whose desired state has changed since the core last looked.
-        self.changed: set[str] = set()
+    hosts: dict[str, Host] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    #: Counts events, so that a later leader's word to a host always outranks an earlier one's.
+    version: int = 0
+    #: The hosts whose desired state has changed since the core last looked.
+    changed: set[str] = field(default_factory=set, compare=False)
 
     def apply(self, event: events.Event) -> None:
-        self._version += 1
+        self.version += 1
         match event:
             case events.HostJoined():
                 self._join(event)
@@ -260,5 +261,5 @@ class State:
 
     def _touch(self, names: Iterable[str]) -> None:
         for name in names:
-            self.hosts[name].version = self._version
+            self.hosts[name].version = self.version
             self.changed.add(name)

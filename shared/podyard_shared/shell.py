@@ -1,37 +1,29 @@
-"""The shell of every control service: replay, listen, decide, store, and only then send."""
+"""The shell of every control service: load, stand by, lead, and stand by again if replaced."""
 
 import asyncio
 import contextlib
 import logging
 import signal
-import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from nats.aio.client import Client
-from nats.errors import NoRespondersError
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram, Metric
 
 from podyard_proto import subjects
-from podyard_proto.base import Message
-from podyard_proto.parsing import InvalidInput
-from podyard_shared import bus, eventlog, monitoring, process
-from podyard_shared.core import Absent, Configured, Input, Reconnected
-from podyard_shared.eventlog import Entry
-from podyard_shared.intake import Intake
+from podyard_proto.records import UnreadableLog
+from podyard_shared import bus, lease, monitoring, process, statestore, streams
+from podyard_shared.eventlog import Entry, Fenced, Missing, Reader, Writer
+from podyard_shared.housekeeping import Housekeeper
+from podyard_shared.leader import Leader, reload_settings
+from podyard_shared.lease import patiently
 from podyard_shared.service import Service
 from podyard_shared.settings import SettingsFile
-from podyard_shared.streams import ensure_streams
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
-_TICK_S = 0.1
-_RELOAD_S = 0.5
-_PROBE_TIMEOUT_S = 1.0
-_QUEUE_ITEMS = 20_000
-_TURN_ITEMS = 1000
+#: A leader that has stored nothing for this long is not healthy, though nobody may replace it.
+_STUCK_S = 10.0
 
 
 def run(service: Service, *, url: str, config: Path | None, http: str = "127.0.0.1:0") -> int:
@@ -49,189 +41,128 @@ def run(service: Service, *, url: str, config: Path | None, http: str = "127.0.0
 
 class Shell:
     def __init__(self, service: Service, config: Path | None) -> None:
-        self._service = service
-        self._config = config
-        #: `None` is a tick.
-        self._queue: asyncio.Queue[Input | Entry | None] = asyncio.Queue(_QUEUE_ITEMS)
-        self._cursors: dict[str, int] = dict.fromkeys(service.follows, 0)
-        self._probes: dict[str, asyncio.Task[None]] = {}
+        self.service = service
+        self._file = SettingsFile(config)
         self._client: Client | None = None
-        self._ready = False
-        self._registry = monitoring.new_registry(service.metrics)
+        self._leader: Leader | None = None
+        self._standing_by = False
+        #: The sequence of the snapshot that the core was built from.
+        self._base = 0
+        registry = self._registry = monitoring.new_registry(self._core_metrics)
+        name = service.name
         self._events = Counter(
-            "podyard_events", "Events stored in the log.", ["service"], registry=self._registry
-        ).labels(service.name)
+            "podyard_events", "Events stored in the log.", ["service"], registry=registry
+        ).labels(name)
         self._turn_seconds = Histogram(
             "podyard_turn_seconds",
             "Time to decide and store a turn that had events.",
             ["service"],
             buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5),
-            registry=self._registry,
-        ).labels(service.name)
+            registry=registry,
+        ).labels(name)
+        Gauge(
+            "podyard_leader", "1 on the leader, and 0 on a standby.", ["service"], registry=registry
+        ).labels(name).set_function(lambda: self.leads)
+
+    @property
+    def leads(self) -> bool:
+        leader = self._leader
+        return leader is not None and leader.ready and leader.lease_age_s < lease.EXPIRY_S
 
     def trouble(self) -> str:
         if not (self._client and self._client.is_connected):
             return "not connected to the bus"
-        return "" if self._ready else "replaying the log"
+        if self._leader and self._leader.ready:
+            return "" if self._leader.lease_age_s < _STUCK_S else "cannot append to the log"
+        return "" if self._standing_by else "replaying the log"
 
     async def serve(self, url: str, http: str) -> None:
-        file = SettingsFile(self._config)
-        self._offer(Configured(file.settings))
-        self._offer(Reconnected())
-        closed = asyncio.Event()
-        async with contextlib.AsyncExitStack() as stack:
-            server = await monitoring.serve(http, self._registry, self.trouble)
-            stack.callback(server.close)
-            client = self._client = await bus.connect(
-                url,
-                name=self._service.name,
-                timeout=process.CONNECT_TIMEOUT_S,
-                on_reconnect=self._on_reconnect,
-                on_close=closed.set,
-            )
-            stack.push_async_callback(bus.close, client)
-            stack.push_async_callback(lambda: bus.cancel(*self._probes.values()))
-            writer = await self._take_over(client)
-            intake = Intake(client, self._service, self._offer)
-            stack.push_async_callback(intake.close)
-            await intake.open()
-            await _patiently(client.flush)
-            self._ready = True
-            log.info("ready", extra={"sequence": writer.sequence})
-            await process.race(
-                self._take_turns(client, writer),
-                self._tick(client),
-                self._reload(file),
-                self._background(client),
-                closed.wait(),
-                *(self._follow(client, other) for other in self._service.follows),
-            )
-            raise bus.Unreachable(f"the server closed the connection: {client.last_error}")
-
-    async def _take_over(self, client: Client) -> eventlog.Writer:
-        """Replay the log, then append to it, which fences any earlier writer."""
-        js, name = client.jetstream(), self._service.name
-        await _patiently(lambda: ensure_streams(js))
-        sequence = 0
-        async with contextlib.aclosing(eventlog.read(js, name, 0)) as entries:
+        server = await monitoring.serve(http, self._registry, self.trouble)
+        with contextlib.closing(server):
             while True:
-                last = await _patiently(lambda: eventlog.last_sequence(js, name))
-                while sequence < last:
-                    entry = await anext(entries)
-                    for event in entry.events:
-                        self._service.core.apply(event)
-                    self._cursors |= entry.cursors or {}
-                    sequence = entry.sequence
-                writer = eventlog.Writer(js, name, sequence)
-                # Nothing is decided yet, so if the earlier writer got in first, just read on.
-                with contextlib.suppress(eventlog.Fenced):
-                    await writer.append([], self._cursors, time.time())
-                    return writer
+                await self._connect_and_serve(url)
+                assert self.service.rebuild is not None
+                self.service = self.service.rebuild(None)
 
-    async def _take_turns(self, client: Client, writer: eventlog.Writer) -> None:
+    async def _connect_and_serve(self, url: str) -> None:
+        """Returns if the core must be built anew. Its subscriptions go with the connection."""
+        closed = asyncio.Event()
+        client = self._client = await bus.connect(
+            url,
+            name=self.service.name,
+            timeout=process.CONNECT_TIMEOUT_S,
+            on_reconnect=self._on_reconnect,
+            on_close=closed.set,
+        )
+        try:
+            await process.race(self._term(client), closed.wait())
+            raise bus.Unreachable(f"the server closed the connection: {client.last_error}")
+        except Fenced as error:
+            if not self.service.rebuild:
+                raise
+            log.warning("stood down", extra={"reason": str(error)})
+        except Missing:
+            head = await patiently(lambda: statestore.read_head(client, self.service.name))
+            if head is None or head.sequence <= self._base:
+                raise
+            log.warning("fell behind the leader's snapshot")
+        finally:
+            self._leader, self._standing_by = None, False
+            await bus.close(client)
+
+    async def _term(self, client: Client) -> None:
+        name = self.service.name
+        await patiently(lambda: streams.ensure_streams(client.jetstream(), self._file.settings))
+        cursors = await patiently(lambda: self._load(client))
+
+        def apply(entry: Entry) -> None:
+            for event in entry.events:
+                self.service.core.apply(event)
+            cursors.update(entry.cursors)
+
+        writer = Writer(client, name)
+        async with Reader(client, name, self._base).listening() as reader:
+            await process.race(
+                lease.stand_by(client, reader, writer, name, cursors, apply, self._on_caught_up),
+                self._watch_settings(),
+            )
+        housekeeper = Housekeeper(client, self.service, self._file, self._base, reader.bytes)
+        self._leader = Leader(
+            client, self.service, self._file, writer, cursors, housekeeper, self._on_stored
+        )
+        await self._leader.lead()
+
+    async def _load(self, client: Client) -> dict[str, int]:
+        """Build the core from its snapshot, and return how far that had read the other logs."""
+        service, self._base = self.service, 0
+        if await streams.last_stored(client, subjects.STATE_STREAM, subjects.restoring()):
+            raise UnreadableLog("a restore has not finished; run `podyard restore` again")
+        cursors: dict[str, int] = dict.fromkeys(service.follows, 0)
+        snapshot = await statestore.load(client, service.name)
+        if snapshot and service.state and service.rebuild:
+            self.service = service.rebuild(snapshot.open(type(service.state())))
+            self._base = snapshot.head.sequence
+            cursors |= snapshot.head.cursors
+        return cursors
+
+    async def _watch_settings(self) -> None:
         while True:
-            items = [await self._queue.get()]
-            while len(items) < _TURN_ITEMS and not self._queue.empty():
-                items.append(self._queue.get_nowait())
-            now, began = time.time(), time.monotonic()
-            turn = self._service.core.decide(list(self._unpack(items)), now)
-            if turn.events:
-                await writer.append(turn.events, self._cursors, now)
-                self._events.inc(len(turn.events))
-                self._turn_seconds.observe(time.monotonic() - began)
-            for subject, message in turn.sends:
-                await bus.send(client, subject, message)
-            for subject in turn.probes:
-                if subject not in self._probes:
-                    self._probes[subject] = asyncio.create_task(self._probe(client, subject))
-            for event in turn.events:
-                _log_event(event)
-            await asyncio.sleep(0)  # A full queue must not starve the connection.
+            await asyncio.sleep(lease.RENEW_S)
+            reload_settings(self._file)
 
-    def _unpack(self, items: list[Input | Entry | None]) -> Iterator[Input]:
-        for item in items:
-            if isinstance(item, Entry):
-                self._cursors[item.service] = item.sequence
-                yield from item.events
-            elif item is not None:
-                yield item
+    def _on_caught_up(self) -> None:
+        self._standing_by = True
+        log.info("standing by")
 
-    def _offer(self, item: Input | None) -> bool:
-        if self._queue.full():
-            return False
-        self._queue.put_nowait(item)
-        return True
+    def _on_stored(self, events: int, seconds: float) -> None:
+        self._events.inc(events)
+        self._turn_seconds.observe(seconds)
 
     def _on_reconnect(self) -> None:
         log.info("reconnected")
-        self._offer(Reconnected())
+        if self._leader:
+            self._leader.reconnected()
 
-    async def _follow(self, client: Client, other: subjects.Service) -> None:
-        cursor = self._cursors[other]
-
-        async def follow() -> None:
-            nonlocal cursor
-            async with contextlib.aclosing(eventlog.read(client.jetstream(), other, cursor)) as new:
-                async for entry in new:
-                    if entry.cursors is not None:
-                        await self._queue.put(entry)
-                        cursor = entry.sequence
-
-        await _patiently(follow)
-
-    async def _tick(self, client: Client) -> None:
-        """Ticks go round by the bus, so a core that hears nothing is not told that time passes."""
-
-        async def on_tick(_: object) -> None:
-            self._offer(None)
-
-        subject = client.new_inbox()
-        await client.subscribe(subject, cb=on_tick)
-        while True:
-            await bus.send(client, subject, Message())
-            await asyncio.sleep(_TICK_S)
-
-    async def _probe(self, client: Client, subject: str) -> None:
-        try:
-            await client.request(subject, b"", timeout=_PROBE_TIMEOUT_S)
-        except NoRespondersError:
-            self._offer(Absent(subject))
-        except bus.BUS_ERRORS:
-            pass  # Silence proves nothing.
-        finally:
-            del self._probes[subject]
-
-    async def _background(self, client: Client) -> None:
-        def offer(item: Input) -> None:
-            self._offer(item)
-
-        if self._service.background:
-            await self._service.background(client, offer)
-        await asyncio.Event().wait()
-
-    async def _reload(self, file: SettingsFile) -> None:
-        while True:
-            await asyncio.sleep(_RELOAD_S)
-            try:
-                if settings := file.reload():
-                    await self._queue.put(Configured(settings))
-                    log.info("reloaded the settings")
-            except InvalidInput as error:
-                log.error("kept the old settings", extra={"error": str(error)})
-
-
-async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a call to the bus until the bus is back."""
-    while True:
-        try:
-            return await call()
-        except bus.BUS_ERRORS as error:
-            log.warning("waiting for the bus", extra={"error": repr(error)})
-            await asyncio.sleep(0.5)
-
-
-def _log_event(event: Message) -> None:
-    # Only these fields: others may hold a job's secrets.
-    if hasattr(event, "reason"):
-        fields = {key: getattr(event, key, None) for key in ("job_id", "host", "reason")}
-        log.info(type(event).__name__, extra={k: v for k, v in fields.items() if v})
+    def _core_metrics(self) -> Iterable[Metric]:
+        """Only the leader speaks for the cluster, so that a sum counts nothing twice."""
+        return self.service.metrics() if self._leader else ()

@@ -1,42 +1,159 @@
-"""The JetStream streams that a cluster keeps."""
+"""The JetStream streams that a cluster keeps, and reading them with no consumer.
 
+A consumer is state on a server, and is lost or goes deaf with it. Asking by sequence has none.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import msgspec
+from nats.aio.client import Client
 from nats.js import JetStreamContext
-from nats.js.api import DiscardPolicy, StorageType, StreamConfig
-from nats.js.errors import NotFoundError
+from nats.js.api import DiscardPolicy, RePublish, StorageType, StreamConfig
+from nats.js.errors import APIError, NotFoundError
 
 from podyard_proto import limits, subjects
-from podyard_proto.subjects import ANY
+from podyard_proto.parsing import InvalidInput
+from podyard_proto.subjects import ANY, ROOT
+from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.retention import in_bytes
 
-_OUTPUT_BYTES = 2048 * limits.MIB
-_OUTPUT_AGE_S = 30 * 24 * 3600
+TIMEOUT_S = 2.0
+
+_NO_MESSAGE = 10037
+_NOT_CLUSTERED = 10074
+_NO_ROOM = 10047
+_WINDOW_MESSAGES = 32
+_WINDOW_BYTES = 2 * limits.MIB
+_DUPLICATE_WINDOW_S = 120.0
 
 
-async def ensure_streams(js: JetStreamContext) -> None:
-    """Create what is missing. Services that race to do so ask for the same thing, which is fine."""
+class Stored(msgspec.Struct, frozen=True):
+    sequence: int = msgspec.field(name="seq")
+    subject: str = ""
+    data: bytes = b""
+    #: As on the wire.
+    headers: bytes = msgspec.field(name="hdrs", default=b"")
+
+
+class _Error(msgspec.Struct):
+    code: int = 0
+    err_code: int = 0
+    description: str = ""
+
+
+class _Answer(msgspec.Struct):
+    message: Stored | None = None
+    error: _Error = msgspec.field(default_factory=_Error)
+
+
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+
+
+def configs(settings: ClusterSettings) -> list[StreamConfig]:
+    keep = settings.retention
+    # A full stream must refuse a write, not drop its own beginning.
+    lasting = StreamConfig(
+        storage=StorageType.FILE, num_replicas=settings.replicas, discard=DiscardPolicy.NEW
+    )
     logs = [
-        StreamConfig(
+        lasting.evolve(
             name=subjects.log_stream(service),
-            subjects=[subjects.log(service)],
-            storage=StorageType.FILE,
-            # A full log must refuse an append, not drop its own beginning.
-            discard=DiscardPolicy.NEW,
+            subjects=[subjects.log(service), subjects.lease(service)],
+            republish=RePublish(
+                src=f"{ROOT}.*.{service}",
+                dest=subjects.stored(service).replace("*", "{{wildcard(1)}}"),
+            ),
             deny_delete=True,
         )
         for service in subjects.SERVICES
     ]
-    output = StreamConfig(
+    state = lasting.evolve(name=subjects.STATE_STREAM, subjects=[f"{ROOT}.state.>"])
+    # What an object store is made of, except that copies, which may be stale, answer no reads.
+    bundles = lasting.evolve(
+        name=subjects.BUNDLE_STREAM,
+        subjects=[f"$O.{subjects.BUNDLE_BUCKET}.{kind}.>" for kind in "CM"],
+        allow_rollup_hdrs=True,
+    )
+    output = lasting.evolve(
         name=subjects.OUTPUT_STREAM,
         subjects=[subjects.output(ANY, ANY, ANY, ANY)],
-        storage=StorageType.FILE,
-        max_bytes=_OUTPUT_BYTES,
-        max_age=_OUTPUT_AGE_S,
+        discard=DiscardPolicy.OLD,
+        max_bytes=in_bytes(keep.output_size),
+        max_age=round(keep.output),
+        duplicate_window=min(round(keep.output), _DUPLICATE_WINDOW_S),
     )
-    for config in (*logs, output):
+    return [*logs, state, bundles, output]
+
+
+async def ensure_streams(js: JetStreamContext, settings: ClusterSettings | None = None) -> None:
+    """Create what is missing. Services that race to do so ask for the same thing, which is fine."""
+    for config in configs(settings or ClusterSettings()):
         try:
             await js.stream_info(str(config.name))
         except NotFoundError:
-            await js.add_stream(config)
-    try:
-        await js.object_store(subjects.BUNDLE_BUCKET)
-    except NotFoundError:
-        await js.create_object_store(subjects.BUNDLE_BUCKET, storage=StorageType.FILE)
+            try:
+                await js.add_stream(config)
+            except APIError as error:
+                raise _explained(error, config) from None
+
+
+async def adjust_streams(js: JetStreamContext, settings: ClusterSettings) -> None:
+    """Bring existing streams in line with the settings. Copies are added, and never dropped."""
+    for config in configs(settings):
+        found = (await js.stream_info(str(config.name))).config
+        wanted = found.evolve(num_replicas=max(found.num_replicas or 1, settings.replicas))
+        if config.max_bytes:
+            wanted.max_bytes, wanted.max_age = config.max_bytes, config.max_age
+            wanted.duplicate_window = config.duplicate_window
+        if wanted != found:
+            try:
+                await js.update_stream(wanted)
+            except APIError as error:
+                raise _explained(error, wanted) from None
+
+
+def _explained(error: APIError, config: StreamConfig) -> Exception:
+    if error.err_code == _NOT_CLUSTERED:
+        return InvalidInput(f"replicas = {config.num_replicas} needs a cluster of NATS servers")
+    if error.err_code == _NO_ROOM:
+        return InvalidInput("the NATS server has no room for retention.output_size; lower it")
+    return error
+
+
+async def next_stored(client: Client, stream: str, after: int, subject: str = ">") -> Stored | None:
+    return await _ask(client, stream, {"seq": after + 1, "next_by_subj": subject})
+
+
+async def last_stored(client: Client, stream: str, subject: str) -> Stored | None:
+    return await _ask(client, stream, {"last_by_subj": subject})
+
+
+async def scan(client: Client, stream: str, after: int) -> AsyncIterator[list[Stored]]:
+    """What the stream holds after a sequence, in order and in batches, up to its end."""
+    window = 1
+    while True:
+        asked = (next_stored(client, stream, after + ahead) for ahead in range(window))
+        answers = await asyncio.gather(*asked)
+        batch = []
+        for found in answers:
+            if found is None:
+                break
+            if found.sequence > after:  # Every question about a gap gets the message after it.
+                batch.append(found)
+                after = found.sequence
+        if batch:
+            yield batch
+        if None in answers:
+            return
+        largest = max(len(found.data) for found in batch)
+        window = min(2 * len(batch), _WINDOW_MESSAGES, _WINDOW_BYTES // (largest + 1))
+
+
+async def _ask(client: Client, stream: str, request: dict[str, object]) -> Stored | None:
+    subject = f"$JS.API.STREAM.MSG.GET.{stream}"
+    reply = await client.request(subject, msgspec.json.encode(request), timeout=TIMEOUT_S)
+    answer = _decode_answer(reply.data)
+    if answer.message or answer.error.err_code == _NO_MESSAGE:
+        return answer.message
+    raise APIError(**msgspec.structs.asdict(answer.error))
