@@ -11,9 +11,20 @@ if TYPE_CHECKING:
     from podyard.errors import PodyardError
     from podyard_executor.worker.checkpoints import load
     from podyard_proto.parsing import InvalidInput
+    from podyard_scheduler.rule_of_thumb import QueueState, adjust_eta
     from podyard_shared.programs import Mean, Train
 
-__all__ = ["AsyncClient", "Client", "InvalidInput", "Mean", "PodyardError", "Train", "load"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "InvalidInput",
+    "Mean",
+    "PodyardError",
+    "QueueState",
+    "Train",
+    "adjust_eta",
+    "load",
+]
 
 _HOMES = {
     "AsyncClient": "podyard.client",
@@ -21,7 +32,9 @@ _HOMES = {
     "InvalidInput": "podyard_proto.parsing",
     "Mean": "podyard_shared.programs",
     "PodyardError": "podyard.errors",
+    "QueueState": "podyard_scheduler.rule_of_thumb",
     "Train": "podyard_shared.programs",
+    "adjust_eta": "podyard_scheduler.rule_of_thumb",
     "load": "podyard_executor.worker.checkpoints",
 }
 

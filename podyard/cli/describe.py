@@ -1,11 +1,10 @@
 """Jobs, hosts and their output in words."""
 
-import time
 from collections.abc import Mapping
 
 from podyard.cli.output import FAILED, print_json, say
 from podyard_proto.host_verbs import HostStatus
-from podyard_proto.job_verbs import JobStatus
+from podyard_proto.job_verbs import Estimate, JobStatus
 from podyard_proto.output import Line
 from podyard_proto.parsing import format_duration
 
@@ -19,7 +18,7 @@ def print_status(status: JobStatus, json: bool) -> None:
         ("job", f"{status.job_id} ({status.name})"),
         ("state", status.state),
         ("reason", status.reason),
-        ("starts in", _duration(status.start_eta_s)),
+        ("starts in", start_time(status)),
         ("step", steps_done(status)),
         ("metrics", metrics_line(status.metrics)),
         ("time left", _duration(status.finish_eta_s) if status.ended_at is None else ""),
@@ -51,9 +50,27 @@ def steps_done(status: JobStatus) -> str:
 
 
 def run_time(status: JobStatus) -> str:
-    if status.started_at is None:
-        return ""
-    return format_duration(max((status.ended_at or time.time()) - status.started_at, 0))
+    return "" if status.started_at is None else format_duration(status.run_time_s)
+
+
+def start_time(forecast: JobStatus | Estimate) -> str:
+    """Such as "4m (80%: 2m to 9m)"; empty if there is no forecast."""
+    low, high = _duration(forecast.start_eta_low_s), _duration(forecast.start_eta_high_s)
+    return _duration(forecast.start_eta_s) + (f" (80%: {low} to {high})" if low != high else "")
+
+
+def print_estimate(estimate: Estimate, json: bool) -> None:
+    if json:
+        print_json(estimate)
+        return
+    if estimate.start_eta_s is None:
+        say("would wait, for a time that cannot be told")
+    else:
+        say(f"would start in {start_time(estimate)}" if estimate.start_eta_s else "would start now")
+    if estimate.finish_eta_s is not None:
+        say(f"would finish in {format_duration(estimate.finish_eta_s)}")
+    if estimate.reason:
+        say(f"reason: {estimate.reason}")
 
 
 def metrics_line(metrics: Mapping[str, float | None]) -> str:

@@ -10,7 +10,7 @@ import msgspec
 from nats.aio.msg import Msg
 from rich import progress as bars
 
-from podyard.cli.describe import log_line, metrics_line, run_time
+from podyard.cli.describe import log_line, metrics_line, run_time, start_time
 from podyard.cli.output import console, note, print_json, printable, say
 from podyard.client import AsyncClient
 from podyard_proto import subjects
@@ -44,6 +44,7 @@ class Display:
         self._status_line = ""
         self._warnings: tuple[str, ...] = ()
         self._printed_at = 0.0
+        self._generation = 0
 
     def __enter__(self) -> "Display":
         if not self._bar.disable:
@@ -63,13 +64,15 @@ class Display:
             note(text)
 
     def status(self, status: JobStatus) -> None:
-        self._bar.update(self._task, description=status.state)
+        eta = start_time(status) if status.state == "pending" else ""
+        starts = f"; starts in {eta}" if eta else ""
+        self._bar.update(self._task, description=status.state + starts)
         if status.state in ENDED:
             if status.steps:
                 self._show(status.step, status.steps, metrics_line(status.metrics))
         elif line := _status_line(status):
             if line != self._status_line:
-                self._remark(line)
+                self._remark(line + starts)
             self._status_line = line
         for warning in status.warnings:
             if warning not in self._warnings:
@@ -77,8 +80,12 @@ class Display:
         self._warnings = status.warnings
 
     def progress(self, progress: Progress) -> None:
-        left = format_duration(max(progress.steps - progress.step, 0) * progress.step_s)
-        figures = f"{metrics_line(progress.metrics)}  {left} left"
+        figures = metrics_line(progress.metrics)
+        # A generation's first step also compiles and connects, so it says little of the rest.
+        if progress.generation == self._generation:
+            left = max(progress.steps - progress.step, 0) * progress.step_s
+            figures += f"  {format_duration(left)} left"
+        self._generation = progress.generation
         self._show(progress.step, progress.steps, figures)
         if self._bar.disable and time.monotonic() - self._printed_at > PLAIN_INTERVAL_S:
             self._printed_at = time.monotonic()

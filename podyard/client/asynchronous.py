@@ -61,6 +61,19 @@ class AsyncClient(Connection):
         request = job_verbs.Submit(msgspec.to_builtins(spec), request_id or uuid.uuid4().hex)
         return (await self.request("submit", request, job_verbs.Accepted)).job_id
 
+    async def estimate(
+        self, spec_or_path: "JobSource", params: Mapping[str, Any] | None = None
+    ) -> job_verbs.Estimate:
+        """When the job would start if it were submitted now. Nothing is shipped or stored."""
+        from podyard.job_file import load_job
+
+        spec = await self._with_checkpoint_paths(load_job(spec_or_path, params))
+        request = job_verbs.DryRun(msgspec.to_builtins(spec))
+        return await self.request("estimate", request, job_verbs.Estimate)
+
+    async def queues(self) -> list[job_verbs.QueueStatus]:
+        return list((await self.request("queue", job_verbs.Queues(), job_verbs.QueueList)).queues)
+
     async def status(self, job_id: str) -> JobStatus:
         return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus)
 

@@ -10,6 +10,7 @@ from podyard.client.asynchronous import AsyncClient, JobStatus
 from podyard.errors import PodyardError
 from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostStatus
+from podyard_proto.job_verbs import Estimate, QueueStatus
 from podyard_proto.output import Line
 from podyard_shared import bus
 
@@ -62,6 +63,15 @@ class Client:
     ) -> str:
         """Ship the job's folder and return its id. The same `request_id` gives the same job."""
         return self._run(self._client.submit(spec_or_path, params, request_id, ship=ship))
+
+    def estimate(
+        self, spec_or_path: "JobSource", params: Mapping[str, Any] | None = None
+    ) -> Estimate:
+        """When the job would start if it were submitted now. Nothing is shipped or stored."""
+        return self._run(self._client.estimate(spec_or_path, params))
+
+    def queues(self) -> list[QueueStatus]:
+        return self._run(self._client.queues())
 
     def status(self, job_id: str) -> JobStatus:
         return self._run(self._client.status(job_id))
