@@ -20,11 +20,11 @@ class ExecutorSettings:
     emulate: str | None = None
     """Let the CPU devices stand in for chips of this kind, such as v5e."""
     pod: str | None = None
-    """The pod that the host belongs to."""
+    """The pod that the host belongs to; on a TPU, by default the TPU's name."""
     pod_topology: str | None = None
-    """The shape of its TPU pod, in chips, such as 4x4."""
+    """The shape of its TPU pod, in chips, such as 4x4; by default what the cloud says."""
     coordinates: tuple[int, int, int] | None = None
-    """Its place in that pod's grid of hosts, as X Y Z."""
+    """Its place in that pod's grid of hosts, as X Y Z; by default measured."""
     rack: str | None = None
     """Its rack."""
     zone: str | None = None
@@ -37,3 +37,12 @@ class ExecutorSettings:
     """The memory to offer; by default all."""
     drain_grace: float = 25.0
     """Seconds from SIGTERM until the executor exits, drained or not."""
+    sysroot: Path = Path("/")
+    """Where to look for sys/ and dev/."""
+    metadata_address: str | None = None
+    """The cloud's metadata service, which only TPU hosts ask, or `off`; by default
+    GCE_METADATA_IP, else metadata.google.internal."""
+    probe_timeout: float = 120.0
+    """Seconds to wait for a TPU pod's other hosts, to measure coordinates; 0 measures nothing."""
+    tpu_metrics_port: int = 8431
+    """The first of the ports, one for each chip, at which libtpu serves a worker's readings."""

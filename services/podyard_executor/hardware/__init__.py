@@ -1,61 +1,44 @@
-"""A host's devices, as far as they can be known without opening them."""
+"""A host's devices, as far as they can be known without opening them.
 
-import asyncio
-import os
-from collections.abc import Callable, Iterable
+Nothing here imports JAX or libtpu: a chip has one owner, and that is never the executor.
+"""
 
-import psutil
-from nats.aio.client import Client
-from prometheus_client import Metric
-
+from podyard_executor.hardware import gpu, sysfs, tpu
+from podyard_executor.hardware.base import Hardware, describe, host_memory_gb
 from podyard_executor.settings import ExecutorSettings
-from podyard_proto.hosts import Generation
-from podyard_proto.inventory import HostInfo, Share
-from podyard_proto.parsing import parse
-from podyard_shared.accelerators import TPUS, canonical_kind
+from podyard_proto.parsing import InvalidInput, suggest
+from podyard_shared.accelerators import KINDS, TPUS, canonical_kind
 
-
-class Hardware:
-    def __init__(self, info: HostInfo) -> None:
-        self.info = info
-
-    def environment(self, generation: Generation, rank: int) -> dict[str, str | None]:
-        """What a worker needs to see exactly its own devices. `None` removes a variable."""
-        devices = len(generation.members[rank].share.chips) * self.info.devices_per_chip
-        return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-
-    def holders(self, share: Share) -> list[int]:
-        """The processes that keep a share's chips from being used again. May block."""
-        return []
-
-    async def watch(self, client: Client, leave: Callable[[str], None]) -> None:
-        """Runs as long as the executor. `leave` starts a drain, as SIGTERM does."""
-        await asyncio.Event().wait()
-
-    def metrics(self) -> Iterable[Metric]:
-        return ()
+__all__ = ["Hardware", "discover"]
 
 
 def discover(settings: ExecutorSettings) -> Hardware:
-    memory_gb = settings.memory_gb or round(psutil.virtual_memory().total / 2**30, 1)
+    """TPU chips, else NVIDIA GPUs, else the CPU. Raises `InvalidInput` for a bad setting."""
+    if settings.devices is not None or settings.emulate is not None:
+        return _cpu(settings, [])
+    warnings: list[str] = []
+    pci = sysfs.pci_devices(settings.sysroot)
+    found = tpu.find(settings, pci, warnings) or gpu.find(settings, pci, warnings)
+    return found or _cpu(settings, warnings)
+
+
+def _cpu(settings: ExecutorSettings, warnings: list[str]) -> Hardware:
     kind = canonical_kind(settings.emulate or "cpu")
+    if kind not in KINDS:
+        raise InvalidInput(f"cannot emulate {kind[:80]!r}; {suggest(kind, KINDS)}")
     each = TPUS[kind].devices_per_chip if kind in TPUS else 1
-    chips = 1 if settings.devices is None else settings.devices // each
-    described = {
-        "name": settings.name,
-        "address": settings.address,
-        "chips": chips,
-        "kind": kind,
-        "devices_per_chip": each,
-        "pod_topology": settings.pod_topology,
-        "coordinates": settings.coordinates,
-        "emulated": settings.emulate is not None,
-        "device_memory_gb": memory_gb / max(chips, 1),
-        "cpu_cores": settings.cpu_cores or os.cpu_count() or 1,
-        "memory_gb": memory_gb,
-        "pod": settings.pod or "default",
-        "rack": settings.rack,
-        "zone": settings.zone,
-        "price_per_hour": settings.price_per_hour,
-    }
-    return Hardware(parse(HostInfo, described))
+    chips, spare = divmod(each if settings.devices is None else settings.devices, each)
+    if chips < 1:
+        raise InvalidInput(f"a {kind} host needs at least {each} device{'s' * (each > 1)}")
+    if spare:
+        raise InvalidInput(f"a {kind} chip is two devices, so their number must be even")
+    info = describe(
+        settings,
+        kind=kind,
+        chips=chips,
+        devices_per_chip=each,
+        emulated=settings.emulate is not None,
+        # With 0, layout takes the real chip's, and so places jobs as it would on a real pod.
+        device_memory_gb=0 if kind in TPUS else host_memory_gb(settings) / chips,
+    )
+    return Hardware(info, settings, warnings)

@@ -1,0 +1,218 @@
+"""A host with NVIDIA GPUs, as NVML tells of them. NVML opens no CUDA context."""
+
+import asyncio
+import importlib.metadata
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from podyard_executor.hardware.base import GIB, Hardware, Variables, describe
+from podyard_executor.hardware.sysfs import PciDevice
+from podyard_executor.settings import ExecutorSettings
+from podyard_proto.hosts import Generation
+from podyard_proto.inventory import HostInfo, Share
+from podyard_proto.job import JobSpec
+from podyard_proto.telemetry import ChipReading
+from podyard_shared.accelerators import GPUS
+
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+#: Slowed for heat, by the driver or by the hardware. A power cap is ordinary under load.
+_THERMAL_REASONS = 0x20 | 0x40
+_DEAD_LINK = 10
+#: Of a job's share of the memory, what XLA may take; the rest is for CUDA's context and NCCL.
+_POOL = 0.9
+
+#: No atomics; no kernel chosen by timing it; and no waiting for peers to time some, since only
+#: one worker compiles.
+EXACT_FLAGS = (
+    "--xla_gpu_exclude_nondeterministic_ops=true",
+    "--xla_gpu_autotune_level=0",
+    "--xla_gpu_shard_autotuning=false",
+)
+
+
+class _Gpu(NamedTuple):
+    index_in_nvml: int
+    handle: Any
+    uuid: str
+    name: str
+    #: The NVLinks that were up at the start.
+    links: tuple[int, ...]
+
+
+class _Nvml:
+    """Calls that give `None` where a GPU, its driver or the library does not have the answer."""
+
+    def __init__(self, library: Any) -> None:
+        self.library = library
+
+    def ask(self, function: str, *arguments: object) -> Any:
+        try:
+            return getattr(self.library, f"nvmlDevice{function}")(*arguments)
+        except (self.library.NVMLError, AttributeError):
+            return None
+
+    def users(self, gpu: _Gpu) -> set[int]:
+        return {entry.pid for entry in self.ask("GetComputeRunningProcesses", gpu.handle) or ()}
+
+
+class GpuHardware(Hardware):
+    bad_host_signs = (
+        "CUDA_ERROR_ECC_UNCORRECTABLE",
+        "CUDA_ERROR_NVLINK_UNCORRECTABLE",
+        "CUDA_ERROR_NO_DEVICE",
+        "CUDA_ERROR_SYSTEM_NOT_READY",
+    )
+
+    def __init__(
+        self,
+        info: HostInfo,
+        settings: ExecutorSettings,
+        warnings: list[str],
+        nvml: _Nvml,
+        gpus: Sequence[_Gpu],
+    ) -> None:
+        super().__init__(info, settings, warnings)
+        self._nvml, self._gpus = nvml, gpus
+        #: A desktop or an MPS server is no job's remains, and will not go away.
+        self._residents = {pid for gpu in gpus for pid in nvml.users(gpu)}
+        if self._residents:
+            warnings.append(f"other processes use the GPUs: {sorted(self._residents)}")
+
+    def environment(
+        self, generation: Generation, rank: int, spec: JobSpec | None = None
+    ) -> Variables:
+        share = generation.members[rank].share
+        variables: Variables = {
+            "JAX_PLATFORMS": "cuda,cpu",
+            # CUDA and NVML may number the GPUs differently.
+            "CUDA_VISIBLE_DEVICES": ",".join(self._gpus[chip].uuid for chip in share.chips),
+            "JAX_LOCAL_DEVICE_IDS": None,
+            "JAX_CUDA_VISIBLE_DEVICES": None,
+        }
+        if share.percent < 100:
+            variables["XLA_CLIENT_MEM_FRACTION"] = f"{share.percent / 100 * _POOL:.4f}"
+            # JAX refuses the old name beside the new one, and other allocators ignore the limit.
+            variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = None
+            variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
+        if spec and spec.program:
+            # The last of two flags counts, so a job can still trade exactness for speed.
+            own = spec.env.get("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+            variables["XLA_FLAGS"] = " ".join([*EXACT_FLAGS, own]).strip()
+        return variables
+
+    def holders(self, share: Share) -> list[int]:
+        if share.percent < 100:
+            return []  # Its other users have every right.
+        users = {pid for chip in share.chips for pid in self._nvml.users(self._gpus[chip])}
+        return sorted(users - self._residents)
+
+    async def _read_chips(self) -> list[ChipReading]:
+        return await asyncio.to_thread(lambda: list(map(self._read, range(len(self._gpus)))))
+
+    def _read(self, chip: int) -> ChipReading:
+        gpu, nvml = self._gpus[chip], self._nvml.library
+
+        def ask(function: str, *arguments: object) -> Any:
+            return self._nvml.ask(function, gpu.handle, *arguments)
+
+        busy, memory = ask("GetUtilizationRates"), ask("GetMemoryInfo")
+        milliwatts, sensor = ask("GetPowerUsage"), nvml.NVML_TEMPERATURE_GPU
+        throttle = None
+        if (reasons := ask("GetCurrentClocksEventReasons")) is not None:
+            clock, most = (ask(f"Get{c}ClockInfo", nvml.NVML_CLOCK_SM) for c in ("", "Max"))
+            is_hot = reasons & _THERMAL_REASONS and clock is not None and most
+            throttle = max(1 - clock / most, 0.0) if is_hot else 0.0
+        links = [0 if ask("GetNvLinkState", link) else _DEAD_LINK for link in gpu.links]
+        return ChipReading(
+            chip,
+            duty_cycle_percent=None if busy is None else busy.gpu,
+            memory_used_gb=None if memory is None else memory.used / GIB,
+            memory_total_gb=None if memory is None else memory.total / GIB,
+            # Older drivers have only the second.
+            celsius=ask("GetTemperatureV", sensor) or ask("GetTemperature", sensor),
+            throttle=throttle,
+            power_watts=None if milliwatts is None else milliwatts / 1000,
+            link_health=max(links, default=None),
+            memory_errors=ask(
+                "GetTotalEccErrors", nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+            ),
+        )
+
+
+def find(
+    settings: ExecutorSettings, pci: Sequence[PciDevice], warnings: list[str]
+) -> GpuHardware | None:
+    nvml = _open()
+    if isinstance(nvml, str):
+        if any(d.vendor == _NVIDIA and d.category.startswith(_DISPLAY_CLASS) for d in pci):
+            warnings.append(f"this host has NVIDIA GPUs, but offers only its CPU: {nvml}")
+        return None
+    gpus = _visible(_all(nvml, warnings), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if not gpus:
+        return None
+    name = Counter(gpu.name for gpu in gpus).most_common(1)[0][0]
+    if others := sorted({gpu.name for gpu in gpus} - {name}):
+        warnings.append(
+            f"a host offers one kind, here {name}; for its {', '.join(others)}, "
+            "start another executor with CUDA_VISIBLE_DEVICES"
+        )
+    gpus = [gpu for gpu in gpus if gpu.name == name]
+    if not importlib.metadata.entry_points(group="jax_plugins"):
+        warnings.append("JAX has no CUDA plugin, so it cannot use them: pip install 'jax[cuda13]'")
+    memories = filter(None, (nvml.ask("GetMemoryInfo", gpu.handle) for gpu in gpus))
+    info = describe(
+        settings,
+        platform="gpu",
+        kind=kind_of(name),
+        device_name=name,
+        chips=len(gpus),
+        device_memory_gb=round(min((memory.total for memory in memories), default=0) / GIB, 1),
+    )
+    return GpuHardware(info, settings, warnings, nvml, gpus)
+
+
+def kind_of(name: str) -> str:
+    """Gives "a100" for "NVIDIA A100-SXM4-80GB". A model that is not known keeps its own name."""
+    words = [w for w in re.findall(r"[a-z0-9]+", name.lower()) if w not in ("nvidia", "geforce")]
+    return next((word for word in words if word in GPUS), "-".join(words)[:63] or "gpu")
+
+
+def _open() -> _Nvml | str:
+    """NVML, or why it cannot be had."""
+    try:
+        import pynvml
+    except ImportError:
+        return "nvidia-ml-py is missing: pip install 'podyard[gpu]'"
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return f"NVML does not start: {error}"
+    return _Nvml(pynvml)
+
+
+def _all(nvml: _Nvml, warnings: list[str]) -> list[_Gpu]:
+    gpus = []
+    for index in range(nvml.ask("GetCount") or 0):
+        handle = nvml.ask("GetHandleByIndex", index)
+        uuid = None if handle is None else nvml.ask("GetUUID", handle)
+        if uuid is None:
+            warnings.append(f"GPU {index} does not answer, and is left out")
+        elif (nvml.ask("GetMigMode", handle) or [0])[0]:
+            warnings.append(f"GPU {index} is split by MIG, and is left out")
+        else:
+            possible = range(nvml.library.NVML_NVLINK_MAX_LINKS)
+            links = tuple(link for link in possible if nvml.ask("GetNvLinkState", handle, link))
+            gpus.append(_Gpu(index, handle, uuid, nvml.ask("GetName", handle) or "GPU", links))
+    return gpus
+
+
+def _visible(gpus: list[_Gpu], listed: str | None) -> list[_Gpu]:
+    """Those that the executor's own CUDA_VISIBLE_DEVICES names, by number or by UUID."""
+    if listed is None:
+        return gpus
+    words = [word.strip() for word in listed.split(",")]
+    prefixes = tuple(word for word in words if word.startswith("GPU-"))
+    return [g for g in gpus if str(g.index_in_nvml) in words or g.uuid.startswith(prefixes)]
