@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TPU_VENV := .venv-tpu
 # uv trusts only its own certificates unless told to use the system's.
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
 
-.PHONY: help install demo test test-slow lint format lock clean
+.PHONY: help install demo test test-slow test-tpu lint format lock clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -24,10 +25,19 @@ demo: install ## Train a small transformer on a local cluster
 	$(BIN)/python examples/demo.py
 
 test: install ## Run the tests
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow and not tpu"
 
 test-slow: install ## Run the tests that are too long for `make test`
 	$(BIN)/pytest -q -m slow
+
+$(TPU_VENV)/installed: pyproject.toml requirements.lock requirements-tpu.lock | $(BIN)/uv
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(TPU_VENV)
+	$(UV) pip install --quiet --python $(TPU_VENV)/bin/python --compile-bytecode \
+		-c requirements.lock -r requirements-tpu.lock -e .
+	touch $@
+
+test-tpu: $(TPU_VENV)/installed ## Test against the real TPU compiler; needs x86-64 Linux, but no TPU
+	TPU_SKIP_MDS_QUERY=1 $(TPU_VENV)/bin/pytest -q -m tpu tests/accelerators/libtpu
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check
@@ -42,6 +52,8 @@ format: install ## Format the code
 lock: | $(BIN)/uv ## Pin the dependencies again
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--group dev pyproject.toml -o requirements.lock
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		-c requirements.lock --extra tpu --group test-tpu pyproject.toml -o requirements-tpu.lock
 
 clean: ## Remove the environment and caches
-	rm -rf $(VENV) dist .mypy_cache .ruff_cache .pytest_cache .hypothesis
+	rm -rf $(VENV) $(TPU_VENV) dist .mypy_cache .ruff_cache .pytest_cache .hypothesis

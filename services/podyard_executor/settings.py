@@ -37,6 +37,8 @@ class ExecutorSettings:
     """The memory to offer; by default all."""
     drain_grace: float = 25.0
     """Seconds from SIGTERM until the executor exits, drained or not."""
+    worker_user: str | None = None
+    """Run jobs as this OS user, who cannot read the executor's credentials. Start it as root."""
     sysroot: Path = Path("/")
     """Where to look for sys/ and dev/."""
     metadata_address: str | None = None

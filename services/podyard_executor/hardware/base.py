@@ -56,6 +56,8 @@ class Hardware:
         self.info = info
         #: What an operator should put right.
         self.warnings = warnings
+        #: Processes that shared the devices before we came, such as a desktop's: no job's remains.
+        self.residents: set[int] = set()
         self._settings = settings
         self._telemetry = Telemetry()
 

@@ -76,10 +76,9 @@ class GpuHardware(Hardware):
     ) -> None:
         super().__init__(info, settings, warnings)
         self._nvml, self._gpus = nvml, gpus
-        #: A desktop or an MPS server is no job's remains, and will not go away.
-        self._residents = {pid for gpu in gpus for pid in nvml.users(gpu)}
-        if self._residents:
-            warnings.append(f"other processes use the GPUs: {sorted(self._residents)}")
+        self.residents = {pid for gpu in gpus for pid in nvml.users(gpu)}
+        if self.residents:
+            warnings.append(f"other processes use the GPUs: {sorted(self.residents)}")
 
     def environment(
         self, generation: Generation, rank: int, spec: JobSpec | None = None
@@ -107,7 +106,7 @@ class GpuHardware(Hardware):
         if share.percent < 100:
             return []  # Its other users have every right.
         users = {pid for chip in share.chips for pid in self._nvml.users(self._gpus[chip])}
-        return sorted(users - self._residents)
+        return sorted(users - self.residents)
 
     async def _read_chips(self) -> list[ChipReading]:
         return await asyncio.to_thread(lambda: list(map(self._read, range(len(self._gpus)))))

@@ -263,7 +263,7 @@ def _shortcomings(info: HostInfo, nodes: Sequence[Path]) -> Iterator[str]:
         yield f"this host has TPU chips, but libtpu is missing, so JAX cannot use them: {install}"
     if not is_installed("tpu_info"):
         yield f"tpu-info is missing, so there are no duty cycle or memory metrics: {install}"
-    if closed := [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
+    if closed := [n for n in nodes if not os.access(n, os.R_OK | os.W_OK, effective_ids=True)]:
         yield f"{closed[0]} is missing, or this user may not open it"
     if info.pod_topology is None:
         yield (
