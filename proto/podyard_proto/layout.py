@@ -24,6 +24,12 @@ class HostMapped(Message, frozen=True, omit_defaults=True):
     whole_pod_only: bool = False
 
 
+class HostUnmapped(Message, frozen=True):
+    """Membership has forgotten a host that was lost long ago. If it joins again, it is new."""
+
+    host: Name
+
+
 class ZoneChanged(Message, frozen=True):
     """A zone's heat has changed, or its temperature by several degrees."""
 
@@ -96,4 +102,13 @@ class MovesProposed(Message, frozen=True):
     time: float
 
 
-Event = HostMapped | ZoneChanged | Placed | PlacementRefused | Withdrawn | Released | MovesProposed
+Event = (
+    HostMapped
+    | HostUnmapped
+    | ZoneChanged
+    | Placed
+    | PlacementRefused
+    | Withdrawn
+    | Released
+    | MovesProposed
+)

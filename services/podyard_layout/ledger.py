@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from podyard_layout.inventory import zone_of
 from podyard_proto import layout
 from podyard_proto.inventory import Share
 from podyard_shared.fleet import Fleet
@@ -21,7 +22,7 @@ class Holding(Struct):
     shares: tuple[Share, ...] = ()
     #: By host: what the job has lost there, after the allocation that took it away.
     releasing: dict[str, list[tuple[int, Share]]] = {}
-    #: When a move was first proposed that the job then made, and one that it has yet to make.
+    #: When its last move was proposed; and a proposal that it has yet to follow.
     moved_at: float | None = None
     proposed: tuple[float, layout.Move] | None = None
 
@@ -81,6 +82,14 @@ class Ledger:
             case layout.HostMapped():
                 state.hosts[event.info.name] = event
                 self.fleet.update(event)
+            case layout.HostUnmapped():
+                zone = zone_of(state.hosts.pop(event.host).info)
+                self.fleet.remove(event.host)
+                if zone in state.zones and all(
+                    zone_of(h.info) != zone for h in state.hosts.values()
+                ):
+                    del state.zones[zone]
+                    state.hot_since.pop(zone, None)
             case layout.ZoneChanged():
                 state.zones[event.zone] = event
                 if event.heat in ("warm", "critical"):

@@ -22,7 +22,7 @@ class Mapper:
         self._ledger = ledger
         self._inventory = Inventory(Topology())
         self._changed: dict[str, Word] = {}
-        #: Indexes, which `configure` builds anew: who is in each zone, and who claims each place.
+        #: Who is in each zone, and who claims each place. The first `configure` fills these.
         self.zones: dict[str, set[str]] = {}
         self._claims: dict[_Place, list[str]] = {}
         self._indexed: dict[str, HostInfo] = {}
@@ -39,6 +39,13 @@ class Mapper:
         if event.host in self._changed or event.host in self._ledger.state.hosts:
             word = self._touch(event.host)
             self._changed[event.host] = Word(word.reported, event.state, event.reason)
+
+    def forget(self, host: str, emit: Callable[[layout.Event], None]) -> None:
+        self.flush(emit)
+        if host in self._ledger.state.hosts:
+            for rival in self._unindex(host):
+                self._touch(rival)
+            emit(layout.HostUnmapped(host))
 
     def zone_changed(self, zone: str) -> None:
         for name in sorted(self.zones.get(zone, ())):
@@ -70,17 +77,25 @@ class Mapper:
 
     def _index(self, info: HostInfo) -> list[str]:
         """Returns the hosts that claim its old place or its new one."""
-        rivals = []
-        if old := self._indexed.get(info.name):
-            self.zones[zone_of(old)].discard(info.name)
-            if place := _place(old):
-                self._claims[place].remove(info.name)
-                rivals += self._claims[place]
+        rivals = self._unindex(info.name)
         self._indexed[info.name] = info
         self.zones.setdefault(zone_of(info), set()).add(info.name)
         if place := _place(info):
             rivals += self._claims.setdefault(place, [])
             self._claims[place].append(info.name)
+        return rivals
+
+    def _unindex(self, name: str) -> list[str]:
+        old = self._indexed.pop(name, None)
+        if old is None:
+            return []
+        self.zones[zone_of(old)].remove(name)
+        if not self.zones[zone_of(old)]:
+            del self.zones[zone_of(old)]
+        place = _place(old)
+        rivals = [other for other in self._claims.pop(place) if other != name] if place else []
+        if place and rivals:
+            self._claims[place] = rivals.copy()
         return rivals
 
     def _entry(self, name: str, word: Word) -> layout.HostMapped:

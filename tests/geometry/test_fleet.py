@@ -229,3 +229,15 @@ def test_a_size_is_rounded_up_to_a_legal_shape(pod, asked, granted):
     fleet = fleet_of(emulate(pod, pods=2 if granted == 512 else 1))
     need = Need(devices=resources.devices_per_worker, topology=resources.topology)
     assert devices == granted == fleet.devices(fleet.find(need, resources.workers))
+
+
+def test_hosts_that_come_and_go_leave_nothing_behind():
+    fleet = fleet_of("v5e-16")
+    box = start(fleet, Need(), 2)
+    for info in cpus(100):
+        fleet.update(HostMapped(info, True, ""))
+        assert names(fleet.find(Need(kind="cpu"), 1)) == [info.name]
+        fleet.remove(info.name)
+    assert fleet.atlas.usable.bit_length() == 4 and len(fleet.atlas.sites) == 4
+    assert set(names(box)).isdisjoint(names(fleet.find(Need(), 2)))
+    assert (fleet.total(), fleet.free(), fleet.kinds()) == (16, 8, {"v5e"})

@@ -4,6 +4,7 @@ import msgspec
 
 from podyard_layout.core import LayoutCore
 from podyard_layout.emulation import emulate
+from podyard_layout.ledger import State
 from podyard_proto import layout, membership, scheduler
 from podyard_proto.job import JobSpec, Resources
 from podyard_proto.layout_verbs import GetMap
@@ -98,6 +99,8 @@ class Layout:
         for event in msgspec.json.decode(msgspec.json.encode(self.log), type=list[layout.Event]):
             self.core.apply(event)
         assert self.core.ledger.state == old.ledger.state
+        stored = msgspec.json.decode(msgspec.json.encode(old.ledger.state), type=State)
+        assert stored == old.ledger.state
         for host in self.hosts:
             assert self.fleet.load(host) == old.ledger.fleet.load(host)
         assert self.turn(Configured(self.settings), Reconnected(), after=0) == []

@@ -7,6 +7,7 @@ one shift searches all pods of a shape at once.
 from collections.abc import Hashable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
+from functools import reduce
 from math import prod
 from typing import NamedTuple, TypeVar
 
@@ -78,6 +79,7 @@ class Model(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Site:
+    mapped: HostMapped
     info: HostInfo
     model: Model
     slot: int
@@ -140,27 +142,31 @@ class Atlas:
         self.sizes: dict[int, int] = {}
         self.kinds: dict[tuple[str, int], int] = {}
         self._starts: dict[tuple[str, str, Sides], int] = {}
-        self._end = 0
+        self._end = self._removed = 0
         self._offers: dict[Need, list[Offer]] = {}
         self._boxes: dict[str, list[tuple[Box, int]]] = {}
 
     def with_host(self, mapped: HostMapped) -> "Atlas":
-        new = copy(self)
         info, old = mapped.info, self.sites.get(mapped.info.name)
-        new.sites, new.slots = dict(self.sites), dict(self.slots)
-        if old:
-            new._toggle(old)
-            new.usable &= ~old.bit
-            del new.slots[old.slot]
+        new = self._vacated(old)
         slot, shape = new._slot_for(info, old)
         warmth = _HEAT_ORDER[mapped.heat], 1000.0 if mapped.celsius is None else mapped.celsius
-        site = Site(info, _model(mapped, shape), slot, 1 << slot, warmth)
+        site = Site(mapped, info, _model(mapped, shape), slot, 1 << slot, warmth)
         new.sites[info.name] = new.slots[slot] = site
         new._toggle(site)
         new.usable |= site.bit if mapped.usable else 0
         if not old or (old.model, old.slot) != (site.model, slot):
             new._offers, new._boxes = {}, {}
         return new
+
+    def without_host(self, name: str) -> "Atlas":
+        """The other hosts keep their bits until most bits are unused; then all are dealt anew."""
+        new = self._vacated(self.sites[name])
+        del new.sites[name]
+        new._offers, new._boxes, new._removed = {}, {}, self._removed + 1
+        if new._removed <= len(new.sites):
+            return new
+        return reduce(Atlas.with_host, (site.mapped for site in new.sites.values()), Atlas())
 
     def offers(self, need: Need) -> list[Offer]:
         """The fastest kind first. Hosts count here whether or not they are usable."""
@@ -181,6 +187,15 @@ class Atlas:
                         found[box] = found.get(box, 0) | origins
             self._boxes[kind] = sorted(found.items(), key=lambda item: -item[0].size)
         return self._boxes[kind]
+
+    def _vacated(self, site: Site | None) -> "Atlas":
+        new = copy(self)
+        new.sites, new.slots = dict(self.sites), dict(self.slots)
+        if site:
+            new._toggle(site)
+            new.usable &= ~site.bit
+            del new.slots[site.slot]
+        return new
 
     def _slot_for(self, info: HostInfo, old: Site | None) -> tuple[int, Sides | None]:
         if shape := grid_shape(info):

@@ -16,7 +16,7 @@ from podyard_shared.geometry import bits, host_grid
 
 
 class Fleet:
-    """Only `update`, `take` and `give` change it. Sizes count workers; totals count JAX devices."""
+    """Sizes count workers, and totals count JAX devices."""
 
     __slots__ = ("_by_free", "_emptied", "_fits", "_loads", "atlas")
 
@@ -49,6 +49,16 @@ class Fleet:
         for site in filter(None, (old, self.atlas.sites[name])):
             self._toggle(load.free_chips(site.info.chips), site.bit)
         self._fits, self._emptied = {}, None
+
+    def remove(self, host: str) -> None:
+        if host not in self.atlas.sites:
+            return
+        self.atlas = self.atlas.without_host(host)
+        self._by_free, self._fits, self._emptied = dict(self.atlas.sizes), {}, None
+        for name, load in self._loads.items():
+            if site := self.atlas.sites.get(name):
+                self._toggle(site.info.chips, site.bit)
+                self._toggle(load.free_chips(site.info.chips), site.bit)
 
     def take(self, shares: Iterable[Share]) -> None:
         """Takes are counted: a chip that is taken twice is free once it is given twice."""
