@@ -5,13 +5,14 @@ coroutine, and returns the exit code or `None`. Only the module that is asked fo
 """
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 from cyclopts import App, CycloptsError, Parameter
@@ -56,8 +57,9 @@ def _dispatch(words: list[str]) -> int:
         version=lambda: str(podyard.__version__),
         default_parameter=Parameter(negative_iterable=(), negative_none=()),
     )
-    for name in words[:1] if words and words[0] in names else names:
-        app.command(import_module(f"{commands.__name__}.{name}").command, name=name)
+    with _without_websockets():
+        for name in words[:1] if words and words[0] in names else names:
+            app.command(import_module(f"{commands.__name__}.{name}").command, name=name)
     function, bound, unparsed = app.parse_args(words, print_error=False, exit_on_error=False)
     # The parser alone cannot tell `run -- FILE`, a command, from `run FILE`.
     extra = {"after_dashes": tuple(_split(words)[1])} if "after_dashes" in unparsed else {}
@@ -65,6 +67,21 @@ def _dispatch(words: list[str]) -> int:
     if inspect.iscoroutine(result):
         result = asyncio.run(result)
     return int(result or 0)
+
+
+@contextlib.contextmanager
+def _without_websockets() -> Iterator[None]:
+    """nats-py imports aiohttp if it can, for a transport that we never use.
+
+    That is a third of a command's start-up time, so aiohttp is hidden while nats-py loads.
+    """
+    if hide := "aiohttp" not in sys.modules:
+        sys.modules["aiohttp"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hide:
+            del sys.modules["aiohttp"]
 
 
 def _command_first(words: list[str]) -> list[str]:
