@@ -22,6 +22,7 @@ from podyard_proto.parsing import InvalidInput
 from podyard_proto.states import ENDED
 from podyard_scheduler import verbs
 from podyard_scheduler.core import Scheduler
+from podyard_scheduler.estimates import by_rule
 from podyard_scheduler.reasons import can_start, why_waiting
 from podyard_shared.core import Configured, Input
 from podyard_shared.settings import ClusterSettings
@@ -116,7 +117,9 @@ class _Replay:
             arrived = self._submit()
             self._exchange([], [], plan=True)
             for job_id, outcome in arrived if eta else ():
-                outcome.forecast = core.forecast_now(job_id)
+                entry = core.board.entries[job_id]
+                wait = core.estimator.wait_on_demand(core.board, entry, self._now)
+                outcome.forecast = wait or by_rule(core.board, entry, self._now)
             held = core.board.room.held
             if not result.in_use or result.in_use[-1][1] != held:
                 result.in_use.append((self._now, held))

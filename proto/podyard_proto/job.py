@@ -20,6 +20,7 @@ Priority = Literal["low", "normal", "high", "critical"]
 Reservation = Literal["exclusive", "shared", "preemptible"]
 ScalingPolicy = Literal["manual", "resource", "throughput", "cost"]
 PlacementPolicy = Literal["pack", "spread", "coolest"]
+CachePolicy = Literal["none", "lru", "adaptive"]
 
 ProgramName = Annotated[
     str, Meta(pattern=r"^[\w.-]+:[\w.]+$(?!\n)", description="module:function, as in train:program")
@@ -31,6 +32,10 @@ Shape = Annotated[
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$", description="text with no NUL character")]
 Variable = Annotated[
     str, Meta(pattern=r"^[A-Za-z_]\w*$(?!\n)", description="letters, digits and '_'")
+]
+Requirement = Annotated[
+    str,
+    Meta(pattern=r"^[\w./][^\x00\n]{0,999}$(?!\n)", description="a package, such as flax==0.12.0"),
 ]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
@@ -87,6 +92,13 @@ class Checkpointing(Value, frozen=True, omit_defaults=True):
             raise ValueError("give resume_from or init_from, not both")
 
 
+class Cache(Value, frozen=True, omit_defaults=True):
+    """Each host's cache of a program's samples."""
+
+    policy: CachePolicy = "lru"
+    size_gb: Annotated[float, Meta(ge=0, le=1e4, extra={"unit": "gigabytes"})] = 1.0
+
+
 class JobSpec(Value, frozen=True, omit_defaults=True):
     name: Name = "job"
     program: ProgramName | None = None
@@ -116,6 +128,11 @@ class JobSpec(Value, frozen=True, omit_defaults=True):
     resources: Resources = Resources()
     elastic: Elastic | None = None
     checkpoint: Checkpointing = Checkpointing()
+    cache: Cache = Cache()
+    #: Packages that each host installs, once, on top of its own.
+    requirements: Annotated[tuple[Requirement, ...], Meta(max_length=1000)] = ()
+    #: Write a program's metrics to `tensorboard` in its checkpoint folder.
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
         if (self.program is None) == (self.command is None):

@@ -55,6 +55,8 @@ class Described(Message, frozen=True):
 
     job_id: Name
     max_workers: Positive
+    #: The only worker counts that it can run at, rising; empty if any will do.
+    sizes: tuple[Positive, ...] = ()
 
 
 class GenerationStarted(Message, frozen=True):

@@ -72,6 +72,12 @@ class Claimed(Message, frozen=True):
     devices: float = 0
 
 
+class Promoted(Message, frozen=True):
+    """The job has waited for `starvation_limit`, and goes first."""
+
+    job_id: Name
+
+
 class Blocked(Message, frozen=True):
     """The job is next, and enough chips are free, but they form no slice for it.
 
@@ -148,6 +154,8 @@ class Stopped(Message, frozen=True):
 class Capped(Message, frozen=True):
     job_id: Name
     max_workers: Positive
+    time: float = 0
+    sizes: tuple[Positive, ...] = ()
 
 
 class Retargeted(Message, frozen=True):
@@ -207,6 +215,7 @@ Event = (
     | Revoked
     | Scaled
     | Claimed
+    | Promoted
     | Blocked
     | StopOrdered
     | StateChanged

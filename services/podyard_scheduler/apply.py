@@ -14,7 +14,7 @@ from podyard_proto.layout import HostMapped
 from podyard_proto.states import ENDED, JOB, move
 from podyard_scheduler.board import Board, Entry
 from podyard_scheduler.job import Job, Shares
-from podyard_scheduler.state import ENDED_BYTES, ENDED_JOBS, Account, Ended
+from podyard_scheduler.state import ENDED_BYTES, ENDED_JOBS, Account, Ended, State
 from podyard_scheduler.status import plain_status
 
 _WARNINGS = 20
@@ -28,7 +28,8 @@ def source_of(spec: JobSpec) -> str | None:
     return source if source and _is_job_id(source) else None
 
 
-def apply(board: Board, event: Any) -> None:
+def apply(board: Board, event: Any, at_once: bool = False) -> None:
+    """With `at_once`, as in a forecast, a plan holds and old shares are free with no word back."""
     kind = type(event)
     if kind is events.Submitted:
         _submitted(board, event)
@@ -41,21 +42,21 @@ def apply(board: Board, event: Any) -> None:
     else:
         entry = board.entries[event.job_id]
         _CHANGES[kind](board, entry, event)
+        if at_once:
+            entry.job.placed, entry.job.plans = entry.job.shares, ()
         board.index(entry)
-        if entry.job.state in ENDED and not (entry.footprint or entry.job.plans):
+        if entry.job.state in ENDED and not at_once and not (entry.footprint or entry.job.plans):
             _retire(board, entry.job)
 
 
-def _submitted(board: Board, event: events.Submitted) -> None:
-    state, spec = board.state, event.spec
-    state.submissions += 1
+def new_job(state: State, event: events.Submitted) -> Job:
+    """Changes nothing."""
+    spec, number = event.spec, state.submissions + 1
     target = most = spec.resources.workers or (0 if spec.resources.topology else 1)
     if elastic := spec.elastic:
         most = elastic.max_workers
         target = min(max(elastic.initial_workers, elastic.min_workers), most)
-    job = Job(
-        event.job_id, event.user, spec, state.submissions, event.time, target, most, event.time
-    )
+    job = Job(event.job_id, event.user, spec, number, event.time, target, most, event.time)
     if spec.after:
         job.awaited = tuple(
             other
@@ -66,9 +67,17 @@ def _submitted(board: Board, event: events.Submitted) -> None:
     if job.source:
         _start_from(job, (state.jobs.get(job.source) or state.ended[job.source]).checkpoint)
     job.expected_s = spec.estimate or state.history.expected(job) or spec.time_limit or 0
+    job.size_class = ((target or 1) * (spec.resources.devices_per_worker or 1)).bit_length()
+    return job
+
+
+def _submitted(board: Board, event: events.Submitted) -> None:
+    state = board.state
+    job = state.jobs[event.job_id] = new_job(state, event)
+    state.submissions += 1
+    job.pace = state.history.note_submission(event.user, event.time)
     if event.request_id:
         state.receipts.add(event.user, event.request_id, event.job_id, event.time)
-    state.jobs[job.job_id] = job
     board.add(job)
     board.dirty = True
 
@@ -97,15 +106,16 @@ def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float
     if starts:
         state.starts += 1
         job.run_began, job.claim, job.claimed_devices, job.advice = now, (), 0, ""
-        job.protected_until = now + state.settings.min_run_time
+        earned = state.settings.starvation_limit / 8 if job.promoted else 0
+        job.protected_until = now + max(state.settings.min_run_time, earned)
+        job.promoted = False
         board.watch_limit(entry)
     for account in _accounts(board, job):
         account.change(devices - job.devices, now, state.settings.usage_half_life)
         if starts:
             account.turn = state.starts
         if starts and job.allocation == 1:
-            account.started += 1
-            account.waited_s += job.waited_s
+            account.note_start(job.waited_s)
     job.devices, job.peak_devices = devices, max(devices, job.peak_devices)
     if job.swaps:
         hosts = {share.host for share in shares}
@@ -125,6 +135,7 @@ def _allocated(board: Board, entry: Entry, event: events.Allocated) -> None:
     board.state.moves += event.cause == "moved"
     job.allocation, job.revoked, job.settled = event.allocation, None, False
     job.plans += ((event.allocation, event.shares),)
+    job.hosts = tuple(dict.fromkeys((*job.hosts, *[share.host for share in event.shares])))
     job.reason = "" if event.cause == "started" else event.reason
     if not job.runs:
         job.min_workers = event.min_workers
@@ -174,18 +185,24 @@ def _scaled(board: Board, entry: Entry, event: events.Scaled) -> None:
 
 def _retargeted(board: Board, entry: Entry, event: events.Retargeted) -> None:
     job = entry.job
-    job.target = max(entry.shape.low, min(event.workers, job.max_workers))
+    job.target = _usable(job, max(entry.shape.low, event.workers))
     job.target_reason, job.idle_only = event.reason, event.idle_only
     board.dirty = True
 
 
 def _capped(board: Board, entry: Entry, event: events.Capped) -> None:
     job = entry.job
-    job.max_workers = event.max_workers
-    job.scales = tuple(min(size, event.max_workers) for size in job.scales)
-    if job.target > event.max_workers:
-        job.target, job.target_reason = event.max_workers, "its program can use no more"
+    job.tally(max(job.since, event.time))
+    job.max_workers, job.sizes = event.max_workers, event.sizes
+    job.min_workers = max(job.min_workers, min(job.sizes, default=1))
+    job.scales = tuple(_usable(job, size) for size in job.scales)
+    if job.target != (target := _usable(job, job.target)):
+        job.target, job.target_reason = target, "its program can use no more"
     board.dirty = True
+
+
+def _usable(job: Job, size: int) -> int:
+    return job.usable(min(size, job.max_workers)) or job.sizes[0]
 
 
 def _swap_wanted(board: Board, entry: Entry, event: events.SwapWanted) -> None:
@@ -195,6 +212,11 @@ def _swap_wanted(board: Board, entry: Entry, event: events.SwapWanted) -> None:
 
 def _claimed(board: Board, entry: Entry, event: events.Claimed) -> None:
     entry.job.claim, entry.job.claimed_devices = event.hosts, event.devices
+
+
+def _promoted(board: Board, entry: Entry, event: events.Promoted) -> None:
+    entry.job.promoted = True
+    board.leave_lane(entry)
 
 
 def _stop_ordered(board: Board, entry: Entry, event: events.StopOrdered) -> None:
@@ -212,6 +234,7 @@ def _state_changed(board: Board, entry: Entry, event: events.StateChanged) -> No
     if event.state in ENDED:
         job.ended_at, job.workers, job.claim, job.claimed_devices = event.time, {}, (), 0
         board.dirty = True
+        board.state.outcomes[event.state] = board.state.outcomes.get(event.state, 0) + 1
         if job.started_at is not None:
             board.state.history.add(job)
     if event.state == "completed":
@@ -226,12 +249,14 @@ def _retire(board: Board, job: Job) -> None:
     board.remove(job)
     del state.jobs[job.job_id]
     status = msgspec.json.encode(plain_status(job))
-    state.ended[job.job_id] = Ended(job.number, job.user, job.state, job.checkpoint, status)
-    state.ended_bytes += len(status)
+    state.ended[job.job_id] = Ended(
+        job.number, job.user, job.state, job.started_at, job.checkpoint, status, job.hosts
+    )
+    state.ended_bytes += state.ended[job.job_id].size
     if len(state.ended) > ENDED_JOBS or state.ended_bytes > ENDED_BYTES:
         # A tenth at a time: a dict is slow to find its first key after many deletions.
         for job_id in list(state.ended)[: len(state.ended) // 10 + 1]:
-            state.ended_bytes -= len(state.ended.pop(job_id).status)
+            state.ended_bytes -= state.ended.pop(job_id).size
 
 
 def _stopped(board: Board, job: Job, event: events.Stopped) -> None:
@@ -291,6 +316,7 @@ _CHANGES: dict[type, Callable[[Board, Entry, Any], None]] = {
     events.Capped: _capped,
     events.SwapWanted: _swap_wanted,
     events.Claimed: _claimed,
+    events.Promoted: _promoted,
     events.StopOrdered: _stop_ordered,
     events.StateChanged: _state_changed,
 }

@@ -39,10 +39,14 @@ class Hold:
         counted = ask.devices > room.headroom(entry.charged)
         self.kinds = board.fleet.kinds() if counted else ask.kinds
         self.backfill = entry.queue.backfill
+        #: Under `least_served` no room need stand idle: the job can take it back when it is due.
+        self.lends = entry.queue.strategy == "least_served" and not entry.job.promoted
 
     def binds(self, entry: Entry) -> bool:
         """A preemptible job is bound only by its like: it yields as soon as that would help."""
         if not entry.charged and self.entry.charged:
+            return False
+        if self.lends and entry.queue is self.entry.queue and entry.job.can_be_sliced:
             return False
         return self.queue is None or self.queue is entry.queue
 

@@ -18,6 +18,8 @@ from podyard_shared.settings.layout import Policy
 _CACHED_SHAPES = 20_000
 #: How much more service each level of `least_served` stands for than the one before.
 SERVICE_RATIO = 4.0
+#: Above this level, long jobs would only slow each other down by taking turns.
+TOP_LEVEL = 5
 
 
 class Shape(NamedTuple):
@@ -27,6 +29,8 @@ class Shape(NamedTuple):
     #: Its range of sizes; 0 is one slice of its topology.
     low: int
     high: int
+    #: The only ones of them that its program can run at, if any.
+    sizes: tuple[int, ...] = ()
 
 
 class Ask(NamedTuple):
@@ -73,6 +77,13 @@ class Entry:
     def time_limit(self) -> float:
         return min(self.job.spec.time_limit or math.inf, self.queue.time_limit)
 
+    def expected_left(self, now: float) -> float:
+        """What its user is told. A time limit alone says little of when it will end."""
+        if self.remaining:
+            return max(0.0, min(sum(self.remaining), self.time_limit) - self.job.run_time(now))
+        overdue = (self.job.spec.estimate or 0) <= self.job.run_time(now)
+        return math.inf if overdue else self.time_left(now)
+
     def time_left(self, now: float) -> float:
         """By its step rate, else its estimate, and at most its limit. Infinite if unknown."""
         ran = self.job.run_time(now)
@@ -80,15 +91,19 @@ class Entry:
         return min(expected if expected > ran else math.inf, max(ran, self.time_limit)) - ran
 
 
+LaneKey = tuple[str, str, bool, bool, Shape]
+
+
 class Lane:
     """The waiting jobs of one queue, user and shape, in the order of the queue's strategy."""
 
-    __slots__ = ("items", "key", "queue", "shape", "spare", "user")
+    __slots__ = ("items", "key", "queue", "shape", "sliced", "spare", "user")
 
-    def __init__(self, key: tuple[str, str, bool, Shape], queue: Queue) -> None:
+    def __init__(self, key: LaneKey, queue: Queue) -> None:
         self.key = key
         self.queue = queue
-        _, self.user, self.spare, self.shape = key
+        #: `spare` jobs are preemptible; `sliced` ones can be stopped by `least_served`.
+        _, self.user, self.spare, self.sliced, self.shape = key
         self.items: list[tuple[tuple[float, int], Entry]] = []
 
     def before(self, place: tuple[float, int]) -> int:
@@ -105,7 +120,7 @@ class Board:
         self.room = Room(self.fleet, math.inf if cap is None else cap)
         self.queues: dict[str, Queue] = {}
         self.entries: dict[str, Entry] = {}
-        self.lanes: dict[tuple[str, str, bool, Shape], Lane] = {}
+        self.lanes: dict[LaneKey, Lane] = {}
         #: Jobs that hold shares; that have shares on their way back; that wait ahead of every
         #: lane; that run at another size or place than they should; and that may have to yield.
         self.holders: dict[str, Entry] = {}
@@ -118,6 +133,8 @@ class Board:
         self.pending: Counter[str] = Counter()
         #: When running jobs reach their time limits. An item may be out of date.
         self.deadlines: list[tuple[float, str]] = []
+        #: Likewise, when jobs that wait under `least_served` are due for promotion.
+        self.starving: list[tuple[float, str]] = []
         #: Counts the changes to the fleet.
         self.version = 0
         #: Whether a pass could decide anything new; else the time at which one could.
@@ -141,14 +158,19 @@ class Board:
     def ask(self, shape: Shape) -> Ask:
         ask = self._asks.get(shape)
         if ask is None:
-            fleet, (need, low, high) = self.fleet, shape
+            fleet, (need, low, high, _) = self.fleet, shape
             low = low or fleet.default_size(need)
-            low = next((size for size in fleet.sizes(need) if low <= size <= high), low)
+            low = next((size for size in self.sizes(shape) if low <= size <= high), low)
             kinds = frozenset(k for k in fleet.kinds(need) if fleet.could_fit(need.on(k), low))
             if len(self._asks) >= _CACHED_SHAPES:
                 self._asks.clear()
             ask = self._asks[shape] = Ask(low, fleet.demand(need, low), kinds)
         return ask
+
+    def sizes(self, shape: Shape) -> tuple[int, ...]:
+        """Those that both the hosts and the program allow; none where any is legal."""
+        legal = self.fleet.sizes(shape.need)
+        return tuple(n for n in shape.sizes if not legal or n in legal) or shape.sizes or legal
 
     def target(self, entry: Entry) -> int:
         return max(entry.job.target, self.ask(entry.shape).workers)
@@ -198,9 +220,11 @@ class Board:
             self.room.count(entry.charged, counted - entry.counted)
             entry.counted = counted
         shape = entry.shape
-        if (job.kind and job.kind != shape.need.kind) or job.max_workers != shape.high:
-            need = shape.need.on(job.kind) if job.kind else shape.need
-            entry.shape = Shape(need, shape.low, job.max_workers)
+        kind = job.kind or shape.need.kind
+        if kind != shape.need.kind or job.max_workers != shape.high or job.sizes != shape.sizes:
+            need = shape.need.on(kind) if kind else shape.need
+            entry.shape = Shape(need, shape.low, job.max_workers, job.sizes)
+            self.leave_lane(entry)
 
         waits = job.wants_room
         urgent = waits and (job.is_short or bool(job.claim))
@@ -220,7 +244,7 @@ class Board:
             elif index:
                 index.pop(job.job_id, None)
         if entry.lane and (urgent or not waits):
-            self._leave(entry, entry.lane)
+            self.leave_lane(entry)
         elif waits and not urgent and not entry.lane:
             self._join(entry)
         pending = not job.allocation and job.state not in ENDED
@@ -231,11 +255,21 @@ class Board:
     def service_level(self, served: float) -> int:
         """0 within the first quantum, and one more each time service has grown by the ratio."""
         quanta = served / self.state.settings.service_quantum
-        return 0 if quanta < 1 else 1 + int(math.log(quanta, SERVICE_RATIO))
+        return 0 if quanta < 1 else min(TOP_LEVEL, 1 + int(math.log(quanta, SERVICE_RATIO)))
+
+    def waiting_level(self, job: Job) -> int:
+        return -1 if job.promoted else self.service_level(job.served)
 
     def _join(self, entry: Entry) -> None:
         job, queue = entry.job, entry.queue
-        key = (queue.name, job.user if queue.by_user else "", not entry.charged, entry.shape)
+        sliced = queue.strategy == "least_served" and job.can_be_sliced
+        key = (
+            queue.name,
+            job.user if queue.by_user else "",
+            not entry.charged,
+            sliced,
+            entry.shape,
+        )
         lane = entry.lane = self.lanes.get(key) or self.lanes.setdefault(key, Lane(key, queue))
         rank = 0.0
         if queue.strategy == "priority":
@@ -245,11 +279,18 @@ class Board:
         elif queue.strategy == "sjf":
             rank = max(0.0, job.expected_s - job.ran_s)
         elif queue.strategy == "least_served":
-            rank = self.service_level(job.served)
+            rank = self.waiting_level(job)
+            if len(self.starving) > 2 * len(self.entries) + 100:
+                self.starving = sorted({s for s in self.starving if s[1] in self.entries})
+            limit = self.state.settings.starvation_limit
+            heapq.heappush(self.starving, (job.since + limit, job.job_id))
         entry.place, entry.length_s = (rank, job.number), entry.time_left(job.since)
         insort(lane.items, (entry.place, entry))
 
-    def _leave(self, entry: Entry, lane: Lane) -> None:
+    def leave_lane(self, entry: Entry) -> None:
+        lane = entry.lane
+        if lane is None:
+            return
         del lane.items[lane.before(entry.place)]
         entry.lane = None
         if not lane.items:

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from podyard_proto.base import Message
 from podyard_proto.scheduler import AllocateCause, Allocated, RevokeCause, Revoked
 from podyard_scheduler.board import Board, Entry
-from podyard_scheduler.job import Shares
-from podyard_shared.fleet import Need
+from podyard_scheduler.job import Job, Shares
+from podyard_shared.fleet import Fleet, Need
 
 _RETRY_S = 1.0
 
@@ -53,9 +53,8 @@ class Grants:
         if allowed < math.inf:
             high = min(high, int(allowed / fleet.demand(need, 1) + 1e-9))
         with self._only(entry, job.shares or entry.footprint) as keep:
-            while low <= high:
-                size = high if low == high else fleet.largest(need, low, high, keep, avoid)
-                shares = fleet.find(need, size, keep, avoid) if size else None
+            while size := largest(fleet, job, need, low, high, keep, avoid):
+                shares = fleet.find(need, size, keep, avoid)
                 if shares is None or allowed == math.inf or fleet.devices(shares) <= allowed:
                     return shares
                 high = size - 1
@@ -71,7 +70,10 @@ class Grants:
     ) -> None:
         job, fleet = entry.job, self.board.fleet
         kind = fleet.kind(shares) if shares else None
-        need = entry.shape.need
+        shape = entry.shape
+        sizes: tuple[int, ...] = ()
+        if job.spec.elastic:
+            sizes = self.board.sizes(shape._replace(need=shape.need.on(kind)) if kind else shape)
         self.emit(
             Allocated(
                 job.job_id,
@@ -81,7 +83,7 @@ class Grants:
                 shares,
                 job.min_workers if job.runs else self.board.ask(entry.shape).workers,
                 reason,
-                fleet.sizes(need.on(kind) if kind else need) if job.spec.elastic else (),
+                sizes,
                 cause,
                 self.now,
                 kind,
@@ -106,6 +108,19 @@ def _retaking(board: Board, entry: Entry, keep: Shares) -> Iterator[Shares]:
             yield keep
         finally:
             board.fleet.give(keep)
+
+
+def largest(
+    fleet: Fleet, job: Job, need: Need, low: int, high: int, keep: Shares, avoid: Collection[str]
+) -> int:
+    """The largest size in the range that is worth a `find`; 0 if there is none."""
+    high = job.usable(high)
+    while low < high:
+        fitting = fleet.largest(need, low, high, keep, avoid)
+        high = job.usable(fitting)
+        if high == fitting:
+            break
+    return high if high >= low else 0
 
 
 def workers(count: int) -> str:

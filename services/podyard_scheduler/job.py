@@ -28,6 +28,9 @@ class Job(Struct, gc=False):
     since: float
     #: Its run time by its estimate or by history, as known at submission; 0 if neither tells.
     expected_s: float = 0
+    #: How fast its user was submitting, and how large it is, in the terms of `history`.
+    pace: int = 0
+    size_class: int = 0
 
     state: JobState = "pending"
     reason: str = ""
@@ -48,6 +51,10 @@ class Job(Struct, gc=False):
     #: The devices of `shares`, and the fewest workers that it runs with.
     devices: float = 0
     min_workers: int = 1
+    #: The only sizes that its program can run at; none if any will do.
+    sizes: tuple[int, ...] = ()
+    #: All that it has ever been allocated.
+    hosts: tuple[str, ...] = ()
     #: The kind of device that it has state for, and so must stay on.
     kind: str | None = None
     #: Why it holds nothing, if its last allocation was a `Revoked`.
@@ -67,6 +74,7 @@ class Job(Struct, gc=False):
     swaps: tuple[tuple[str, str], ...] = ()
     claim: tuple[str, ...] = ()
     claimed_devices: float = 0
+    promoted: bool = False
     #: It started ahead of its turn, on the promise to end by then.
     promised_end: float | None = None
     #: Layout has yet to say whether moves would make room for it; what it said last.
@@ -107,6 +115,14 @@ class Job(Struct, gc=False):
     def is_short(self) -> bool:
         """It lost hosts, and keeps the rest while it waits for others."""
         return self.allocation > 0 and self.revoked is None and not self.runs
+
+    @property
+    def can_be_sliced(self) -> bool:
+        return self.spec.can_resume and self.spec.reservation == "shared"
+
+    def usable(self, size: int) -> int:
+        """The largest size, up to this one, that its program can run at; 0 if there is none."""
+        return max((n for n in self.sizes if n <= size), default=0) if self.sizes else size
 
     def run_time(self, now: float) -> float:
         return self.ran_s + (now - self.since if self.runs else 0)

@@ -101,9 +101,14 @@ def _moves_proposed(grants: Grants, event: layout.MovesProposed) -> None:
 
 def _described(grants: Grants, entry: Entry, event: membership.Described) -> None:
     job = entry.job
-    most = max(event.max_workers, job.min_workers)
-    if job.spec.elastic and most < job.max_workers:
-        grants.emit(events.Capped(job.job_id, most))
+    most = min(job.max_workers, max(event.max_workers, job.min_workers))
+    sizes = tuple(n for n in event.sizes if job.min_workers <= n <= most)
+    if job.spec.elastic and (most, sizes) != (job.max_workers, job.sizes):
+        ran = job.runs
+        grants.emit(events.Capped(job.job_id, most, grants.now, sizes))
+        if ran and not job.runs:
+            reason = f"its program needs at least {job.min_workers} workers"
+            grants.allocate(entry, job.shares, "repaired", reason)
 
 
 def _generation_started(grants: Grants, entry: Entry, event: membership.GenerationStarted) -> None:

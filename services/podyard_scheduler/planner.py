@@ -1,9 +1,10 @@
 """One scheduling pass. The service, the simulator and the forecasts all run this."""
 
+import heapq
 import math
 
 from podyard_proto.parsing import format_duration
-from podyard_proto.scheduler import Blocked, Claimed
+from podyard_proto.scheduler import Blocked, Claimed, Promoted
 from podyard_scheduler import sizing
 from podyard_scheduler.backfill import Hold, has_room, room_soon
 from podyard_scheduler.board import Ask, Entry, Lane
@@ -36,13 +37,30 @@ class Planner:
         if board.restless:
             sizing.adjust(grants)
         # 3. The queues, and after them the preemptible jobs.
+        if board.starving:
+            self._promote()
         for spare in (False, True) if board.lanes else ():
             if lanes := [lane for lane in board.lanes.values() if lane.spare == spare]:
                 self._walk(lanes)
         # 4. Elastic jobs grow into what is left.
         if board.restless:
             sizing.grow(grants, self._holds)
+        if board.starving and board.lanes:
+            grants.wake(board.starving[0][0])
         return self._holds
+
+    def _promote(self) -> None:
+        board, limit = self._board, self._board.state.settings.starvation_limit
+        while board.starving:
+            due, job_id = board.starving[0]
+            entry = board.entries.get(job_id)
+            if entry and entry.lane and not entry.job.promoted:
+                if entry.job.since + limit <= self._now:
+                    self._grants.emit(Promoted(job_id))
+                    continue
+                if entry.job.since + limit == due:
+                    return
+            heapq.heappop(board.starving)
 
     def _serve_urgent(self, entry: Entry) -> None:
         board, grants, job = self._board, self._grants, entry.job
@@ -113,11 +131,8 @@ class Planner:
             for need in needs:
                 if make_room(self._grants, self._victims, entry, need, ask):
                     return index
-            if lane.queue.strategy == "least_served":
-                # Keeping room idle would be a waste: it can take what it needs once that is due.
-                return None
         self._holds.append(hold)
-        return index + 1
+        return None if hold.lends and lane.sliced else index + 1
 
     def _backfill(self, lane: Lane, index: int, ask: Ask, holds: list[Hold]) -> int | None:
         board, entry, need = self._board, lane.items[index][1], lane.shape.need
@@ -174,7 +189,7 @@ class Planner:
             job = entry.job
             self._grants.emit(Blocked(job.job_id, job.spec, ask.workers, hold.window or None))
         if entry.job.asking:
-            hold.backfill = False
+            hold.backfill = hold.lends = False
 
     def _start(
         self,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from podyard_proto.scheduler import Claimed
 from podyard_scheduler.backfill import has_room, room_soon
 from podyard_scheduler.board import Ask, Entry
-from podyard_scheduler.grants import Grants, workers
+from podyard_scheduler.grants import Grants, largest, workers
 from podyard_scheduler.job import Shares
 from podyard_scheduler.room import Room
 from podyard_scheduler.victims import WORDING, Victim, Victims
@@ -150,6 +150,9 @@ def _pieces(grants: Grants, victim: Victim) -> list[_Piece]:
     if victim.ground != "idle":
         lost_s = 0 if job.spec.can_resume or not job.runs else grants.now - job.run_began
         cost = job.devices * (_RESTART_S + lost_s + (0 if job.spec.can_resume else _RESTART_S))
+        if victim.ground == "service":
+            # Its aim is the least delay over all jobs, so it stops as few as it can.
+            cost = _RESTART_S + job.devices / 1000
         # Of two equal jobs, the younger gives way.
         cost *= 1 + 1e-3 / job.number
         pieces.append(_Piece((forced, True, victim.standing), cost, victim, core))
@@ -172,7 +175,7 @@ def _remains(grants: Grants, room: Room, entry: Entry, head: Entry) -> Shares:
         return ()
     elsewhere = grants.board.state.hosts.keys() - {share.host for share in free}
     room.fleet.take(free)
-    size = room.fleet.largest(need, job.min_workers, most, free, elsewhere)
+    size = largest(room.fleet, job, need, job.min_workers, most, free, elsewhere)
     rest = room.fleet.find(need, size, free, elsewhere) if size else None
     room.fleet.give(free)
     return rest or ()

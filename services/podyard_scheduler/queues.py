@@ -37,7 +37,9 @@ def queue_state(board: Board, queue: Queue, next_end_s: float | None) -> QueueSt
     room, account = board.room, board.state.accounts.get(queue.name)
     free = int(max(0, min(board.fleet.free(), room.headroom(queue))))
     return QueueState(
-        queue_depth=sum(len(lane.items) for lane in board.lanes.values() if lane.queue is queue)
+        queue_depth=sum(
+            len(lane.items) for lane in board.lanes.values() if lane.queue.name == queue.name
+        )
         + sum(entry.queue is queue for entry in board.urgent.values()),
         available_devices=free,
         total_devices=int(min(board.fleet.total(), room.cap, queue.limit)),

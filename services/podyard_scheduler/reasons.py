@@ -5,7 +5,8 @@ from podyard_scheduler.board import Board, Entry
 from podyard_scheduler.grants import listed, workers
 
 
-def why_waiting(board: Board, holds: list[Hold], entry: Entry) -> str:
+def why_waiting(board: Board, holds: list[Hold], entry: Entry, line: Board | None = None) -> str:
+    """`line` is the board with all the waiting jobs, if this one is a copy with only the first."""
     job = entry.job
     if job.stop or job.runs:
         return job.reason or "starting"
@@ -17,7 +18,7 @@ def why_waiting(board: Board, holds: list[Hold], entry: Entry) -> str:
         parts = [f"has {len(job.shares)} of the {workers(job.min_workers)} it needs"]
         parts.append(_shortage(board, entry))
     else:
-        parts = [_shortage(board, entry), job.advice, _ahead(board, holds, entry)]
+        parts = [_shortage(board, entry), job.advice, _ahead(line or board, holds, entry)]
     if job.reason:
         parts.append(job.reason)
     return "; ".join(filter(None, parts)) or "starting"
@@ -28,6 +29,18 @@ def can_start(board: Board, entry: Entry) -> bool:
     ask = board.ask(entry.shape)
     limit = entry.charged.limit if entry.charged else board.room.cap
     return bool(ask.kinds) and ask.devices <= min(limit, board.room.cap)
+
+
+def count_ahead(board: Board, entry: Entry) -> int:
+    """The jobs of its queue that come before it by the strategy, and want the same hardware."""
+    kinds = board.ask(entry.shape).kinds
+    return sum(
+        len(lane.items) if lane.spare < (entry.charged is None) else lane.before(entry.place)
+        for lane in board.lanes.values()
+        if lane.queue.name == entry.queue.name
+        and (entry.charged is None or not lane.spare)
+        and not board.ask(lane.shape).kinds.isdisjoint(kinds)
+    )
 
 
 def _shortage(board: Board, entry: Entry) -> str:
@@ -60,13 +73,7 @@ def _ahead(board: Board, holds: list[Hold], entry: Entry) -> str:
     hold = next((h for h in holds if h.binds(entry) and not h.kinds.isdisjoint(kinds)), None)
     if hold and hold.entry is entry:
         return "it is next"
-    count = sum(
-        lane.before(entry.place)
-        for lane in board.lanes.values()
-        if lane.queue is entry.queue
-        and (entry.charged is None or not lane.spare)
-        and not board.ask(lane.shape).kinds.isdisjoint(kinds)
-    )
+    count = count_ahead(board, entry)
     text = f"{count} job{'' if count == 1 else 's'} ahead in queue {entry.queue.name}"
     if hold is None:
         return text if count else "it is next"

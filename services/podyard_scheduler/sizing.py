@@ -64,9 +64,10 @@ def adjust(grants: Grants) -> None:
         size, target = len(job.shares), grants.board.target(entry)
         if not grants.may_plan(entry):
             continue
-        if size > target:
-            if shares := grants.find(entry, need, job.min_workers, target):
-                _resize(grants, entry, shares, job.target_reason)
+        if size > target or size != job.usable(size):
+            if shares := grants.find(entry, need, job.min_workers, min(size, target)):
+                why = job.target_reason if size > target else f"its program cannot use {size}"
+                _resize(grants, entry, shares, why)
         elif size < min(target, job.regain):
             if shares := grants.find(entry, need, size + 1, min(target, job.regain)):
                 _resize(grants, entry, shares, "hosts are free again")

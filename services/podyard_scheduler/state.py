@@ -27,6 +27,16 @@ class Account(Struct, gc=False):
     #: Its jobs that have started, and how long they waited for that.
     started: int = 0
     waited_s: float = 0
+    #: Those that had to wait, and a moving mean of their waits.
+    waiters: int = 0
+    typical_wait_s: float = 0
+
+    def note_start(self, waited_s: float) -> None:
+        self.started += 1
+        self.waited_s += waited_s
+        if waited_s >= 1:
+            self.waiters += 1
+            self.typical_wait_s += (waited_s - self.typical_wait_s) / min(self.waiters, 1500)
 
     def usage(self, now: float, half_life: float) -> float:
         left = math.exp2(-max(0.0, now - self.time) / half_life)
@@ -43,9 +53,16 @@ class Ended(Struct, frozen=True, gc=False):
     number: int
     user: str
     state: JobState
+    started_at: float | None
     checkpoint: str | None
     #: Its last `JobStatus`, encoded.
     status: bytes
+    hosts: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        return len(self.status) + 16 * len(self.hosts)
 
 
 class State(Struct):
@@ -64,3 +81,4 @@ class State(Struct):
     starts: int = 0
     preemptions: int = 0
     moves: int = 0
+    outcomes: dict[str, int] = {}

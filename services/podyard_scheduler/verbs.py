@@ -113,7 +113,13 @@ def scale(grants: Grants, user: str, job_id: str, size: int) -> None:
     if size > job.max_workers:
         most = workers(job.max_workers)
         raise InvalidInput(f"{job_id} cannot have {workers(size)}: its partitions can use {most}")
-    sizes = grants.board.fleet.sizes(entry.shape.need)
+    if size != job.usable(size):
+        choices = ", ".join(map(str, job.sizes[:-1]))
+        choices += f"{' or ' if choices else ''}{workers(job.sizes[-1])}"
+        raise InvalidInput(
+            f"{job_id} cannot have {workers(size)}: its program can run on {choices}"
+        )
+    sizes = grants.board.sizes(entry.shape)
     if sizes and size not in sizes:
         near = sorted(sorted(sizes, key=lambda legal: abs(legal - size))[:2])
         hint = " or ".join(map(str, near))

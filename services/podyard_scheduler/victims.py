@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from podyard_scheduler.board import SERVICE_RATIO, Entry
+from podyard_scheduler.board import SERVICE_RATIO, TOP_LEVEL, Entry
 from podyard_scheduler.grants import Grants
 from podyard_scheduler.order import aged_level, within_quota
 from podyard_scheduler.room import LEVELS
@@ -26,7 +26,7 @@ WORDING: dict[Ground, str] = {
     "priority": "it has a higher priority",
     "fair": "its queue is below its fair share",
     "fair_user": "its user is below their fair share",
-    "service": "it has had fewer device-seconds",
+    "service": "it has had fewer device-seconds, or has waited longer",
 }
 
 
@@ -127,9 +127,9 @@ class Victims:
         reclaims = bool(queue.quota) and within_quota(board, queue, devices)
         policy = self._settings.reservation_policy
         if queue.strategy == "least_served":
-            own = board.service_level(head.job.served)
-            for level, entry in self._served:
-                if level <= own:
+            own = board.waiting_level(head.job), head.job.number
+            for level, number, entry in self._served:
+                if (level, number) <= own:
                     break
                 if entry.queue is queue and entry.job.shares and self._same_line(head, entry):
                     yield Victim(entry, "service", -level)
@@ -176,8 +176,8 @@ class Victims:
         return job.spec.can_resume and self._grants.is_due(job.protected_until)
 
     @cached_property
-    def _served(self) -> list[tuple[int, Entry]]:
-        """The jobs that `least_served` may stop, the most served first."""
+    def _served(self) -> list[tuple[int, int, Entry]]:
+        """The jobs that `least_served` may stop: the most served, then the youngest, first."""
         board, now, found = self._board, self._now, []
         quantum, soonest = self._settings.service_quantum, math.inf
         for entry in board.holders.values():
@@ -186,19 +186,20 @@ class Victims:
                 continue
             level, since, until = entry.level
             if since != job.since or until <= now:
-                if not (job.runs and job.spec.can_resume and job.spec.reservation == "shared"):
+                if not (job.runs and job.can_be_sliced):
                     continue
                 # The margin keeps rounding from putting a change of level just out of reach.
                 served = job.service(now)
                 level = board.service_level(served + 1e-3 * job.devices)
                 until = now + (quantum * SERVICE_RATIO**level - served) / job.devices
+                until = math.inf if level == TOP_LEVEL else until
                 entry.level = level, job.since, until
             if job.protected_until > now:
                 until = job.protected_until
-            elif level:
-                found.append((level, entry))
+            else:
+                found.append((level, job.number, entry))
             if until < soonest:
                 soonest = until
         self._grants.wake(soonest)
-        found.sort(key=lambda item: -item[0])
+        found.sort(reverse=True)
         return found

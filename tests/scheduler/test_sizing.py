@@ -96,3 +96,18 @@ def test_an_avoided_host_is_swapped_once_another_is_free():
     assert len(yard.events(Allocated, job)) == 1
     yard.finish(other)
     assert set(yard.hosts(job)) == {"h0", "h1", "h2"} - {slow}
+
+
+def test_a_program_that_runs_only_at_some_sizes_gets_only_those():
+    yard = Yard(4)
+    other = yard.submit()
+    job = yard.submit(elastic={"initial_workers": 4})
+    yard.tell(membership.Described(job, 8, (2, 4, 8)))
+    assert len(yard.hosts(job)) == 2
+    assert "its program can run on 2, 4 or 8 workers" in yard.ask(Scale(job, 3)).message
+    yard.finish(other)
+    assert len(yard.hosts(job)) == 4
+    yard.lose("h0")
+    assert len(yard.hosts(job)) == 2
+    yard.lose("h1", "h2")
+    assert (yard.states(job), yard.events(Allocated, job)[-1].min_workers) == (["pending"], 2)
