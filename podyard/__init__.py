@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from podyard_executor.worker.checkpoints import load
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.rule_of_thumb import QueueState, adjust_eta
-    from podyard_shared.programs import Mean, Train
+    from podyard_shared.programs import Map, Mean, Train
 
 __all__ = [
     "AsyncClient",
     "Client",
     "InvalidInput",
+    "Map",
     "Mean",
     "PodyardError",
     "QueueState",
@@ -30,6 +31,7 @@ _HOMES = {
     "AsyncClient": "podyard.client",
     "Client": "podyard.client",
     "InvalidInput": "podyard_proto.parsing",
+    "Map": "podyard_shared.programs",
     "Mean": "podyard_shared.programs",
     "PodyardError": "podyard.errors",
     "QueueState": "podyard_scheduler.rule_of_thumb",

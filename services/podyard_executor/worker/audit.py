@@ -21,10 +21,14 @@ class Audit:
     ) -> None:
         self._gang, self._compute = gang, compute
         self._every = every if gang.size > 1 else None
-        #: The process that computes each partition.
-        self._owners = [d.process_index for d, r in zip(gang.devices, runs, strict=True) for _ in r]
+        self.deal(runs)
         self._witnessed = ""
         self._told: list[str] = []
+
+    def deal(self, runs: Sequence[range]) -> None:
+        pairs = zip(self._gang.devices, runs, strict=True)
+        #: The process that computes each partition.
+        self._owners = [device.process_index for device, run in pairs for _ in run]
 
     def witness(self, step: int, partition: int, result: Buckets) -> None:
         """Note the bits that really go into the sum."""

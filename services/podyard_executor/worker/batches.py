@@ -51,6 +51,10 @@ class Batches:
         leaves = [jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in self._leaves]
         return jax.tree.unflatten(self._structure, leaves)
 
+    def expect(self, steps: int) -> None:
+        """A job that ends within its first epoch has no use for the cache."""
+        self.samples.worth_caching &= steps * self._batch_size > self.samples.length
+
     def load(self, step: int, partitions: range) -> dict[int, Any]:
         size = self._rows
         chosen = self._choose(step, range(partitions.start * size, partitions.stop * size))

@@ -14,6 +14,7 @@ from etils import epath
 
 from podyard_executor import folders
 from podyard_executor.snapshots import Damaged
+from podyard_executor.worker import results
 from podyard_executor.worker import state as states
 from podyard_executor.worker.state import Array, KeyPath, Leaf, Manifest, State
 from podyard_proto.base import Value
@@ -105,6 +106,8 @@ def load(
     path = os.fspath(checkpoint)
     names = None if only is None else [only] if isinstance(only, str) else list(only)
     try:
+        if (state := read(path, results.PARTS)).arrays:
+            return _only(_nest(results.present(state, path)), names, path)
         state = read(path, names)
     except Damaged as error:
         raise InvalidInput(str(error)) from error
@@ -124,6 +127,13 @@ def load(
         arrays = arrays_for(states.describe({name: like[name]}), stored, path)
         trees[name] = states.from_arrays(like[name], arrays)
     return trees
+
+
+def _only(trees: dict[str, Any], names: list[str] | None, path: str) -> dict[str, Any]:
+    for name in names or ():
+        if name not in trees:
+            raise InvalidInput(f"{path} has no {name!r}; it has {', '.join(trees)}")
+    return {name: trees[name] for name in names or trees}
 
 
 def _checkpointer() -> Any:

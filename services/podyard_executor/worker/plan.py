@@ -4,9 +4,7 @@ None of these programs depends on the job's size: each covers one partition, or 
 device. They take and give flat lists of arrays, so that their executables can be stored.
 """
 
-import contextlib
 import math
-import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from podyard_executor.worker import evaluation, mutable
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.forms import Plan, Runner
 from podyard_executor.worker.gang import Gang
+from podyard_executor.worker.initial import Initializer
 from podyard_executor.worker.reduction import Buckets
 from podyard_executor.worker.train import Trainer
 from podyard_proto.job import JobSpec
@@ -40,29 +40,33 @@ class TrainPlan(Plan):
         self.max_devices = program.partitions
         self.batches = Batches(program, seed)
         self._optimizer = optax.with_extra_args_support(program.optimizer)
-        self._params = self._shapes_of_params(memo)
+        self._init = Initializer(program, seed, memo)
+        self._params, self._state = self._split(self._init.shapes)
         params = jax.tree.leaves(self._params)
-        self._like = self._params, jax.eval_shape(self._optimizer.init, self._params)
+        opt_state = jax.eval_shape(self._optimizer.init, self._params)
+        self._like = self._params, self._state, opt_state
         recipe = {"partitions": program.partitions, "batch_size": program.batch_size}
-        # Parameters come first, so the gradient's arguments are a prefix of the state.
-        leaves = states.describe({"params": self._like[0]}) + states.describe(
-            {"opt_state": self._like[1]}
-        )
+        # The model comes first, so the gradient's arguments are a prefix of the state.
+        model = states.describe({"params": self._params, "state": self._state})
+        leaves = model + states.describe({"opt_state": opt_state})
         self.manifest = states.Manifest(leaves, {k: int(v) for k, v in recipe.items()})
-        self.param_leaves = leaves[: len(params)]
+        self.param_leaves, self.model_size = leaves[: len(params)], len(model)
         self._check_params()
         self._dtype = jnp.result_type(np.float32, *(leaf.dtype for leaf in params))
-        self._groups = _group([leaf.size for leaf in params])
         #: "loss" first; known once the gradient is traced.
         self.metrics: list[str] = []
 
         arrays = [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in leaves]
+        self._sizes = [leaf.size for leaf in params]
+        self._sizes += map(mutable.size, arrays[len(params) : len(model)])
+        self._groups = _group(self._sizes)
         counter = jax.ShapeDtypeStruct((2,), np.uint32)
         batch = jax.tree.leaves(self.batches.shapes)
-        self.gradient = jax.jit(self._gradient).trace(arrays[: len(params)], batch, counter)
+        self.gradient = jax.jit(self._gradient).trace(arrays[: len(model)], batch, counter)
         self.buckets = [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in self.gradient.out_info]
         self.add = jax.jit(_add, donate_argnums=0).trace(self.buckets, self.buckets)
         self.update = jax.jit(self._update, donate_argnums=0).trace(arrays, self.buckets)
+        self.evaluations = evaluation.trace(program, self._init.shapes, seed)
 
     def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
         """The state before the first step, from `init` or from given parameters."""
@@ -71,45 +75,32 @@ class TrainPlan(Plan):
             tree = states.from_arrays(self._params, arrays)
             return states.to_arrays(self._optimizer.init(tree))
 
-        if params is None:
-            params = states.to_arrays(self._call_init())
-        params = [
+        count = len(self.param_leaves)
+        needs_init = params is None or self.model_size > count
+        model = states.to_arrays(self._init()) if needs_init else []
+        if params is not None:
+            model[:count] = params
+        model = [
             np.asarray(array, jnp.dtype(leaf.dtype))
-            for array, leaf in zip(params, self.param_leaves, strict=True)
+            for array, leaf in zip(model, self.manifest.leaves, strict=False)
         ]
-        return [*params, *jax.jit(complete)(params)]
+        return [*model, *jax.jit(complete)(model[:count])]
 
     def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
         return Trainer(self, spec, gang, executables, votes)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.load(0, range(self.program.partitions))
+        for task in self.evaluations:
+            task.read(task.span(0, 0, task.batch_size), task.batch_size)
         return {"partitions": self.program.partitions}
 
-    def _init(self) -> Any:
-        return self.program.init(jax.random.key(self.seed))
-
-    def _call_init(self) -> Any:
-        with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            traced = jax.jit(self._init).trace()
-            # Arrays that `init` read or made with NumPy would be compiled into the executable.
-            if sum(np.size(constant) for constant in traced.jaxpr.consts) < 2**16:
-                return traced.lower().compile()()
-        return self._init()
-
-    def _shapes_of_params(self, memo: Path | None) -> Any:
-        if memo and memo.exists():
-            return pickle.loads(memo.read_bytes())
-        try:
-            shapes = jax.eval_shape(self._init)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            shapes = jax.eval_shape(lambda params: params, self._init())
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
-        with contextlib.suppress(OSError, TypeError, AttributeError, pickle.PicklingError):
-            if memo:
-                memo.with_suffix(".partial").write_bytes(pickle.dumps(shapes))
-                memo.with_suffix(".partial").rename(memo)
-        return shapes
+    def _split(self, model: Any) -> tuple[Any, Any]:
+        if not self.program.mutable:
+            return model, None
+        if not isinstance(model, tuple | list) or len(model) != 2:
+            raise InvalidInput("with mutable=True, init must return (params, state)")
+        return model[0], model[1]
 
     def _check_params(self) -> None:
         if not self.param_leaves:
@@ -117,47 +108,67 @@ class TrainPlan(Plan):
         for leaf in self.param_leaves:
             if not jnp.issubdtype(leaf.dtype, jnp.floating):
                 raise InvalidInput(
-                    f"init returned {leaf.name} as {leaf.dtype}; parameters must be real floats"
+                    f"init returned {leaf.name} as {leaf.dtype}; parameters must be real floats. "
+                    "Counters and keys belong in the state of mutable=True"
                 )
 
-    def _gradient(self, params: list[Any], batch: list[Any], counter: Any) -> Buckets:
-        """One partition's totals and weights, then the gradient of its total loss."""
+    def _gradient(self, model: list[Any], batch: list[Any], counter: Any) -> Buckets:
+        """The gradient of one partition's total loss, its new state, its totals and weights."""
         key = jax.random.key(self.seed)
         for word in (np.uint32(_STEP_KEYS), counter[0], counter[1]):
             key = jax.random.fold_in(key, word)
         samples = jax.tree.unflatten(jax.tree.structure(self.batches.shapes), batch)
 
+        params, old = model[: len(self.param_leaves)], model[len(self.param_leaves) :]
+
         def total_loss(arrays: list[Any]) -> tuple[Any, Any]:
-            result = self.program.loss(states.from_arrays(self._params, arrays), samples, key)
+            result, new = self._loss(arrays, old, samples, key)
             means = _means(result)
             self.metrics = list(means)
             pairs = [[jnp.asarray(x, self._dtype) for x in mean] for mean in means.values()]
-            return pairs[0][0], jnp.array(pairs).reshape(-1)
+            return pairs[0][0], (jnp.array(pairs).reshape(-1), new)
 
-        gradients, tally = jax.grad(total_loss, has_aux=True)(params)
+        gradients, (tally, new) = jax.grad(total_loss, has_aux=True)(params)
         flat = [gradient.astype(self._dtype).reshape(-1) for gradient in gradients]
+        flat += [
+            mutable.encode(before, after, counter[1] == 0, self._dtype)
+            for before, after in zip(old, new, strict=True)
+        ]
         pieces = [[flat[index] for index in group] for group in self._groups]
         pieces[0].append(tally)
         return [jnp.concatenate(bucket) for bucket in pieces]
+
+    def _loss(self, arrays: list[Any], old: list[Any], batch: Any, key: Any) -> tuple[Any, Any]:
+        """What the user's loss gives, and apart from that the arrays of its new state."""
+        params = states.from_arrays(self._params, arrays)
+        if not self.program.mutable:
+            return self.program.loss(params, batch, key), []
+        result = self.program.loss(params, states.from_arrays(self._state, old), batch, key)
+        if not isinstance(result, tuple) or len(result) != 3:
+            raise InvalidInput("with mutable=True, the loss must return (loss, metrics, state)")
+        mutable.check_unchanged(self._state, result[2])
+        return result[:2], states.to_arrays(result[2])
 
     def _update(self, arrays: list[Any], sums: Buckets) -> tuple[list[Any], Any, Any]:
         """The next state, the metrics, and whether all is finite. If not, the state stays."""
         totals, weights = sums[0][-2 * len(self.metrics) :].reshape(-1, 2).T
         weights = jnp.where(weights == 0, 1, weights)  # A batch of nothing but padding.
         means = totals / weights
-        gradients = []
+        gradients, state = [], []
         for bucket, group in zip(sums, self._groups, strict=True):
             at = 0
             for index in group:
-                old = arrays[index]
-                part = bucket[at : at + old.size] / weights[0]
-                gradients.append(part.reshape(old.shape).astype(old.dtype))
-                at += old.size
-        params, opt_state = states.from_arrays(self._like, arrays)
+                old, part = arrays[index], bucket[at : at + self._sizes[index]]
+                if index < len(self.param_leaves):
+                    gradients.append((part / weights[0]).reshape(old.shape).astype(old.dtype))
+                else:
+                    state.append(mutable.decode(old, part, self.program.partitions))
+                at += self._sizes[index]
+        params, _, opt_state = states.from_arrays(self._like, arrays)
         updates, opt_state = self._optimizer.update(
             states.from_arrays(self._params, gradients), opt_state, params, value=means[0]
         )
-        new = states.to_arrays((optax.apply_updates(params, updates), opt_state))
+        new = states.to_arrays((optax.apply_updates(params, updates), state, opt_state))
         if [np.shape(a) for a in new] != [a.shape for a in arrays]:
             raise InvalidInput("the optimizer's update changes the shape of its state")
         finite = jnp.isfinite(means[0])

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xxhash
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
@@ -24,11 +25,15 @@ _AXIS = "devices"
 
 
 def lower(
-    devices: Sequence[Any], partitions: int, buckets: Sequence[Any], votes: int
+    devices: Sequence[Any],
+    partitions: int,
+    buckets: Sequence[Any],
+    votes: int,
+    runs: Sequence[range] = (),
 ) -> jax.stages.Lowered:
     """The program `(votes, [buckets of each subtree]) -> (everybody's votes, the sum)`."""
     count, root = len(devices), range(partitions)
-    held = [tree.subtrees(root, run) for run in tree.deal(partitions, count)]
+    held = [tree.subtrees(root, run) for run in runs or tree.deal(partitions, count)]
     places = {node: (d, k) for d, nodes in enumerate(held) for k, node in enumerate(nodes)}
 
     def add_stripe(parts: Sequence[Any]) -> Any:
@@ -65,29 +70,30 @@ class Reduction:
         self,
         gang: Gang,
         executables: Executables,
-        partitions: int,
+        runs: Sequence[range],
         buckets: Sequence[Any],
         votes: int,
     ) -> None:
         self._gang = gang
-        runs = tree.deal(partitions, len(gang.devices))
+        partitions = runs[-1].stop
         self._width = max(len(tree.subtrees(range(partitions), run)) for run in runs)
         self._sharding = _sharding(gang.devices)
         if len(gang.devices) > 1:
             self._reduce = executables.for_all_devices(
-                "reduction", lambda: lower(gang.devices, partitions, buckets, votes).compile()
+                f"reduction-{xxhash.xxh3_64_hexdigest(repr(list(runs)).encode())}",
+                lambda: lower(gang.devices, partitions, buckets, votes, runs).compile(),
             )
 
     def __call__(
-        self, sums: list[list[Buckets]], ballot: Sequence[float]
+        self, sums: list[list[Buckets]], own_votes: Sequence[Sequence[float]]
     ) -> tuple[NDArray[Any], list[Buckets]]:
         """From each local device's subtrees, to every device's votes and each local one's total."""
-        local, mine = self._gang.local, np.array(ballot, np.float32)
+        local, mine = self._gang.local, np.array(own_votes, np.float32)
         if len(self._gang.devices) == 1:
-            return mine[None], [sums[0][0]]
+            return mine, [sums[0][0]]
         # A device with fewer subtrees than the rest sends one again, and nobody reads it.
         padded = [(own * self._width)[: self._width] for own in sums]
-        ballots = self._join(*(jax.device_put(mine, device) for device in local))
+        ballots = self._join(*map(jax.device_put, mine, local))
         with collective():
             votes, totals = self._reduce(ballots, jax.tree.map(self._join, *padded))
             jax.block_until_ready(totals)

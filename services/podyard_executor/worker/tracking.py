@@ -51,6 +51,7 @@ class Tracker:
         self._move(index, "processing", started_at=time.time())
 
     def complete(self, indices: Iterable[int]) -> None:
+        """Those that have failed stay so."""
         now = time.time()
         for index in indices:
             self._move(index, "complete", ended_at=now)
@@ -70,4 +71,5 @@ class Tracker:
     def _move(self, index: int, state: PartitionState, **times: float) -> None:
         with self._lock:
             key = self._step, index
-            self._current[key] = msgspec.structs.replace(self._current[key], state=state, **times)
+            if (before := self._current[key]).state != "failed":
+                self._current[key] = msgspec.structs.replace(before, state=state, **times)

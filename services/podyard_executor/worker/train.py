@@ -1,7 +1,8 @@
 """The steps of a `Train` program on one worker's devices."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,12 +11,16 @@ from numpy.typing import NDArray
 
 from podyard_executor.worker import tree
 from podyard_executor.worker.audit import Audit
-from podyard_executor.worker.batches import Prefetch
+from podyard_executor.worker.dealer import Dealer, Loaded
+from podyard_executor.worker.evaluation import Evaluator
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms import Runner
+from podyard_executor.worker.forms import Metrics, Runner
 from podyard_executor.worker.gang import Gang
+from podyard_executor.worker.passes import DevicePass
+from podyard_executor.worker.prefetch import Priority, reader
 from podyard_executor.worker.reduction import Buckets, Reduction
+from podyard_executor.worker.tracking import Tracker
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 
@@ -35,15 +40,24 @@ class Trainer(Runner):
             raise InvalidInput(
                 f"the job has {len(gang.devices)} devices but only {self.partitions} partitions"
             )
-        runs = tree.deal(self.partitions, len(gang.devices))
-        self._runs = [runs[gang.devices.index(device)] for device in gang.local]
-        #: How many partitions this worker computes one after another.
-        self.depth = max(map(len, self._runs))
-        self._audit = Audit(gang, runs, spec.verify_every, self._compute_again)
+        self.tracker = self._tracker = Tracker(plan.batches.indices)
+        self._dealer = Dealer(gang, self.partitions, plan.batches.load, self._tracker)
+        self._audit = Audit(gang, self._dealer.runs, spec.verify_every, self._compute_again)
         self._gradient = executables.for_each_device("gradient", plan.gradient)
         self._add = executables.for_each_device("add", plan.add)
         self._update = executables.for_each_device("update", plan.update)
-        self._reduce = Reduction(gang, executables, self.partitions, plan.buckets, votes)
+        # Each device adds its time for a partition to the votes.
+        self._reduction = functools.partial(
+            Reduction, gang, executables, buckets=plan.buckets, votes=votes + 1
+        )
+        self._reduce = self._reduction(self._dealer.runs)
+        self._evaluator = Evaluator(
+            plan.evaluations,
+            plan.program.eval_every,
+            spec.steps,
+            gang,
+            lambda task: DevicePass(task, gang, executables),
+        )
         self._states: list[list[Any]] = []
         self._sums: list[list[Buckets]] = []
         self._totals: list[Buckets] = []
@@ -54,22 +68,26 @@ class Trainer(Runner):
         return self._states[0]
 
     def start(self, arrays: Sequence[Any], steps: range) -> None:
-        mine = range(self._runs[0].start, self._runs[-1].stop)
-        self._batches = Prefetch(lambda step: self._plan.batches.load(step, mine), steps)
+        self._plan.batches.expect(steps.stop)
+        self._dealer.start(steps)
         self._states = [jax.device_put(list(arrays), device) for device in self._gang.local]
         jax.block_until_ready(self._states)
 
     def compute(self, step: int) -> None:
-        batches = self._batches.take()
-        self._sums = [self._sum_run(i, step, batches) for i in range(len(self._runs))]
-        jax.block_until_ready(self._sums)
+        launch = functools.partial(self._sum_run, step)
+        self._sums = self._dealer.compute(step, launch, jax.block_until_ready)
 
     def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[Any]:
         """Returns the ballots of all devices."""
         self._audit.compare(step)
         sums, self._sums = self._sums, []
-        ballots, self._totals = self._reduce(sums, ballot)
-        return ballots
+        dealer = self._dealer
+        votes, self._totals = self._reduce(sums, [[*ballot, cost] for cost in dealer.costs])
+        self.shares, self.partition_s = [len(run) for run in dealer.runs], max(dealer.costs)
+        if dealer.rebalance(step, votes[:, -1].tolist()):
+            self._audit.deal(dealer.runs)
+            self._reduce = self._reduction(dealer.runs)
+        return votes[:, :-1]
 
     def update(self, step: int) -> dict[str, float | None]:
         totals, self._totals = self._totals, []
@@ -85,21 +103,29 @@ class Trainer(Runner):
         named = zip(self._plan.metrics, means, strict=True)
         return {name: value if math.isfinite(value) else None for name, value in named}
 
-    def _sum_run(self, device: int, step: int, batches: dict[int, Any]) -> list[Buckets]:
+    def evaluates(self, finished: int) -> bool:
+        return self._evaluator.due(finished)
+
+    def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
+        return self._evaluator.run([s[: self._plan.model_size] for s in self._states], alive)
+
+    def _sum_run(self, step: int, device: int, run: range, batches: Loaded) -> list[Buckets]:
         def partition(node: range) -> Buckets:
+            self._tracker.processing(node.start)
             result = self._partition(device, step, node.start, batches[node.start])
             self._audit.witness(step, node.start, result)
             return result
 
-        nodes = tree.subtrees(range(self.partitions), self._runs[device])
+        nodes = tree.subtrees(range(self.partitions), run)
         return [tree.total(node, partition, self._add[device]) for node in nodes]
 
     def _partition(self, device: int, step: int, partition: int, batch: Any) -> Buckets:
-        params = self._states[device][: len(self._plan.param_leaves)]
+        model = self._states[device][: self._plan.model_size]
         counter = np.array([step, partition], np.uint32)
-        result: Buckets = self._gradient[device](params, jax.tree.leaves(batch), counter)
+        result: Buckets = self._gradient[device](model, jax.tree.leaves(batch), counter)
         return result
 
     def _compute_again(self, step: int, partition: int) -> Buckets:
-        batches = self._plan.batches.load(step, range(partition, partition + 1))
+        load = functools.partial(self._plan.batches.load, step, range(partition, partition + 1))
+        batches = reader().submit(load, Priority.HIGH).future.result()
         return self._partition(0, step, partition, batches[partition])

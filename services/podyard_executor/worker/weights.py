@@ -26,7 +26,7 @@ def shapes(weights: Any) -> Any:
 
 
 def read(weights: Any, shardings: Any = None) -> Any:
-    """NumPy arrays; or, given a sharding for each, global arrays of which this host reads its part."""
+    """NumPy arrays; or, given shardings, global arrays of which this host reads only its part."""
     tree = _tree(weights)
     like = shapes(tree)
     if shardings is None:

@@ -1,10 +1,11 @@
 """`podyard.Train`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from podyard_shared.programs.common import Dataset, check_data, check_optimizer, check_partitions
+from podyard_shared.programs.map import Map, check_evaluate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +26,17 @@ class Train:
     shuffle: bool = True
     #: `transform(sample, rng)`, with a NumPy generator seeded by the seed, epoch and index.
     transform: Callable[[Any, Any], Any] | None = None
+    #: `init` gives `(params, state)`, and `loss(params, state, batch, key)` gives
+    #: `(loss, metrics, state)`.
+    mutable: bool = False
+    #: Pretrained arrays, passed as `init(key, weights)`.
+    weights: Any = None
+    #: Each is given what `init` gives, as it is now: every `eval_every` steps, and at the end.
+    evaluate: Mapping[str, Map] | None = None
+    eval_every: int | None = None
 
     def __post_init__(self) -> None:
         check_partitions(self.batch_size, self.partitions)
         check_data(self.data)
         check_optimizer(self.optimizer)
+        check_evaluate(self.evaluate, self.eval_every)
