@@ -63,7 +63,7 @@ def compile_plan(plan: TrainPlan, devices: Sequence[Any]) -> dict[str, Any]:
     with jax.default_device(devices[0]):
         compiled = {name: _compile(name, lower) for name, lower in lowerings.items()}
     if len(devices) > 1:
-        votes = len(Ballot._fields)
+        votes = len(Ballot._fields) + 1  # And the time for a partition.
         compiled["reduction"] = _compile(
             "reduction", lambda: reduction.lower(devices, partitions, plan.buckets, votes)
         )

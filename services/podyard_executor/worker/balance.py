@@ -35,7 +35,9 @@ class Balancer:
         if len(self._window) < _WINDOW:
             return False
         # A slow device is slow even in its better steps; a noisy one is not.
-        usual: list[float] = [sorted(times)[_WINDOW // 4] for times in zip(*self._window, strict=True)]
+        usual: list[float] = [
+            sorted(times)[_WINDOW // 4] for times in zip(*self._window, strict=True)
+        ]
         self._window = []
 
         def step_s(counts: Sequence[int]) -> float:
