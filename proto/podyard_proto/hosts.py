@@ -26,6 +26,8 @@ ExitKind = Literal[
     "corrupt",  # two hosts computed different bits
     "unreadable",  # the state to restore is damaged or gone
 ]
+#: The exits that are the job's own doing. An executor keeps them on disk until they are logged.
+OUTCOMES: frozenset[ExitKind] = frozenset({"finished", "error", "fatal", "diverged"})
 
 
 class Peer(Value, frozen=True):

@@ -40,6 +40,12 @@ class HostHeld(Message, frozen=True):
     until: float | None = None
 
 
+class HostForgotten(Message, frozen=True):
+    """It has been lost for long, and no job names it. If it comes back, it is a new host."""
+
+    host: Name
+
+
 class Adopted(Message, frozen=True):
     """Membership took up layout's word on a job."""
 
@@ -211,6 +217,7 @@ Event = (
     HostJoined
     | HostChanged
     | HostHeld
+    | HostForgotten
     | Adopted
     | Described
     | GenerationStarted

@@ -5,7 +5,7 @@ from podyard_membership.state import DEATHS, Job
 from podyard_membership.view import Moment
 from podyard_proto import membership as events
 from podyard_proto import states
-from podyard_proto.hosts import Ending, Exit, ExitKind, WorkerReport
+from podyard_proto.hosts import OUTCOMES, Ending, Exit, ExitKind, WorkerReport
 from podyard_proto.membership import Cause
 from podyard_proto.states import WorkerState
 
@@ -20,7 +20,7 @@ _SLOW_FOR_S = 5.0
 
 
 def supervise(moment: Moment, job: Job) -> None:
-    gone = [host for host in job.members if host in job.gone or moment.is_out(host)]
+    gone = [host for host in job.members if _is_gone(moment, job, host)]
     heard = {host: moment.worker(job, host) for host in job.members if host not in gone}
     workers = {host: worker for host, worker in heard.items() if worker}
     exits = {host: worker.exit for host, worker in workers.items() if worker.exit}
@@ -41,6 +41,15 @@ def supervise(moment: Moment, job: Job) -> None:
             liveness.probe(moment, host)
     for rank, host in enumerate(job.members):
         set_worker(moment, job, host, rank, _state(job, host, workers.get(host), gone))
+
+
+def _is_gone(moment: Moment, job: Job, host: str) -> bool:
+    """An executor that has restarted has no worker, but may know how its last one ended."""
+    if host not in job.gone or moment.is_out(host):
+        return moment.is_out(host)
+    worker = moment.worker(job, host)
+    knows = worker is not None and worker.exit is not None and worker.exit.kind in OUTCOMES
+    return not (knows or moment.is_unheard(host))
 
 
 def is_prepared(moment: Moment, job: Job, host: str) -> bool:

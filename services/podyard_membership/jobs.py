@@ -24,6 +24,8 @@ def advance(moment: Moment, job: Job) -> None:
     _absorb_reports(moment, job)
     if job.generation:
         generations.supervise(moment, job)
+    elif job.last and job.last.cause == "lost" and not job.is_over:
+        _accept_late_result(moment, job, job.last.hosts)
     # Until all of its hosts have spoken, we do not know where its newest state is.
     idle = job.generation is None and not any(map(moment.is_unheard, job.hosts))
     resting = job.is_over or job.settled == job.allocation
@@ -68,6 +70,21 @@ def _absorb_reports(moment: Moment, job: Job) -> None:
             f"the checkpoint folder {job.folder} is not shared between {one} and {other}, so a "
             "checkpoint is lost with the host that wrote it; set checkpoint.dir to shared storage",
         )
+
+
+def _accept_late_result(moment: Moment, job: Job, lost: tuple[str, ...]) -> None:
+    """Hosts that were given up on may come back with the job done, before it has run elsewhere."""
+    done = {
+        host: worker
+        for host in lost
+        if (worker := moment.worker(job, host)) and worker.exit and worker.exit.kind == "finished"
+    }
+    for host, worker in done.items():
+        safekeeping.commit_checkpoints(moment, job, host)
+        saved = safekeeping.checkpointed_step(job) >= worker.step
+        if saved if job.is_program else len(done) == job.size:
+            moment.emit(events.Finished(job.job_id, "completed", "", worker.step, worker.metrics))
+            return
 
 
 def _saves(job: Job, host: str) -> bool:
@@ -161,7 +178,7 @@ def backoff_s(job: Job) -> float:
 
 
 def _may_start(moment: Moment, job: Job) -> bool:
-    if job.last and moment.now < job.last.time + backoff_s(job):
+    if job.last and 0 <= moment.now - job.last.time < backoff_s(job):
         return False
     if job.max_workers is not None and len(job.shares) > job.max_workers:
         return False  # The scheduler is about to take back the surplus.

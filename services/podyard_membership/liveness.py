@@ -11,6 +11,7 @@ from podyard_proto.states import HostState
 #: After an outage, executors reconnect a little after membership; until then absence is no proof.
 _REJOIN_S = 5.0
 _PROBE_PAUSE_S = 0.05
+_AHEAD = "its executor follows orders that are not in the log, as after a restore; restart it"
 
 
 def hear(moment: Moment, name: str, beat: Heartbeat) -> set[str]:
@@ -25,7 +26,8 @@ def hear(moment: Moment, name: str, beat: Heartbeat) -> set[str]:
         moment.emit(events.HostJoined(beat.info, beat.boot, beat.peer_port))
     host = moment.state.hosts[name]
     reports = {report.job_id: report for report in beat.jobs}
-    moment.view.heard[name] = Heard(moment.now, beat.version, reports, beat.leaving, beat.fault)
+    fault = _AHEAD if beat.version > host.version else beat.fault
+    moment.view.heard[name] = Heard(moment.now, beat.version, reports, beat.leaving, fault)
     if beat.version < host.version:
         moment.state.changed.add(name)
     if restate(moment, host) or joined or before is None:
@@ -73,6 +75,7 @@ def check(moment: Moment, host: Host) -> None:
         moment.emit(events.HostHeld(name, None, "its quarantine is over"))
         restate(moment, host)
     if host.state == "lost":
+        _forget_in_time(moment, host)
         return
     heard = moment.view.heard.get(name)
     silent_s = moment.elapsed(heard.time if heard else 0)
@@ -80,6 +83,15 @@ def check(moment: Moment, host: Host) -> None:
         _lose(moment, name, f"it was silent for {format_duration(settings.failure_timeout)}")
     elif silent_s > 1.5 * settings.heartbeat_interval or (heard and heard.leaving):
         probe(moment, name)
+
+
+def _forget_in_time(moment: Moment, host: Host) -> None:
+    name, view = host.info.name, moment.view
+    lost_s = moment.now - view.lost_since.setdefault(name, moment.now)
+    if lost_s > moment.settings.retention.lost_hosts and not host.jobs:
+        del view.lost_since[name]
+        view.probed_at.pop(name, None)
+        moment.emit(events.HostForgotten(name))
 
 
 def probe(moment: Moment, name: str) -> None:
@@ -90,10 +102,10 @@ def probe(moment: Moment, name: str) -> None:
 
 def absent(moment: Moment, name: str) -> set[str]:
     """The bus knows no executor of this name. Returns the jobs that this concerns."""
-    host, heard, view = moment.state.hosts[name], moment.view.heard.get(name), moment.view
+    host, heard, view = moment.state.hosts.get(name), moment.view.heard.get(name), moment.view
     rejoined = heard is not None and heard.time >= view.listening_since
     patience_s = min(_REJOIN_S, moment.settings.failure_timeout)
-    if host.state == "lost" or not (rejoined or moment.elapsed(0) > patience_s):
+    if not host or host.state == "lost" or not (rejoined or moment.elapsed(0) > patience_s):
         return set()
     left = heard is not None and heard.leaving
     _lose(moment, name, "its executor left" if left else "its executor is gone from the bus")
@@ -117,4 +129,5 @@ def quarantine(moment: Moment, host: Host, reason: str, until: float | None = No
 
 def _lose(moment: Moment, name: str, reason: str) -> None:
     moment.view.heard.pop(name, None)
+    moment.view.lost_since[name] = moment.now
     moment.emit(events.HostChanged(name, "lost", reason))

@@ -46,10 +46,14 @@ def choose_source(moment: Moment, job: Job) -> Source | None:
 
 def commit_checkpoints(moment: Moment, job: Job, host: str) -> None:
     report = moment.report(job, host)
-    # A host that was given up on has been replaced, and what it wrote since does not count.
-    if report is None or host in job.gone or job.is_over:
+    if report is None or job.is_over:
         return
     for written in report.written:
+        # Once a lost host has been replaced, what it wrote unasked does not count.
+        is_stale = written.generation <= job.doubted.get(host, -1) < job.number
+        order = job.order.save if job.order and job.order.host == host else None
+        if is_stale and order != Save(written.step, written.generation):
+            continue
         is_new = (written.generation, written.step) > job.committed
         if is_new and written.step > checkpointed_step(job):
             moment.emit(events.CheckpointCommitted(job.job_id, written, host))

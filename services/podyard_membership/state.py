@@ -67,6 +67,10 @@ class Job:
     stopping: events.GenerationStopping | None = None
     #: Members of the live generation whose executor has died since it started.
     gone: set[str] = field(default_factory=set)
+    #: The hosts that were lost while they had the job, and its generation at the time.
+    doubted: dict[str, int] = field(default_factory=dict)
+    #: How many workers the newest generation has or had.
+    size: int = 0
     workers: dict[str, events.WorkerChanged] = field(default_factory=dict)
     last: GenerationEnded | None = None
     outcome: events.Finished | None = None
@@ -124,6 +128,11 @@ class State:
                 host.reason = event.reason
                 if event.state == "lost":
                     self._mark_gone(host)
+                    for job_id in host.jobs:
+                        self.jobs[job_id].doubted[event.host] = self.jobs[job_id].number
+            case events.HostForgotten():
+                del self.hosts[event.host]
+                self.changed.discard(event.host)
             case events.HostHeld():
                 host = self.hosts[event.host]
                 host.held = event if event.hold else None
@@ -145,6 +154,7 @@ class State:
             case events.GenerationStarted():
                 job.generation, job.number = event.generation, event.generation.number
                 job.members = {m.peer.host: m.share for m in event.generation.members}
+                job.size = len(job.members)
                 job.started_at, job.threads = event.time, event.generation.threads
                 job.first_started_at = job.first_started_at or event.time
                 self._touch(job.members)
@@ -221,6 +231,8 @@ class State:
             if name not in after:
                 job.keepers[name] = None
         for name in after:
+            if name not in self.hosts:  # Layout had yet to hear that it is lost and forgotten.
+                self.hosts[name] = Host(HostInfo(name, 1), "", 0, "lost", "it was lost long ago")
             job.keepers.pop(name, None)
             self._assign(job, name, present=True)
         self._touch(job.hosts)
@@ -261,5 +273,6 @@ class State:
 
     def _touch(self, names: Iterable[str]) -> None:
         for name in names:
-            self.hosts[name].version = self.version
-            self.changed.add(name)
+            if host := self.hosts.get(name):  # A job's last pruner may be forgotten.
+                host.version = self.version
+                self.changed.add(name)

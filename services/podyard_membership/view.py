@@ -25,6 +25,7 @@ class View:
     heard: dict[str, Heard] = field(default_factory=dict)
     #: Since when membership has heard the bus without a break. Only silence after it counts.
     listening_since: float = 0
+    lost_since: dict[str, float] = field(default_factory=dict)
     probed_at: dict[str, float] = field(default_factory=dict)
     #: For each job: since when each of its hosts has looked slow.
     slow_since: dict[str, dict[str, float]] = field(default_factory=dict)
