@@ -1,0 +1,105 @@
+"""The seeded simulation: the cores pass it, a seed replays, and planted bugs do not pass."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from faults.simulation import services
+from faults.simulation.cluster import Cluster
+from faults.simulation.judge import Violation
+from podyard_membership import generations
+from podyard_membership.view import Moment
+from podyard_proto import membership
+from podyard_scheduler.receipts import Receipts
+
+
+@pytest.mark.parametrize("first", range(0, 250, 50))
+def test_the_invariants_hold(first):
+    for seed in range(first, first + 50):
+        try:
+            Cluster(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it with: make simulate-faults SEED={seed}")
+            raise
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fifty_racing_submissions_never_share_a_device(seed):
+    """Events come twice in every seed; here the scheduler also keeps restarting."""
+    cluster = Cluster(seed, jobs=50, at_once=True)
+    for at in (2.005, 3, 4.5, 7):
+        for replica in cluster.replicas["scheduler"]:
+            cluster.world.after(at, cluster.crash, replica)
+    assert len(cluster.run().judge.outcomes) == 50
+
+
+def test_a_seed_replays_alike_in_any_process():
+    def replay(hash_seed):
+        environment = {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(Path(__file__).parents[1])}
+        command = [sys.executable, "-m", "faults.simulation", "--seed", "11"]
+        return subprocess.check_output(command, env=os.environ | environment, text=True)
+
+    first = replay("1")
+    assert "GenerationStarted" in first and "fault" in first
+    assert first == replay("2")
+
+
+def no_fence(patch):
+    patch.setattr(services.Log, "admits", lambda *_: True)
+
+
+def answer_before_storing(patch):
+    store = services.Replica._store
+
+    def hasty(self, core, turn):
+        self.cluster.route(self, turn)
+        store(self, core, turn)
+
+    patch.setattr(services.Replica, "_store", hasty)
+
+
+def forget_request_ids(patch):
+    patch.setattr(Receipts, "find", lambda *_: None)
+
+
+def count_silence_while_deaf(patch):
+    patch.setattr(Moment, "elapsed", lambda self, since: self.now - (since or self.now))
+
+
+def free_devices_unconfirmed(patch):
+    def release(moment, job):
+        for host, allocation in list(job.releasing.items()):
+            moment.emit(membership.Freed(job.job_id, host, allocation))
+
+    patch.setattr("podyard_membership.jobs._release", release)
+
+
+def disbelieve_a_restarted_executor(patch):
+    patch.setattr(generations, "_is_gone", lambda at, job, host: host in job.gone)
+
+
+@pytest.mark.parametrize(
+    ("plant", "invariant"),
+    [
+        (no_fence, ""),
+        (answer_before_storing, "no job lost"),
+        (forget_request_ids, "one job a request"),
+        (count_silence_while_deaf, "no false failure"),
+        (free_devices_unconfirmed, "no device held twice"),
+        (disbelieve_a_restarted_executor, "no job runs again after its end"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, invariant):
+    plant(monkeypatch)
+    for seed in range(300):
+        try:
+            Cluster(seed).run()
+        except Violation as violation:
+            if str(violation).startswith(invariant):
+                return
+        except (KeyError, RuntimeError):
+            continue  # The bug broke a core before it broke an invariant.
+    pytest.fail("no seed caught it")
