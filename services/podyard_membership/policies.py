@@ -12,7 +12,11 @@ from dataclasses import dataclass
 #: What a size must gain over the best so far to be worth its extra hosts, or the move.
 GAIN = 1.02
 #: A size must meet a deadline with this much to spare before the job moves to it.
-_SPARE = 1.05
+_SPARE = 1.01
+#: A size this near the needed speed may have a neighbour that reaches it.
+_NEAR = 0.9
+#: How much more efficient than the best so far a size is allowed to turn out.
+_HOPE = 1.5
 #: Sizes closer together than this are not worth telling apart.
 _RESOLUTION = 1.07
 
@@ -31,6 +35,15 @@ class Goal:
 class Choice:
     workers: int
     reason: str
+
+
+def needed_speed(steps: float, done: float, deadline: float, spent: float, cooldown: float) -> float:
+    """Never less than at the start: spending each lead on a smaller size would be flapping.
+
+    It aims a little early, since a job that falls behind is only noticed once a cooldown.
+    """
+    left = deadline - spent
+    return max(steps / deadline, (steps - done) / max(left - 2 * cooldown, left / 2, 1e-3))
 
 
 def useful_sizes(legal: Sequence[int], most: int | None) -> list[int]:
@@ -56,7 +69,19 @@ def choose(goal: Goal, sizes: Sequence[int], speeds: Mapping[int, float], curren
     top = max(known, key=merit)
     as_good = [size for size in known if (merit(size)[0], merit(size)[1] * GAIN) >= merit(top)]
     best = as_good[0] if goal.price_per_hour is None or current not in as_good else current
-    if trial := _next_trial(sizes, known, top, thrifty=merit(top)[0]):
+    if merit(top)[0]:
+        # A size that would be too slow even if it were far more efficient is not worth a try.
+        sizes = [size for size in sizes if size * merit(top)[1] * _HOPE >= goal.needed]
+    trial = _next_trial(sizes, known, top, thrifty=merit(top)[0])
+    if not trial and merit(top)[0]:
+        # The cheapest is often the smallest that is fast enough, even beyond a dip.
+        least = min(size for size in known if speeds[size] >= _NEAR * goal.needed)
+        slow = max((size for size in known if size < least), default=least)
+        below = max((size for size in known if size < top), default=top)
+        trial = _nearest(sizes, (slow + least) / 2, slow, least)
+        if not trial and not merit(below)[0]:
+            trial = _nearest(sizes, below, least, below)
+    if trial:
         return Choice(
             trial, f"trying {trial} workers; the best so far is {_tell(goal, best, speeds)}"
         )

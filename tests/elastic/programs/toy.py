@@ -16,12 +16,14 @@ import optax
 import podyard
 
 
-def program(partitions=8, batch_size=64, samples=200, width=16, pace=0.02, switches=None):
+def program(partitions=8, batch_size=64, samples=200, width=16, pace=0.02, switches=None, first_step_s=0):
     """`pace` is the least time for a partition, so that a test has time to interfere."""
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(samples, 8)).astype(np.float32)
     data = [{"x": x, "y": np.sin(x).sum(), "index": i} for i, x in enumerate(inputs)]
     delay = pace * partitions / batch_size
+
+    waits = [first_step_s]
 
     def on(fault):
         names = (f"{fault}-{os.environ.get('PODYARD_HOST')}", f"{fault}-all")
@@ -29,6 +31,8 @@ def program(partitions=8, batch_size=64, samples=200, width=16, pace=0.02, switc
         return next((p for n in names if is_worker and (p := Path(switches, n)).exists()), None)
 
     def transform(sample, rng):
+        if os.environ.get("PODYARD_GENERATION") == "1" and waits:
+            time.sleep(waits.pop())
         if switch := on("hang"):
             switch.unlink()
             wait_for_ever()
