@@ -23,9 +23,10 @@ class Child:
         self._signals: list[int] = []
         self._gone = False
         self.pid: int | None = None
-        #: What it said of its end, and its exit code. With no code, the template died too.
+        #: What it said of its end, and its exit code. An orphan's template died before it could tell.
         self.said: Exit | None = None
         self.code: int = -signal.SIGKILL
+        self.is_orphan = True
 
     def send(self, order: Order) -> None:
         if not self._writer.is_closing():
@@ -50,7 +51,7 @@ class Child:
                     case Ended():
                         self.said = self.said or item.exit
                     case Exited():
-                        self.code = item.code
+                        self.code, self.is_orphan = item.code, False
                         break
                 yield item
         self._gone = True

@@ -155,6 +155,8 @@ class ProgramWorker(Worker):
         finally:
             child.signal(signal.SIGKILL)
             await pipes.drain()
+        if child.is_orphan:
+            await template.close()  # Else the next generation might be promised a dying template.
         if child.said:
             return child.said
         if self.killed_at and child.code == -signal.SIGKILL:

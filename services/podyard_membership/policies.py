@@ -37,7 +37,9 @@ class Choice:
     reason: str
 
 
-def needed_speed(steps: float, done: float, deadline: float, spent: float, cooldown: float) -> float:
+def needed_speed(
+    steps: float, done: float, deadline: float, spent: float, cooldown: float
+) -> float:
     """Never less than at the start: spending each lead on a smaller size would be flapping.
 
     It aims a little early, since a job that falls behind is only noticed once a cooldown.

@@ -60,7 +60,9 @@ def _search(moment: Moment, job: Job, elastic: Elastic) -> None:
         needed = 0.0
         if elastic.deadline is not None:
             steps, spent_s = job.placed.spec.steps or 0, moment.now - job.first_started_at
-            needed = policies.needed_speed(steps, worker.step, elastic.deadline, spent_s, elastic.cooldown)
+            needed = policies.needed_speed(
+                steps, worker.step, elastic.deadline, spent_s, elastic.cooldown
+            )
         goal = policies.Goal(statistics.fmean(prices or [1.0]), needed)
     within_reach = [size for size in sizes if size <= current + idle]
     choice = policies.choose(goal, within_reach, job.speeds, current)

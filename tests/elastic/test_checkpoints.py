@@ -48,7 +48,9 @@ def test_a_kill_while_writing_and_a_truncated_checkpoint(cluster, toys):
                 return True
         return False
 
-    wait_until(lambda: kill_writer() and "its writer was killed" in cluster.output(job), interval=0.002)
+    wait_until(
+        lambda: kill_writer() and "its writer was killed" in cluster.output(job), interval=0.002
+    )
     os.kill(worker.pid, signal.SIGKILL)
     toys.stepping(job, after=status.generation, steps=12)
     paused = toys.rest(job)
@@ -92,5 +94,3 @@ def test_a_full_disk_is_reported_and_costs_no_checkpoint(cluster, toys, small_di
     assert toys.stepping(job).generation == 1
     (small_disk / "filler").unlink()
     cluster.until(job, lambda s: s.checkpoint != full.checkpoint and not s.warnings)
-
-

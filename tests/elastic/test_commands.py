@@ -21,7 +21,9 @@ sleep 600
 
 def lines(cluster, job, word, count=1):
     def found():
-        seen = [line.split()[1:] for line in cluster.output(job).splitlines() if line.startswith(word)]
+        seen = [
+            line.split()[1:] for line in cluster.output(job).splitlines() if line.startswith(word)
+        ]
         return seen if len(seen) >= count else None
 
     return wait_until(found, what=f"{count} lines with {word!r}")
@@ -53,7 +55,7 @@ def test_the_next_job_starts_only_once_an_evicted_jobs_children_are_gone(cluster
 
 
 def test_a_host_that_fails_job_after_job_is_quarantined(cluster, toys):
-    script = '[ $PODYARD_HOST = host-1 ] && [ $PODYARD_GENERATION = 1 ] && kill -9 $$; sleep 600'
+    script = "[ $PODYARD_HOST = host-1 ] && [ $PODYARD_GENERATION = 1 ] && kill -9 $$; sleep 600"
     for _ in range(3):
         job = cluster.submit({"command": ["sh", "-c", script], "elastic": {}, "grace": 0})
         cluster.until(job, lambda status: status.generation > 1)

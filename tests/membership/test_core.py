@@ -30,7 +30,9 @@ class World:
     def beat(self):
         self.turn(
             *(
-                Report(name, Heartbeat("boot", HostInfo(name, 1), 1, jobs=(report,) if report else ()))
+                Report(
+                    name, Heartbeat("boot", HostInfo(name, 1), 1, jobs=(report,) if report else ())
+                )
                 for name, report in self.reports.items()
             )
         )
@@ -125,7 +127,9 @@ def test_silence_counts_only_while_membership_hears_the_bus():
     world.wait(29)
     assert world.last(events.HostChanged) is None
     world.wait(2)
-    assert world.last(events.HostChanged) == events.HostChanged("c", "lost", "it was silent for 30s")
+    assert world.last(events.HostChanged) == events.HostChanged(
+        "c", "lost", "it was silent for 30s"
+    )
 
 
 def test_a_job_that_keeps_dying_backs_off_and_then_fails():
@@ -136,7 +140,10 @@ def test_a_job_that_keeps_dying_backs_off_and_then_fails():
         world.wait(10)
         pauses.append(world.last(events.GenerationStarted).time - died_at)
     assert pauses[:-1] == [0, 0.5, 1, 2, 4]
-    assert "6 times in a row with no progress: rank 0 on a crashed" in world.last(events.Finished).reason
+    assert (
+        "6 times in a row with no progress: rank 0 on a crashed"
+        in world.last(events.Finished).reason
+    )
 
 
 def test_one_slow_worker_is_named_and_none_is_when_all_are_slow():
@@ -185,7 +192,9 @@ def test_a_final_checkpoint_that_cannot_be_written_fails_the_job_in_the_end():
 
 def test_a_job_does_not_start_over_when_no_checkpoint_can_be_read():
     world = World("a")
-    world.say("a", written=(Checkpoint(10, 1, "/ten"), Checkpoint(20, 1, "/twenty")), pruned="/twenty")
+    world.say(
+        "a", written=(Checkpoint(10, 1, "/ten"), Checkpoint(20, 1, "/twenty")), pruned="/twenty"
+    )
     world.work("a", exit=Exit("killed"))
     for path in ("/twenty", "/ten"):
         assert world.last(events.GenerationStarted).generation.source.checkpoint == path

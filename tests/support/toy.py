@@ -1,10 +1,5 @@
 """Running tests/elastic/programs/toy.py, and holding its results against an undisturbed run's."""
 
-import functools
-import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 from support.waiting import wait_until
@@ -58,7 +53,9 @@ class Toys:
 
     def host(self, name, state):
         def found():
-            return next((h for h in self.client.hosts() if (h.host, h.state) == (name, state)), None)
+            return next(
+                (h for h in self.client.hosts() if (h.host, h.state) == (name, state)), None
+            )
 
         return wait_until(found, what=f"{name} to be {state}")
 

@@ -21,7 +21,14 @@ def test_a_shuffle_is_even_and_differs_by_epoch_and_seed():
 
 def test_the_order_never_changes_between_releases():
     """A checkpoint that is resumed must go on with the samples that it would have had."""
-    assert [index for _, index in order.samples(7, 1000, range(6), shuffle=True)] == [540, 743, 955, 635, 909, 831]
+    assert [index for _, index in order.samples(7, 1000, range(6), shuffle=True)] == [
+        540,
+        743,
+        955,
+        635,
+        909,
+        831,
+    ]
 
 
 def test_the_longest_dataset_needs_no_list():

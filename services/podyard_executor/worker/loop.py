@@ -65,7 +65,9 @@ def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) 
         link.end(exit)
         return
     link.end(exit)
-    # JAX aborts every worker when rank 0 goes, so it waits until all have their snapshots.
+    # JAX aborts every worker when rank 0 goes, so it waits until all have their snapshots. One
+    # that is slow to leave is still aborted, with alarming words that the job's log can do without.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     with contextlib.suppress(Fault):
         gang.barrier("parting", _PARTING_MS)
 

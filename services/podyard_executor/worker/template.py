@@ -143,6 +143,8 @@ class Forker:
 
     def _write(self, order: Write) -> Exit:
         os.nice(10)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/autogroup").write_text("10")  # Linux may weigh a session as a whole.
         slot = Slot(self._context.slots[order.slot])
         try:
             checkpoints.write(order.path, unpack(slot.step, slot.body()))

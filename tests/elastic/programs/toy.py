@@ -16,7 +16,9 @@ import optax
 import podyard
 
 
-def program(partitions=8, batch_size=64, samples=200, width=16, pace=0.02, switches=None, first_step_s=0):
+def program(
+    partitions=8, batch_size=64, samples=200, width=16, pace=0.02, switches=None, first_step_s=0
+):
     """`pace` is the least time for a partition, so that a test has time to interfere."""
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(samples, 8)).astype(np.float32)
