@@ -1,8 +1,11 @@
 import asyncio
 import json
 import os
+import re
 import runpy
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import nats
@@ -171,3 +174,10 @@ def test_workers_die_with_their_executor_and_a_cancel_leaves_nothing(cluster):
     assert cluster.client.wait(job, timeout=60).state == "cancelled"
     for host in set(hosts) - {victim}:
         wait_until(lambda host=host: is_idle(host), what=f"{host} to hold nothing of the job")
+
+
+@pytest.mark.slow
+def test_the_demo_ends_with_the_same_bits():
+    done = subprocess.run([sys.executable, EXAMPLES / "demo.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"\b(\d+) of \1 arrays", done.stdout)
