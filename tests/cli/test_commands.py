@@ -47,6 +47,17 @@ def test_a_job_from_submit_to_logs(cli, tmp_path):
     assert json.loads(cli("events", job, "--json")[1])[0]["type"] == "Submitted"
 
 
+def test_a_dry_run_says_when_a_job_would_start_and_submits_nothing(cli, cluster, tmp_path):
+    write_files(tmp_path, {"job.toml": 'command = ["true"]\nestimate = "10m"'})
+    assert cli("submit", "job.toml", "--dry-run")[1].startswith("would start")
+    hog = {"command": ["sleep", "600"], "estimate": "1h", "resources": {"workers": 3}}
+    cluster.until(cluster.submit(hog), lambda status: status.state == "running")
+    jobs = len(cluster.client.jobs())
+    assert json.loads(cli("submit", "job.toml", "--dry-run", "--json")[1])["start_eta_s"] > 60
+    assert re.match(r"would start in \d+[mh]", cli("submit", "job.toml", "--dry-run")[1])
+    assert len(cluster.client.jobs()) == jobs
+
+
 def test_steering_a_job_and_a_host(cli, cluster):
     job = cluster.submit(
         {"command": ["sleep", "600"], "resumable": True, "elastic": {"initial_workers": 1}}

@@ -1,10 +1,12 @@
 import os
 import subprocess
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from cyclopts import Parameter
 
+from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
 from podyard.cli.output import print_json, say
 from podyard.job_file import files_of, load_job
@@ -13,19 +15,38 @@ from podyard_proto.parsing import InvalidInput, parse_duration
 
 
 def command(
-    file: JobFile, /, *, overrides: Overrides = None, timeout: str = "10m", json: Json = False
+    file: JobFile,
+    /,
+    *,
+    overrides: Overrides = None,
+    compile: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
+    target: Annotated[str | None, Parameter(name="--for")] = None,
+    slices: int = 1,
+    timeout: str = "10m",
+    json: Json = False,
 ) -> None:
     """Check a job without a cluster: its fields, its folder, and that its program loads.
 
     Parameters
     ----------
+    compile
+        Also compile it for a TPU, which need not be here, and see that it fits in a chip's memory.
+    target
+        The slice to compile for, such as v5e-16; by default the job's accelerator and topology.
+    slices
+        How many such slices.
     timeout
-        How long the program may take to load.
+        How long the program may take to load and compile.
     """
     spec = load_job(file, overrides=overrides or ())
     files = files_of(spec)
     size = sum(file.size for file in files)
-    program = _load_program(spec, parse_duration(timeout)) if spec.program else {}
+    module = ["podyard_executor.worker.check"]
+    if compile or target or slices != 1:
+        module = compiling.compiler(spec, target, slices)
+    program = _load_program(spec, module, parse_duration(timeout)) if spec.program else {}
+    if compiled := program.get("compiled"):
+        compiling.require_fit(compiled)
     if json:
         print_json({"ok": True, "job": spec, "files": len(files), "bytes": size, **program})
         return
@@ -33,12 +54,14 @@ def command(
     say(f"  ships {len(files):,} files, {size / 1024:,.0f} KiB, from {spec.workdir}")
     if program:
         say(f"  {program['parameters']:,} parameters, {program['partitions']} partitions")
+    if compiled:
+        say("\n".join(compiling.describe(compiled)))
 
 
-def _load_program(spec: JobSpec, timeout: float) -> dict[str, Any]:
+def _load_program(spec: JobSpec, module: list[str], timeout: float) -> dict[str, Any]:
     try:
         done = subprocess.run(
-            [sys.executable, "-B", "-P", "-m", "podyard_executor.worker.check"],
+            [sys.executable, "-B", "-P", "-m", *module],
             input=msgspec.json.encode(spec),
             cwd=spec.workdir,
             env=os.environ | spec.env,
