@@ -26,6 +26,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from podyard_executor.snapshots import anonymous_file
+from podyard_proto.job import Cache
 
 _HITS, _MISSES, _TAIL, _HEAD = range(4)
 _HEADER = struct.Struct("4Q")
@@ -48,10 +49,10 @@ class Usage(NamedTuple):
         return self.hits / (self.hits + self.misses) if self.hits + self.misses else None
 
 
-def create(policy: str = "lru", size_gb: float = 1.0) -> int | None:
+def create(settings: Cache) -> int | None:
     """The descriptor of an empty cache. It takes memory only as it fills."""
-    size = int(size_gb * 1e9)
-    if policy == "none" or size < _LEAST_BYTES:
+    size = int(settings.size_gb * 1e9)
+    if settings.policy == "none" or size < _LEAST_BYTES:
         return None
     fd = anonymous_file("podyard-cache")
     try:

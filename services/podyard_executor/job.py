@@ -52,7 +52,7 @@ class HostedJob:
         name, spec = host.hardware.info.name, assignment.spec
         self._workspace = Workspace(host.root, host.hardware.info, assignment)
         self._slots = [Slot.create() for _ in range(snapshots.SLOTS if spec.program else 0)]
-        self.cache = cache.create() if spec.program else None
+        self.cache = cache.create(spec.cache) if spec.program else None
         self.context = Context(
             assignment.job_id,
             spec,

@@ -86,14 +86,17 @@ class Worker:
         self._snapshotter = Snapshotter([Slot(fd) for fd in context.slots], link)
 
         if context.cache:
-            Samples.cache = SampleCache(context.cache, "lru")
+            Samples.cache = SampleCache(context.cache, context.spec.cache.policy)
         executables = Executables(context, gang)
         self._runner = plan.runner(context.spec, gang, executables, len(Ballot._fields))
         state = Restorer(context, gang, plan, self._snapshotter).restore(launch.generation.source)
         self._step = self._first = state.step
         self._runner.start(state.arrays, range(state.step, self._steps))
         self._devices = device_names(gang.devices, gang.peers)
-        self._board: Board | None = None
+        self._board = None
+        if context.spec.tensorboard and gang.rank == 0:
+            folder = os.environ["PODYARD_CHECKPOINT_DIR"]
+            self._board = Board(folder, launch.generation.number, state.step)
         link.partitions, link.steps = self._runner.partitions, self._steps
         link.tracker, link.warnings = self._runner.tracker, self._runner.warnings
         link.restored(state.step)
