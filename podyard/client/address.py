@@ -3,10 +3,10 @@
 import getpass
 import os
 import re
-from urllib.parse import unquote
 
 from podyard.errors import PodyardError
 from podyard.local.folder import ClusterFolder
+from podyard_shared.login import Login
 
 
 def find_url(url: str | None = None) -> str | None:
@@ -20,11 +20,10 @@ def require_url(url: str | None = None) -> str:
     raise PodyardError("no cluster: start one with `podyard up`, or give --url or PODYARD_URL")
 
 
-def user_in(url: str) -> str:
-    """The URL's user; on a bus without users, or with a token, the login name."""
-    name, colon, _ = url.rpartition("://")[2].rpartition("@")[0].partition(":")
-    if colon:
-        return unquote(name)
+def user_of(login: Login) -> str:
+    """`PODYARD_USER`, else whose the credentials are, else the name of the OS user."""
+    if named := os.environ.get("PODYARD_USER") or login.user:
+        return named
     try:
         return re.sub(r"[^A-Za-z0-9_-]", "_", getpass.getuser())[:63]
     except (KeyError, OSError):  # A container's user may have no name.

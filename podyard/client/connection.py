@@ -8,12 +8,13 @@ import msgspec
 from nats.aio.client import Client as Bus
 from nats.errors import NoRespondersError
 
-from podyard.client.address import require_url, user_in
+from podyard.client.address import require_url, user_of
 from podyard.errors import PodyardError
 from podyard_proto import limits, subjects
 from podyard_proto.base import Message
 from podyard_proto.parsing import InvalidInput, format_duration, parse_duration
 from podyard_shared import bus
+from podyard_shared.login import Login
 
 M = TypeVar("M", bound=Message)
 
@@ -33,11 +34,13 @@ class Connection:
         self, url: str | None = None, *, user: str | None = None, timeout: float | str = 30.0
     ) -> None:
         """`timeout` is how long a request is repeated while nobody answers it."""
-        self._url = require_url(url)
-        self.user = subjects.token(user or user_in(self._url), "user name")
+        self._login = Login.read(require_url(url))
+        self.user = subjects.token(user or user_of(self._login), "user name")
         self._timeout = parse_duration(timeout)
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
+        #: The requests that wait for a reply, and their subjects.
+        self._asking: dict[asyncio.Timeout, str] = {}
 
     async def __aenter__(self) -> Self:
         await self.bus()
@@ -53,7 +56,11 @@ class Connection:
                 patience = min(self._timeout, CONNECT_TIMEOUT_S)
                 try:
                     self._bus = await bus.connect(
-                        self._url, name="client", user=self.user, timeout=patience
+                        self._login,
+                        name="client",
+                        user=self.user,
+                        timeout=patience,
+                        on_denied=self._on_denied,
                     )
                 except bus.Unreachable as error:
                     raise PodyardError(str(error), "unreachable") from None
@@ -80,12 +87,12 @@ class Connection:
         patience = 1.0
         while True:
             client = await self.bus()
-            trouble = f"the connection to {bus.redact(self._url)} is lost"
+            trouble = f"the connection to {self._login} is lost"
             try:
                 if client.is_connected:
                     left = max(deadline - time.monotonic(), 0.1)
-                    reply = await client.request(subject, data, timeout=min(patience, left))
-                    return _decode(reply.data, reply_type)
+                    reply = await self._ask(client, subject, data, min(patience, left))
+                    return _decode(reply, reply_type)
             except PodyardError as error:
                 if error.code != "unavailable":
                     raise
@@ -93,11 +100,34 @@ class Connection:
             except NoRespondersError:
                 trouble = f"the {service} service is not running"
             except bus.BUS_ERRORS:
-                trouble = f"the {service} service is silent, or {self.user!r} may not ask it"
+                trouble = f"the {service} service is silent"
                 patience = min(patience * 2, 8.0)
             if time.monotonic() >= deadline:
                 raise PodyardError(f"no answer to {verb} in {format_duration(timeout)}: {trouble}")
             await asyncio.sleep(0.1)
+
+    async def _ask(self, client: Bus, subject: str, data: bytes, timeout: float) -> bytes:
+        denial = asyncio.timeout(None)
+        try:
+            async with denial:
+                self._asking[denial] = subject.lower()
+                return (await client.request(subject, data, timeout=timeout)).data
+        except TimeoutError:
+            if not denial.expired():
+                raise
+            verb = subject.rpartition(".")[2]
+            why = f"these credentials may not act as {self.user!r}"
+            if verb in subjects.ADMIN_VERBS:
+                why = f"only an admin may {verb} a host"
+            raise PodyardError(why, "forbidden") from None
+        finally:
+            self._asking.pop(denial, None)
+
+    def _on_denied(self, subject: str) -> None:
+        """The server sends no reply to what it refuses, so the wait for one is cut short."""
+        for denial, asked in self._asking.items():
+            if asked == subject and not denial.expired():
+                denial.reschedule(0)
 
 
 def _decode(data: bytes, reply_type: type[M]) -> M:

@@ -15,5 +15,8 @@ BUNDLE_BYTES = 100 * MIB
 BUNDLE_UNPACKED_BYTES = 500 * MIB
 BUNDLE_FILES = 50_000
 LOG_LINE_BYTES = 16 * KIB
+#: What one job may print on one host: so much at once, and from then on so much a second.
+LOG_BURST_BYTES = 16 * MIB
+LOG_BYTES_PER_S = 256 * KIB
 REASON_CHARS = 8000
 REQUEST_ID_SECONDS = 30 * 24 * 3600.0

@@ -121,7 +121,8 @@ def _tidy(kind: types.Type, value: Any, path: str) -> Any:
         case types.Metadata(type=types.StrType(pattern=str(pattern))), str():
             if not re.search(pattern, value):
                 rule = (kind.extra_json_schema or {}).get("description", pattern)
-                raise InvalidInput(f"{path}: {value[:80]!r} is not allowed: use {rule}")
+                shown = "its value" if path.startswith("env.") else repr(value[:80])  # A secret.
+                raise InvalidInput(f"{path}: {shown} is not allowed: use {rule}")
         case types.Metadata(), _:
             return _tidy(kind.type, value, path)
         case types.LiteralType(), str():

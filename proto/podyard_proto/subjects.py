@@ -30,6 +30,13 @@ ANSWERED_BY: dict[str, Service] = {
     "map": "layout",
 }
 
+#: The user who sees and controls every job. The server lets any admin act under this name.
+ADMIN = "admin"
+#: The server lets only admins send these.
+ADMIN_VERBS = ("drain", "undrain")
+#: What hosts tell a job's user, as ROOT.KIND.USER.JOB.
+RELAYED = ("progress", "partitions")
+
 _is_name = re.compile(NAME_PATTERN).match
 
 
@@ -63,6 +70,16 @@ def progress(user: str, job_id: str) -> str:
 def partitions(user: str, job_id: str) -> str:
     """Each worker's partitions and their states."""
     return f"{ROOT}.partitions.{token(user, 'user name')}.{token(job_id, 'job id')}"
+
+
+def relay(host: str) -> str:
+    """Where a secured server puts a host's `RELAYED` messages, for membership to check."""
+    return f"{ROOT}.relay.{token(host, 'host name')}.*.*.*"
+
+
+def bundle(host: str) -> str:
+    """Where a host asks for the code of its jobs."""
+    return f"{ROOT}.bundle.{token(host, 'host name')}"
 
 
 def output(host: str, user: str, job_id: str, kind: Literal["lines", "metrics"] | Wildcard) -> str:

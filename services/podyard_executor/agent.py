@@ -16,7 +16,7 @@ from nats.aio.msg import Msg
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from podyard_executor import cache, hardware, peers
+from podyard_executor import cache, hardware, identity, peers
 from podyard_executor.job import Host, HostedJob
 from podyard_executor.protocol import Context
 from podyard_executor.settings import ExecutorSettings
@@ -24,6 +24,7 @@ from podyard_proto import subjects
 from podyard_proto.hosts import Desired, Heartbeat
 from podyard_proto.parsing import InvalidInput, format_duration
 from podyard_shared import bus, monitoring, process
+from podyard_shared.login import Login
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,10 @@ def run(settings: ExecutorSettings) -> int:
     """Serve until SIGINT, or until SIGTERM has drained the host; return the exit code."""
 
     async def serve() -> None:
-        agent, stop, loop = Agent(settings), asyncio.Event(), asyncio.get_running_loop()
+        login = Login.read(settings.url)
+        if settings.worker_user:
+            identity.assume(settings.worker_user, Path(settings.dir).absolute())
+        agent, stop, loop = Agent(settings, login), asyncio.Event(), asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, stop.set)
         loop.add_signal_handler(signal.SIGTERM, agent.leave, "its executor was sent SIGTERM")
         await agent.serve(stop)
@@ -44,8 +48,8 @@ def run(settings: ExecutorSettings) -> int:
 
 
 class Agent:
-    def __init__(self, settings: ExecutorSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: ExecutorSettings, login: Login) -> None:
+        self._settings, self._login = settings, login
         self._hardware = hardware.discover(settings)
         self._root = Path(settings.dir).absolute()
         self._boot = secrets.token_hex(8)
@@ -81,11 +85,12 @@ class Agent:
         server = await peers.serve(self._hardware.info.address, self._context)
         stack.callback(server.close)
         client = self._client = await bus.connect(
-            settings.url,
+            self._login,
             name=settings.name,
             timeout=process.CONNECT_TIMEOUT_S,
             on_reconnect=self._changed.set,
             on_close=closed.set,
+            on_denied=self._on_denied,
         )
         stack.push_async_callback(bus.close, client)
         await self._claim_name(client)
@@ -172,6 +177,12 @@ class Agent:
                 job.task.add_done_callback(self._on_job_gone)
             elif not job.closing:  # One that is closing is taken up anew once it has.
                 job.follow(assignment)
+
+    def _on_denied(self, subject: str) -> None:
+        name = self._settings.name
+        if subject == subjects.heartbeat(name).lower() and not self._crash.done():
+            why = f"these credentials are not those of the host {name}; check --name"
+            self._crash.set_exception(InvalidInput(why))
 
     def _on_job_gone(self, task: asyncio.Task[None]) -> None:
         self._jobs = {job_id: job for job_id, job in self._jobs.items() if job.task is not task}

@@ -11,21 +11,24 @@ import time
 from pathlib import Path
 from typing import IO, cast
 
+import msgspec
 from nats.aio.client import Client
-from nats.js.errors import DigestMismatchError, ObjectNotFoundError
 
 from podyard_proto import limits, subjects
+from podyard_proto.bundle_reads import BundleChunk, ReadBundle
 from podyard_proto.parsing import InvalidInput
-from podyard_shared import bundles
+from podyard_proto.replies import Refused
+from podyard_shared import bundles, bus
 
 CACHE_BYTES = 2048 * limits.MIB
 CACHE_BUNDLES = 64
 #: A bundle that was asked for this recently may be being copied, and is never dropped.
 IN_USE_S = 300.0
-DOWNLOAD_TIMEOUT_S = 120.0
+#: For one chunk, which may wait behind those of a whole pod.
+CHUNK_TIMEOUT_S = 15.0
 
 
-async def fetch(client: Client, cache_dir: Path, user: str, digest: str) -> Path:
+async def fetch(client: Client, host: str, cache_dir: Path, user: str, digest: str) -> Path:
     """The folder that holds the bundle's files. Copy it; it is shared, and will be dropped.
 
     Raises `InvalidInput` if the bundle is missing or bad, and one of `BUS_ERRORS` if asking again
@@ -39,18 +42,21 @@ async def fetch(client: Client, cache_dir: Path, user: str, digest: str) -> Path
 
     cache_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
     with tempfile.TemporaryFile(dir=cache_dir) as archive:
-        try:
-            async with asyncio.timeout(DOWNLOAD_TIMEOUT_S):
-                store = await client.jetstream().object_store(subjects.BUNDLE_BUCKET)
-                await store.get(name, writeinto=cast(io.BufferedIOBase, archive))
-        except ObjectNotFoundError:
-            raise InvalidInput(
-                f"the bundle {digest[:12]} is not in the cluster's store; submit the job again"
-            ) from None
-        except DigestMismatchError:
-            raise _damaged(digest) from None
+        await _download(client, host, ReadBundle(user, digest), archive)
         await asyncio.to_thread(_install, archive, digest, folder)
     return folder
+
+
+async def _download(client: Client, host: str, request: ReadBundle, archive: IO[bytes]) -> None:
+    while True:
+        reply = await client.request(subjects.bundle(host), bus.encode(request), CHUNK_TIMEOUT_S)
+        chunk = msgspec.json.decode(reply.data, type=BundleChunk | Refused)
+        if isinstance(chunk, Refused):
+            raise InvalidInput(chunk.message)
+        archive.write(chunk.data)
+        if archive.tell() >= min(chunk.size, limits.BUNDLE_BYTES):
+            return
+        request = msgspec.structs.replace(request, cursor=chunk.cursor)
 
 
 def _install(archive: IO[bytes], digest: str, folder: Path) -> None:

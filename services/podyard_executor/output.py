@@ -19,7 +19,6 @@ from podyard_shared import bus
 
 Stream = Literal["stdout", "stderr", "podyard"]
 
-_BACKLOG_BYTES = 16 * limits.MIB
 _BACKLOG_ROWS = 100_000
 #: JSON may take six bytes for one, and a message must still fit.
 _BATCH_BYTES = 128 * limits.KIB
@@ -38,6 +37,7 @@ class Output:
         self._rows: collections.deque[Row] = collections.deque(maxlen=_BACKLOG_ROWS)
         self._bytes = 0
         self._dropped = 0
+        self._allowance, self._allowed_at = float(limits.LOG_BURST_BYTES), time.monotonic()
         self._waiting, self._hurry, self._stored = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._stored.set()
 
@@ -48,7 +48,9 @@ class Output:
             stream, text = "podyard", text.removeprefix("podyard: ")
         self._lines.append(Line(time.time(), self._names[0], rank, generation, stream, text))
         self._bytes += _weight(self._lines[-1])
-        while self._bytes > _BACKLOG_BYTES:  # The end of a log says more than its middle.
+        self._refill()
+        room = max(self._allowance, _BATCH_BYTES)
+        while self._bytes > room:  # The end of a log says more than its middle.
             self._bytes -= _weight(self._lines.popleft())
             self._dropped += 1
         self._wake()
@@ -70,11 +72,21 @@ class Output:
             self._hurry.clear()
             while self._lines or self._rows:
                 if self._lines:
+                    await self._pace()
                     await self._store("lines", self._take_lines())
                 if self._rows:
                     await self._store("metrics", self._take_rows())
             self._waiting.clear()
             self._stored.set()
+
+    async def _pace(self) -> None:
+        self._refill()
+        await asyncio.sleep(max(0, -self._allowance) / limits.LOG_BYTES_PER_S)
+
+    def _refill(self) -> None:
+        before, self._allowed_at = self._allowed_at, time.monotonic()
+        earned = (self._allowed_at - before) * limits.LOG_BYTES_PER_S
+        self._allowance = min(self._allowance + earned, limits.LOG_BURST_BYTES)
 
     def _wake(self) -> None:
         self._waiting.set()
@@ -83,12 +95,16 @@ class Output:
     def _take_lines(self) -> Lines:
         batch, before = [], self._bytes
         if self._dropped:
-            text = f"{self._dropped} lines were dropped: they came faster than the bus took them"
+            text = (
+                f"{self._dropped} lines were dropped: the bus was away, or they came faster than "
+                f"the limit of {limits.LOG_BYTES_PER_S // limits.KIB} KiB a second"
+            )
             batch.append(Line(time.time(), self._names[0], None, 0, "podyard", text))
             self._dropped = 0
         while self._lines and before - self._bytes < _BATCH_BYTES:
             batch.append(self._lines.popleft())
             self._bytes -= _weight(batch[-1])
+        self._allowance -= before - self._bytes
         return Lines(tuple(batch))
 
     def _take_rows(self) -> Rows:

@@ -11,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from podyard_executor import warden
+from podyard_executor import identity, warden
 from podyard_executor.output import Pipes
 from podyard_proto.hosts import Exit
 
 #: A process that outlasts SIGKILL by this long is stuck in the kernel, often in a driver.
 UNKILLABLE_S = 30.0
 
+_OWN = ("PODYARD_", "NATS_", "CREDENTIALS_DIRECTORY")
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
@@ -31,7 +32,7 @@ class Place:
 
 def job_environment(own: Mapping[str, str], added: Mapping[str, str]) -> dict[str, str]:
     """The executor's environment less its own settings, which hold credentials, plus the job's."""
-    kept = {name: value for name, value in own.items() if not name.startswith("PODYARD_")}
+    kept = {name: value for name, value in own.items() if not name.startswith(_OWN)}
     # A command's `python` is the one that has Podyard and JAX, unless the job sets its own PATH.
     kept["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), kept.get("PATH", os.defpath)])
     merged = kept | {"PYTHONUNBUFFERED": "1"} | dict(added)
@@ -80,6 +81,7 @@ class Guarded:
                     stderr=stderr,
                     pass_fds=(lifeline.fileno(), *fds),
                     start_new_session=True,
+                    **identity.for_child(),
                 )
             guarded = cls(process, reader, writer)
             guarded.pid = await guarded._number()

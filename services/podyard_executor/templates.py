@@ -36,7 +36,7 @@ class Child:
         if self.pid is None:
             self._signals.append(number)
         elif not self._gone:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(OSError):
                 os.kill(self.pid, number)
 
     async def news(self) -> AsyncIterator[News]:

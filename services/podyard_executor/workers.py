@@ -7,6 +7,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from podyard_executor.output import Output, Pipes, Stream
 from podyard_executor.processes import Guarded, Place, exit_by_code
 from podyard_executor.protocol import Launch, Pinned, Pulse, Started, Stop, Unpin
@@ -19,6 +21,8 @@ _GRACE_AFTER_FAILURE_S = 3.0
 #: A program always gets time to leave its snapshot.
 _LEAST_GRACE_S = 10.0
 _DUMP_S = 0.2
+#: A shorter value in `env` is a switch such as "1" or "cpu", and stands in any text by chance.
+_SECRET_CHARS = 8
 
 
 class Worker(ABC):
@@ -47,7 +51,7 @@ class Worker(ABC):
             self._end(dump=dump)
 
     def finish(self, exit: Exit) -> None:
-        self.exit = exit
+        self.exit = replace(exit, detail=self._masked(exit.detail))
         for timer in self._timers:
             timer.cancel()
 
@@ -71,7 +75,19 @@ class Worker(ABC):
     def _on_line(self, text: str, stream: Stream) -> None:
         self._output.line(text, stream, self.rank, self.generation.number)
         if stream == "stderr":
-            self._tail.append(text[:300])
+            self._tail.append(self._masked(text)[:300])
+
+    def _masked(self, text: str) -> str:
+        """A job's last words become its status, events and the services' logs."""
+        secrets = [
+            (line.strip(), name)
+            for name, value in self._spec.env.items()
+            for line in value.splitlines()
+            if len(line.strip()) >= _SECRET_CHARS
+        ]
+        for secret, name in sorted(secrets, key=lambda pair: -len(pair[0])):
+            text = text.replace(secret, f"${name}")
+        return text
 
     def _explain(self, exit: Exit) -> Exit:
         """Add the last words of a process that could not give its own reason."""

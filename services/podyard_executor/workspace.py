@@ -87,7 +87,7 @@ class Workspace:
         while spec.bundle:
             try:
                 cached = await bundles.fetch(
-                    client, self._root / "bundles", self._job.user, spec.bundle
+                    client, self._host.name, self._root / "bundles", self._job.user, spec.bundle
                 )
             except (NatsError, TimeoutError):
                 await asyncio.sleep(0.5)  # Membership bounds how long a host may take.

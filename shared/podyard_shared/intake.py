@@ -22,7 +22,13 @@ log = logging.getLogger(__name__)
 _HANDLERS_AT_ONCE = 64
 _HANDLER_TIMEOUT_S = 60
 _BUSY = Refused("unavailable", "the service is overloaded; try again")
-_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def reply_address(message: Msg) -> str:
+    """The server checks no permission on a reply subject, so answers go only to an inbox."""
+    is_inbox = message.reply.startswith(("_INBOX.", "_R_."))
+    return message.reply if is_inbox and len(message.reply) < limits.SUBJECT_CHARS else ""
 
 
 class Intake:
@@ -54,7 +60,7 @@ class Intake:
     async def _on_report(self, decoder: msgspec.json.Decoder[Message], message: Msg) -> None:
         try:
             self._offer(Report(message.subject.rpartition(".")[2], decoder.decode(message.data)))
-        except _MALFORMED as error:
+        except MALFORMED as error:
             log.warning("bad report", extra={"subject": message.subject, "error": str(error)})
 
     async def _on_command(self, message: Msg) -> None:
@@ -62,9 +68,7 @@ class Intake:
         owner = subjects.ANSWERED_BY.get(verb, "scheduler")
         if owner != self._service.name and user and "." not in user:
             return
-        # The server checks no permission on a reply subject, so answer only to an inbox.
-        is_inbox = message.reply.startswith(("_INBOX.", "_R_."))
-        reply_to = message.reply if is_inbox and len(message.reply) < limits.SUBJECT_CHARS else ""
+        reply_to = reply_address(message)
         try:
             refusal = self._admit(subjects.token(user, "user name"), verb, message.data, reply_to)
         except InvalidInput as error:
@@ -85,7 +89,7 @@ class Intake:
             return Refused("too_large", why)
         try:
             request = msgspec.json.decode(data or b"{}", type=kind)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise InvalidInput(f"cannot read the {verb} request: {str(error)[:500]}") from None
         if handler is None:
             return None if self._offer(Command(user, request, reply_to)) else _BUSY

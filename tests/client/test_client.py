@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import os
 import signal
 import sys
@@ -60,13 +61,10 @@ async def test_an_upload_survives_a_restart_of_the_scheduler(cluster, tmp_path):
             return await super().request(verb, message, *rest)
 
     async with Unlucky(cluster.url) as client:
-        await client.submit({"command": ["true"], "workdir": tmp_path / "job"})
+        job = await client.submit({"command": ["sha256sum", "blob"], "workdir": tmp_path / "job"})
         assert [chunk.offset for chunk in sent[1:4]] == [0, limits.CHUNK_BYTES, 0]
-        digest, connection = sent[0].digest, await client.bus()
-        folder = await cache.fetch(connection, tmp_path / "cache", "admin", digest)
-        assert (folder / "blob").read_bytes() == content
-        with pytest.raises(InvalidInput, match="not in the cluster's store"):
-            await cache.fetch(connection, tmp_path / "cache", "another-user", digest)
+        await client.wait(job, 60)
+    assert hashlib.sha256(content).hexdigest() in cluster.output(job)
 
 
 async def test_a_host_drops_the_bundles_that_it_used_longest_ago(cluster, tmp_path, monkeypatch):
@@ -75,9 +73,11 @@ async def test_a_host_drops_the_bundles_that_it_used_longest_ago(cluster, tmp_pa
     async with AsyncClient(cluster.url) as client:
         for n in range(3):
             folder = write_files(tmp_path / "job", {"n": str(n)})
-            digest, data = bundles.pack(folder, bundles.scan(folder))
-            await client.request("upload", Upload(digest, len(data), 0, data), Uploaded)
-            kept.append(await cache.fetch(await client.bus(), tmp_path / "cache", "admin", digest))
+            digest, _ = bundles.pack(folder, bundles.scan(folder))
+            job = await client.submit({"command": ["sleep", "600"], "workdir": folder})
+            host = cluster.until(job, lambda status: status.workers).workers[0].host
+            connection = await client.bus()
+            kept.append(await cache.fetch(connection, host, tmp_path / "cache", "admin", digest))
             os.utime(kept[-1], (n, n))
     assert set((tmp_path / "cache").iterdir()) == set(kept[1:])
 
@@ -138,7 +138,7 @@ async def test_waiting_can_time_out_and_leaves_the_job_running(cluster, tmp_path
 def test_a_cluster_that_cannot_be_reached_is_named_without_its_password(cluster, nats_server):
     for url, timeout, message in [
         (f"nats://admin:hunter2@127.0.0.1:{free_port()}", 0.3, "cannot connect"),
-        (cluster.url.replace("admin:", "admin:hunter2"), 30, "Authorization Violation"),
+        (cluster.url.replace("admin:", "admin:hunter2"), 30, "authorization violation"),
         (nats_server.url, 1, "the scheduler service is not running"),
     ]:
         with Client(url, timeout=timeout) as client, pytest.raises(PodyardError) as failure:

@@ -24,7 +24,7 @@ async def read_events(
     def visible(event: dict[str, Any]) -> bool:
         job_id = event.get("job_id") or event.get("placement", {}).get("job_id")
         if job_id:
-            return request.job_id in (None, job_id) and owner_of(job_id) == user
+            return request.job_id in (None, job_id) and user in (owner_of(job_id), subjects.ADMIN)
         return request.job_id is None and ("host" in event or "info" in event)
 
     cursor = dict.fromkeys(subjects.SERVICES, 0) | request.cursor

@@ -1,6 +1,7 @@
 """What a job's workers printed and measured."""
 
 import logging
+from collections.abc import Callable, Collection
 from typing import Literal, TypeVar
 
 import msgspec
@@ -9,42 +10,55 @@ from nats.aio.client import Client
 from podyard_proto import limits, subjects
 from podyard_proto.output import Lines, Rows
 from podyard_proto.storage_verbs import History, HistoryPage, LogPage, Logs
-from podyard_scheduler.storage.streams import PAGE_MESSAGES, read_next
+from podyard_scheduler.storage.streams import PAGE_MESSAGES
+from podyard_shared.streams import next_stored
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", Lines, Rows)
+#: All hosts that a job has had, or `None` for a job that the scheduler no longer knows.
+HostsOf = Callable[[str], Collection[str] | None]
 
 
-async def read_logs(client: Client, user: str, request: Logs) -> LogPage:
-    batches, cursor, more = await _page(client, user, request, "lines", Lines)
+async def read_logs(hosts_of: HostsOf, client: Client, user: str, request: Logs) -> LogPage:
+    batches, cursor, more = await _page(hosts_of, client, user, request, "lines", Lines)
     return LogPage(tuple(line for batch in batches for line in batch.lines), cursor, more)
 
 
-async def read_history(client: Client, user: str, request: History) -> HistoryPage:
-    batches, cursor, more = await _page(client, user, request, "metrics", Rows)
+async def read_history(
+    hosts_of: HostsOf, client: Client, user: str, request: History
+) -> HistoryPage:
+    batches, cursor, more = await _page(hosts_of, client, user, request, "metrics", Rows)
     return HistoryPage(tuple(row for batch in batches for row in batch.rows), cursor, more)
 
 
 async def _page(
+    hosts_of: HostsOf,
     client: Client,
     user: str,
     request: Logs | History,
     kind: Literal["lines", "metrics"],
     batch_type: type[T],
 ) -> tuple[list[T], int, bool]:
-    subject = subjects.output(subjects.ANY, user, request.job_id, kind)
+    owner = subjects.ANY if user == subjects.ADMIN else user
+    subject = subjects.output(subjects.ANY, owner, request.job_id, kind)
     batches: list[T] = []
     cursor, size = request.cursor, 0
     for _ in range(PAGE_MESSAGES):
-        stored = await read_next(client, subjects.OUTPUT_STREAM, subject, cursor)
+        stored = await next_stored(client, subjects.OUTPUT_STREAM, cursor, subject)
         if stored is None:
             return batches, cursor, False
         size += len(stored.data)
         if batches and size > limits.CHUNK_BYTES:
             break
         cursor = stored.sequence
+        # The server vouches for the host in the subject, and for nothing else.
+        host, hosts = stored.subject.split(".")[3], hosts_of(request.job_id)
+        if hosts is not None and host not in hosts:
+            continue
         try:
-            batches.append(msgspec.json.decode(stored.data, type=batch_type))
+            batch = msgspec.json.decode(stored.data, type=batch_type)
+            if not isinstance(batch, Lines) or all(line.host == host for line in batch.lines):
+                batches.append(batch)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             log.warning("unreadable output", extra={"sequence": cursor, "error": str(error)})
     return batches, cursor, True

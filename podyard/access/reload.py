@@ -1,0 +1,44 @@
+"""Having running servers take up a changed roster. Nobody else's connection is touched."""
+
+import asyncio
+from urllib.parse import quote
+
+import msgspec
+
+from podyard.access.folder import AccessFolder
+from podyard.access.roles import SYSTEM
+from podyard.access.roster import ACCOUNTS_FILE, Roster
+from podyard_shared import bus
+
+_CONNECT_S = 2.0
+_RELOAD_S = 60.0
+
+
+async def reload_servers(folder: AccessFolder, roster: Roster) -> dict[str, str]:
+    """For each server that does not now hold to the roster, why not."""
+    numbers = range(len(roster.servers))
+    causes = await asyncio.gather(*(_reload(folder, roster, number) for number in numbers))
+    return {roster.servers[n].address(): cause for n, cause in enumerate(causes) if cause}
+
+
+async def _reload(folder: AccessFolder, roster: Roster, number: int) -> str:
+    credentials = quote(str(folder.credentials("system", SYSTEM)))
+    url = f"tls://{roster.servers[number].address()}?creds={credentials}"
+    try:
+        client = await bus.connect(url, name="access", timeout=_CONNECT_S)
+    except bus.Unreachable as error:
+        return str(error)
+    try:
+        server = f"$SYS.REQ.SERVER.{client._server_info['server_id']}"
+        for _ in range(2):  # Version 2.10 connects a new account's imports only at the second.
+            answer = await client.request(f"{server}.RELOAD", b"", timeout=_RELOAD_S)
+            if failure := msgspec.json.decode(answer.data).get("error"):
+                return f"it refused to reload: {failure.get('description')}"
+        answer = await client.request(f"{server}.VARZ", b"", timeout=_RELOAD_S)
+        if roster.tag not in msgspec.json.decode(answer.data)["data"].get("tags", ()):
+            return f"it has an old {ACCOUNTS_FILE}; copy {folder.server(number) / ACCOUNTS_FILE}"
+    except bus.BUS_ERRORS as error:
+        return f"it did not answer: {error!r}"
+    finally:
+        await bus.close(client)
+    return ""

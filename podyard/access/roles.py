@@ -1,0 +1,112 @@
+"""What each role may do on the bus.
+
+The server checks no permission on a reply subject, so whoever shares an account with a stream or
+a subscriber can have answers written to it. Hence every user, host and sensor has an account to
+itself, into which only its own subjects are imported. Services and admins share the account that
+holds the streams.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from podyard_proto import subjects
+from podyard_proto.base import Value
+from podyard_proto.subjects import ANY, ROOT, SERVICES
+
+Role = Literal["user", "admin", "host", "sensor", "service", "system"]
+Config = dict[str, Any]
+
+CONTROL = "control"
+SYSTEM = "system"
+
+#: What one service alone may publish, besides its own log, lease and snapshots.
+_SENT_BY = {
+    "scheduler": [f"{ROOT}.job.>", f"$O.{subjects.BUNDLE_BUCKET}.>"],
+    "layout": [],
+    "membership": [f"{ROOT}.host.>", *(f"{ROOT}.{kind}.>" for kind in subjects.RELAYED)],
+}
+#: The first tokens, after the root, of what comes in from other accounts and goes out to them.
+_INBOUND = ("cmd", "heartbeat", "telemetry", "thermal", "output", "relay", "bundle")
+_OUTBOUND = ("job", "host", *subjects.RELAYED)
+
+
+class Principal(Value, frozen=True):
+    role: Role
+    #: The public half of its nkey.
+    key: str
+
+
+def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
+    control: Config = {
+        "jetstream": "enabled",
+        "users": [],
+        "exports": [{"service": f"{ROOT}.{first}.>"} for first in _INBOUND]
+        + [{"stream": f"{ROOT}.{first}.>"} for first in _OUTBOUND],
+    }
+    found = {CONTROL: control}
+    for name, principal in principals.items():
+        account, login = f"{principal.role}-{name}", {"nkey": principal.key}
+        match principal.role:
+            case "system":
+                found[SYSTEM] = {"users": [login]}
+            case "admin":
+                control["users"].append(login)
+            case "service":
+                control["users"].append(login | {"permissions": _service(name)})
+            case "user":
+                found[account] = _user(name, login)
+            case "sensor":
+                found[account] = _own_account(login, sends=[subjects.thermal(name)])
+            case "host":
+                found[account] = _host(name, login)
+    return found
+
+
+def _service(name: str) -> Config:
+    own = [f"{ROOT}.log.{name}", f"{ROOT}.lease.{name}"]
+    own += [f"{ROOT}.state.{name}.>", f"{ROOT}.leader.{name}.>"]
+    others = [f"_INBOX.{other}.>" for other in SERVICES if other != name]
+    return {
+        "publish": {
+            "allow": [*own, *_SENT_BY[name], "$JS.>", "_INBOX.>", "_R_.>"],
+            "deny": ["$JS.API.STREAM.DELETE.*", *others],
+        },
+        "subscribe": {"allow": [f"{ROOT}.>", f"{subjects.inbox(name)}.>"]},
+    }
+
+
+def _user(name: str, login: Config) -> Config:
+    return _own_account(
+        login,
+        sends=[subjects.command(name, ANY)],
+        hears=[f"{ROOT}.{kind}.{name}.*" for kind in ("job", *subjects.RELAYED)],
+        never=[subjects.command(name, verb) for verb in subjects.ADMIN_VERBS],
+    )
+
+
+def _host(name: str, login: Config) -> Config:
+    sends = [subjects.heartbeat(name), subjects.telemetry(name), subjects.bundle(name)]
+    sends.append(subjects.output(name, ANY, ANY, ANY))
+    # A pong never leaves the host's account. None is needed: only "no responders" is news.
+    account = _own_account(login, sends, hears=[subjects.desired(name), subjects.ping(name)])
+    allowed = account["users"][0]["permissions"]["publish"]["allow"]
+    allowed += [subjects.ping(name), "_INBOX.>"]
+    for kind in subjects.RELAYED:
+        # These name no host, so the server moves them to a subject that does.
+        relay = {"account": CONTROL, "subject": f"{ROOT}.relay.{name}.{kind}.>"}
+        account["imports"].append({"service": relay, "to": f"{ROOT}.{kind}.>"})
+        allowed.append(f"{ROOT}.{kind}.*.*")
+    return account
+
+
+def _own_account(
+    login: Config, sends: list[str], hears: list[str] | None = None, never: list[str] | None = None
+) -> Config:
+    """The imports are the wall. The permissions repeat them, so that a mistake gets an error."""
+    permissions = {
+        "publish": {"allow": list(sends), "deny": never or []},
+        "subscribe": {"allow": [*(hears or []), "_INBOX.>"]},
+    }
+    imports = [{"service": {"account": CONTROL, "subject": subject}} for subject in sends]
+    imports += [{"stream": {"account": CONTROL, "subject": subject}} for subject in hears or []]
+    return {"users": [login | {"permissions": permissions}], "imports": imports}

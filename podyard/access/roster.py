@@ -1,0 +1,104 @@
+"""A cluster's servers and principals, and the NATS configuration that follows from them."""
+
+import hashlib
+import json
+import re
+
+import msgspec
+
+from podyard.access import roles
+from podyard.access.roles import Config, Principal
+from podyard_proto.base import Value
+from podyard_proto.parsing import InvalidInput
+from podyard_shared.login import CA_FILE, PORT
+
+FORMAT = 1
+ACCOUNTS_FILE = "accounts.conf"
+#: Servers reach each other this far above the clients' port, as in 4222 and 6222.
+ROUTE_OFFSET = 2000
+
+_ADDRESS = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9][a-z0-9.-]{0,252}))(?::([0-9]{1,5}))?")
+
+
+class Server(Value, frozen=True):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Server":
+        found = _ADDRESS.fullmatch(text.lower().removeprefix("tls://"))
+        if not found or not 0 < (port := int(found[3] or PORT)) < 65536 - ROUTE_OFFSET:
+            raise InvalidInput(f"{text[:80]!r} is not a server's address, such as nats-1:4222")
+        if (found[1] or found[2]) in ("0.0.0.0", "::"):
+            raise InvalidInput(
+                f"give the name that clients use in --servers, and {text} as --listen"
+            )
+        return cls(found[1] or found[2], port)
+
+    def address(self, host: str | None = None, offset: int = 0) -> str:
+        host = host or self.host
+        return f"{f'[{host}]' if ':' in host else host}:{self.port + offset}"
+
+
+class Roster(Value, frozen=True):
+    format: int
+    servers: tuple[Server, ...]
+    #: Where the servers listen, if not at their own addresses.
+    listen: str | None
+    route_password: str
+    principals: dict[str, Principal]
+
+    @property
+    def url(self) -> str:
+        return "tls://" + ",".join(server.address() for server in self.servers)
+
+    @property
+    def tag(self) -> str:
+        """A server shows this once it has loaded these principals."""
+        digest = hashlib.sha256(msgspec.json.encode(self.principals, order="sorted"))
+        return f"podyard-access:{digest.hexdigest()[:16]}"
+
+    def accounts_config(self) -> bytes:
+        return _render(
+            {
+                "server_tags": [self.tag],
+                "system_account": roles.SYSTEM,
+                "accounts": roles.accounts(self.principals),
+            }
+        )
+
+    def server_config(self, number: int) -> bytes:
+        """Its paths are relative, so the server's folder can be copied anywhere and run in."""
+        server = self.servers[number]
+        pair = {"cert_file": "cert.pem", "key_file": "key.pem"}
+        config: Config = {
+            "server_name": server_name(number),
+            "listen": server.address(self.listen),
+            "tls": pair | {"handshake_first": True},
+            "jetstream": {"store_dir": "data", "sync_interval": "always"},
+        }
+        if len(self.servers) > 1:
+            login = f"route:{self.route_password}"
+            config["client_advertise"] = server.address()
+            config["cluster"] = {
+                "name": "podyard",
+                "listen": server.address(self.listen, ROUTE_OFFSET),
+                "advertise": server.address(offset=ROUTE_OFFSET),
+                "tls": pair | {"ca_file": CA_FILE},
+                "authorization": {"user": "route", "password": self.route_password},
+                "routes": [
+                    f"nats://{login}@{other.address(offset=ROUTE_OFFSET)}"
+                    for other in self.servers
+                    if other != server
+                ],
+            }
+        return _render(config) + f"include {ACCOUNTS_FILE}\n".encode()
+
+
+def server_name(number: int) -> str:
+    return f"nats-{number}"
+
+
+def _render(config: Config) -> bytes:
+    lines = [f"{key}: {json.dumps(value, indent=2)}\n" for key, value in config.items()]
+    return "".join(["# Written by `podyard access`, which overwrites changes.\n", *lines]).encode()

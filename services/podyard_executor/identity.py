@@ -1,0 +1,48 @@
+"""Running jobs as another OS user than the one who owns the executor's credentials.
+
+The executor starts as root, reads its credentials, and gives root up for good. From then on it
+opens files as the jobs' user, so no path or link of a job's can lead it anywhere that the job
+could not go itself. Its real user id is one that nobody has, which keeps jobs from signalling it
+and from reading its memory.
+"""
+
+import os
+import pwd
+import sys
+from pathlib import Path
+from typing import Any
+
+from podyard_proto.parsing import InvalidInput
+
+#: In a range that distributions hand to no one, and that containers still map.
+UNUSED_UID = 65533
+
+
+def assume(name: str, folder: Path) -> None:
+    """`folder` is the executor's own, which is made for the user if it is missing."""
+    try:
+        user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    except (KeyError, OverflowError):
+        raise InvalidInput(f"--worker-user: this host has no user {name!r}") from None
+    if user.pw_uid in (0, UNUSED_UID):
+        raise InvalidInput(f"--worker-user: {name} could read the executor's credentials")
+    if sys.platform != "linux" or os.geteuid() != 0:
+        raise InvalidInput("--worker-user needs Linux, and an executor that is started as root")
+    try:
+        if not os.path.lexists(folder):
+            folder.mkdir(mode=0o700, parents=True)
+            os.chown(folder, user.pw_uid, user.pw_gid, follow_symlinks=False)
+        os.initgroups(user.pw_name, user.pw_gid)
+        os.setresgid(user.pw_gid, user.pw_gid, user.pw_gid)
+        os.setresuid(UNUSED_UID, user.pw_uid, UNUSED_UID)
+    except OSError as error:
+        raise InvalidInput(f"--worker-user: cannot become {name}: {error}") from None
+    os.environ.update(HOME=user.pw_dir, USER=user.pw_name, LOGNAME=user.pw_name)
+    for path in (sys.executable, __file__):
+        if not os.path.exists(path):
+            raise InvalidInput(f"--worker-user: {name} cannot reach {path}; install it elsewhere")
+
+
+def for_child() -> dict[str, Any]:
+    """Keywords for `subprocess`, so that a job's process has the jobs' user id and no other."""
+    return {} if os.getuid() == os.geteuid() else {"user": os.geteuid()}
