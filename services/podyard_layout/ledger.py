@@ -117,7 +117,8 @@ class Ledger:
         if later := [entry for entry in entries if entry[0] > event.allocation]:
             holding.releasing[event.host] = later
         freed = _shares(entries).difference(_shares(later))
-        self.fleet.give([share for share in freed if share not in holding.shares])
+        kept = (share for share in holding.shares if share.host == event.host)
+        self.fleet.give(freed.difference(kept))
         self._forget_if_empty(event.job_id, holding)
 
     def _forget_if_empty(self, job_id: str, holding: Holding) -> None:

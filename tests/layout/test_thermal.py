@@ -2,7 +2,7 @@ from msgspec.structs import replace
 
 from podyard_layout.emulation import emulate
 from podyard_proto.inventory import HostInfo
-from podyard_proto.membership import HostChanged
+from podyard_proto.membership import HostChanged, HostForgotten
 from podyard_proto.telemetry import ChipReading, Telemetry, ZoneReading
 from podyard_shared.core import Reconnected, Report
 from support.layout import Layout
@@ -94,3 +94,15 @@ def test_steady_readings_and_strangers_write_nothing_to_the_log():
     read(layout, 99, zone="nowhere")
     layout.turn(chips("nobody", celsius=99))
     assert len(layout.log) == length
+
+
+def test_a_zone_is_forgotten_with_its_last_host():
+    layout = Layout("v5e-16")
+    read(layout, 85)
+    layout.turn(HostForgotten("host-0"), HostForgotten("host-0"))
+    assert layout.hosts["host-1"].heat == "warm"
+    layout.turn(HostForgotten("host-1"))
+    layout.restart()
+    assert (layout.core.ledger.state.zones, layout.fleet.total()) == ({}, 8)
+    layout.join(*emulate("v5e-16")[:2])
+    assert (layout.hosts["host-0"].heat, layout.start("j", 4).geometry.shape) == ("unknown", (4, 4))
