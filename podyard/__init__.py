@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from podyard_executor.worker.checkpoints import load
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.rule_of_thumb import QueueState, adjust_eta
-    from podyard_shared.programs import Map, Mean, Train
+    from podyard_shared.programs import Map, Mean, Step, Train
 
 __all__ = [
     "AsyncClient",
@@ -22,6 +22,7 @@ __all__ = [
     "Mean",
     "PodyardError",
     "QueueState",
+    "Step",
     "Train",
     "adjust_eta",
     "load",
@@ -35,6 +36,7 @@ _HOMES = {
     "Mean": "podyard_shared.programs",
     "PodyardError": "podyard.errors",
     "QueueState": "podyard_scheduler.rule_of_thumb",
+    "Step": "podyard_shared.programs",
     "Train": "podyard_shared.programs",
     "adjust_eta": "podyard_scheduler.rule_of_thumb",
     "load": "podyard_executor.worker.checkpoints",

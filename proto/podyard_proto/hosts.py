@@ -38,9 +38,27 @@ class Peer(Value, frozen=True):
     port: int
 
 
-class Member(Value, frozen=True):
+class Member(Value, frozen=True, omit_defaults=True):
     share: Share
     peer: Peer
+    rack: Name | None = None
+
+
+class Part(Value, frozen=True):
+    """One host's shards of a state. Generations shard differently, so their parts never mix."""
+
+    step: Count
+    generation: Positive
+    index: Count
+    count: Positive
+
+
+class Cut(Value, frozen=True):
+    """Where all the parts of one snapshot are."""
+
+    generation: Positive
+    #: For each part.
+    holders: tuple[tuple[Peer, ...], ...]
 
 
 class Checkpoint(Value, frozen=True):
@@ -55,6 +73,8 @@ class Source(Value, frozen=True, omit_defaults=True):
     step: Count
     peers: tuple[Peer, ...] = ()
     checkpoint: str | None = None
+    #: In place of `peers`, for a sharded state.
+    cut: Cut | None = None
 
 
 class Generation(Value, frozen=True, omit_defaults=True):
@@ -70,9 +90,10 @@ class Generation(Value, frozen=True, omit_defaults=True):
     threads: Count = 0
 
 
-class Save(Value, frozen=True):
+class Save(Value, frozen=True, omit_defaults=True):
     step: Count
     generation: Count
+    cut: Cut | None = None
 
 
 class Assignment(Value, frozen=True, omit_defaults=True):
@@ -139,12 +160,15 @@ class JobReport(Value, frozen=True, omit_defaults=True):
     port: int | None = None
     #: How many devices the program can use, once it has loaded.
     max_devices: Positive | None = None
+    #: The only numbers of devices that it can use, if not any will do.
+    device_counts: tuple[Positive, ...] = ()
     #: Hosts that share the checkpoint folder read the same mark in it.
     folder_mark: str = ""
     warnings: dict[str, str] = {}
     worker: WorkerReport | None = None
     #: The steps of its whole snapshots.
     snapshots: tuple[Count, ...] = ()
+    parts: tuple[Part, ...] = ()
     #: Checkpoints that it has written and membership has yet to log.
     written: tuple[Checkpoint, ...] = ()
     #: Why the last checkpoint could not be written.

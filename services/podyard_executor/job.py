@@ -12,6 +12,7 @@ from pathlib import Path
 from nats.aio.client import Client
 
 from podyard_executor import cache, peers, snapshots
+from podyard_executor.foresight import Foresight
 from podyard_executor.hardware import Hardware
 from podyard_executor.output import Output
 from podyard_executor.processes import UNKILLABLE_S, Place
@@ -73,6 +74,7 @@ class HostedJob:
             host.changed,
             self._unpinned,
         )
+        self._foresight = Foresight(spec, host.hardware.info)
         self._template: Template | None = None
         #: For writing checkpoints where the program is not loaded.
         self._bare: Template | None = None
@@ -130,15 +132,18 @@ class HostedJob:
             warnings["fork"] = (
                 f"recovery is slower, with a fresh process each time: the program {loaded.fresh}"
             )
+        held = [header for slot in self._slots if (header := slot.header())]
         return JobReport(
             job_id=assignment.job_id,
             allocation=self._allocation,
             port=self._workspace.port if loaded and not self.closing else None,
             max_devices=loaded.max_devices if loaded else None,
+            device_counts=loaded.device_counts if loaded else (),
             folder_mark=self._workspace.mark,
             warnings=warnings,
             worker=worker.report() if worker else None,
-            snapshots=tuple(sorted({slot.step for slot in self._slots} - {-1})),
+            snapshots=tuple(sorted({header.step for header in held if not header.part})),
+            parts=tuple(header.part for header in held if header.part),
             written=tuple(self._saver.written),
             save_error=self._saver.error,
             pruned=self._saver.pruned,
@@ -148,7 +153,11 @@ class HostedJob:
         shipping = asyncio.create_task(self._output.ship())
         try:
             await process.race(
-                self._serve(), self._saver.run(), self._announcer.run(), self._closed()
+                self._serve(),
+                self._saver.run(),
+                self._foresight.run(),
+                self._announcer.run(),
+                self._closed(),
             )
         finally:
             for template in filter(None, (self._template, self._bare)):
@@ -255,7 +264,7 @@ class HostedJob:
             self._template,
             launch,
             self._on_pulse,
-            lambda slot: self._saver.pin(slot, generation.number),
+            lambda pinned: self._saver.pin(pinned.slot, generation.number, pinned.cut),
         )
 
     async def _await_free_chips(self, worker: Worker) -> None:
@@ -298,6 +307,8 @@ class HostedJob:
         self._announcer.note(pulse, self.worker.generation.number, hit_rate)
         if pulse.rows:
             self._output.rows(pulse.rows)
+        if pulse.steps_taken and self._template and self._loaded:
+            self._foresight.consider(self.worker, self._template, self._loaded.device_counts)
 
     def _unpinned(self, slot: int) -> None:
         if isinstance(self.worker, ProgramWorker):

@@ -19,7 +19,7 @@ import xxhash
 from podyard_executor.protocol import Context
 from podyard_executor.snapshots import HEADER_BYTES, Damaged, Header, Slot
 from podyard_proto.base import Name, Value
-from podyard_proto.hosts import Peer
+from podyard_proto.hosts import Part, Peer
 from podyard_proto.limits import MIB
 from podyard_proto.parsing import InvalidInput
 
@@ -34,6 +34,10 @@ class Request(Value, frozen=True):
     first: int = 0
     last: int = 2**62
     executable: Name | None = None
+    part: Part | None = None
+    #: A slice of the snapshot's body.
+    start: int = 0
+    stop: int | None = None
 
 
 async def serve(address: str, find: Callable[[str], Context | None]) -> asyncio.Server:
@@ -66,6 +70,8 @@ def _answer(context: Context, request: Request) -> Iterator[bytes]:
         return
     slots = [Slot(fd) for fd in context.slots]
     wanted = [slot for slot in slots if request.first <= slot.step <= request.last]
+    if request.part:
+        wanted = [slot for slot in wanted if slot.part == request.part]
     slot = max(wanted, key=lambda slot: slot.step, default=None)
     if slot is None or (header := slot.header()) is None:
         return
@@ -73,18 +79,41 @@ def _answer(context: Context, request: Request) -> Iterator[bytes]:
     try:
         yield header.pack()
         # If the worker overwrites the slot meanwhile, the receiver's checksum tells.
-        for at in range(0, header.size, _CHUNK_BYTES):
-            yield os.pread(fd, min(_CHUNK_BYTES, header.size - at), HEADER_BYTES + at)
+        span = range(header.size)[request.start : request.stop]
+        for at in span[::_CHUNK_BYTES]:
+            yield os.pread(fd, min(_CHUNK_BYTES, span.stop - at), HEADER_BYTES + at)
     finally:
         os.close(fd)
 
 
 def fetch_snapshot(context: Context, peer: Peer, slot: Slot, first: int, last: int = 2**62) -> None:
     """Copy a peer's snapshot into a slot. Blocks; raises `Damaged`."""
-    with _ask(peer, Request(context.job_id, context.token, first, last)) as (header, chunks):
+    _copy(peer, Request(context.job_id, context.token, first, last), slot)
+
+
+def fetch_part(context: Context, peer: Peer, slot: Slot, part: Part) -> None:
+    _copy(peer, Request(context.job_id, context.token, part=part), slot)
+
+
+def fetch_span(
+    context: Context, peer: Peer, part: Part, start: int, stop: int | None
+) -> memoryview:
+    """A slice of a part's body, which the caller must check."""
+    request = Request(context.job_id, context.token, part=part, start=start, stop=stop)
+    data = bytearray()
+    with _ask(peer, request) as (header, chunks):
+        for chunk in chunks:
+            data += chunk
+    if len(data) != len(range(header.size)[start:stop]):
+        raise Damaged(f"what {peer.host} sent is cut short")
+    return memoryview(data)
+
+
+def _copy(peer: Peer, request: Request, slot: Slot) -> None:
+    with _ask(peer, request) as (header, chunks):
         if header.size - os.fstat(slot.fd).st_size > psutil.virtual_memory().available // 2:
             raise Damaged(f"there is no room here for {peer.host}'s {header.size} bytes")
-        slot.seal(header.step, slot.fill(chunks), header.checksum)
+        slot.seal(header.step, slot.fill(chunks), header.checksum, header.part)
 
 
 def fetch_executable(context: Context, peer: Peer, name: str) -> bytes:
@@ -99,7 +128,8 @@ def _ask(peer: Peer, request: Request) -> Iterator[tuple[Header, Iterator[memory
         while size := stream.readinto(buffer):
             digest.update(buffer[:size])
             yield buffer[:size]
-        if digest.intdigest() != header.checksum:
+        is_whole = (request.start, request.stop) == (0, None)
+        if is_whole and digest.intdigest() != header.checksum:
             raise Damaged(f"what {peer.host} sent fails its checksum")
 
     try:

@@ -7,7 +7,7 @@ is passed, and the child's own channel carries the rest: an order to it, then it
 import msgspec
 
 from podyard_proto.base import Message, Value
-from podyard_proto.hosts import Exit, Generation, Phase
+from podyard_proto.hosts import Cut, Exit, Generation, Phase
 from podyard_proto.job import JobSpec
 from podyard_proto.output import Partition, Row
 
@@ -38,6 +38,7 @@ class Loaded(Message, frozen=True):
     #: Why each worker must import the program afresh.
     fresh: str = ""
     failure: Exit | None = None
+    device_counts: tuple[int, ...] = ()
 
 
 class Launch(Message, frozen=True):
@@ -56,6 +57,15 @@ class Write(Message, frozen=True):
 
     slot: int
     path: str
+    #: Where the rest is, if the slot holds only a part.
+    cut: Cut | None = None
+
+
+class Compile(Message, frozen=True):
+    """Compile the program for another number of devices, which the job may soon have."""
+
+    devices: int
+    threads: int
 
 
 class Stop(Message, frozen=True):
@@ -94,6 +104,7 @@ class Pinned(Message, frozen=True):
     """A slot is due to be a checkpoint, and stays as it is until `Unpin`."""
 
     slot: int
+    cut: Cut | None = None
 
 
 class Ended(Message, frozen=True):
@@ -108,7 +119,7 @@ class Exited(Message, frozen=True):
     code: int
 
 
-Order = Load | Launch | Write | Stop | Unpin
+Order = Load | Launch | Write | Compile | Stop | Unpin
 News = Loaded | Started | Pulse | Pinned | Ended | Exited
 
 decode_order = msgspec.json.Decoder(Order).decode

@@ -16,7 +16,7 @@ from podyard_executor.processes import exit_by_code
 from podyard_executor.protocol import Write
 from podyard_executor.snapshots import Slot
 from podyard_executor.templates import Template
-from podyard_proto.hosts import Checkpoint, Save
+from podyard_proto.hosts import Checkpoint, Cut, Save
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +48,14 @@ class Saver:
 
     def steer(self, order: Save | None, kept: Sequence[Checkpoint]) -> None:
         if order != self._order and order is not None:
-            slot = snapshots.holding(self._slots, order.step)
+            slot = self._holding(order)
             if slot is not None and not any(self._is(order, done) for done in self.written):
-                self.pin(slot, order.generation)
+                self.pin(slot, order.generation, order.cut)
         self._order, self._kept = order, kept
         self._wake.set()
 
-    def pin(self, slot: int, generation: int) -> None:
-        self.pinned.setdefault(slot, Save(self._slots[slot].step, generation))
+    def pin(self, slot: int, generation: int, cut: Cut | None = None) -> None:
+        self.pinned.setdefault(slot, Save(self._slots[slot].step, generation, cut))
         self.saved_at = time.monotonic()
         self._wake.set()
 
@@ -71,7 +71,7 @@ class Saver:
 
     async def _save(self, slot: int, save: Save) -> None:
         path = folders.checkpoint_path(self._folder, save, self._host)
-        if cause := await self._write(slot, path):
+        if cause := await self._write(Write(slot, path, save.cut)):
             self.error = f"cannot write the checkpoint of step {save.step} on {self._host}: {cause}"
             self._output.line(self.error, "podyard")
             await _quietly(folders.discard, path)
@@ -87,7 +87,7 @@ class Saver:
         self._unpinned(slot)
         self._changed()
 
-    async def _write(self, slot: int, path: str) -> str:
+    async def _write(self, order: Write) -> str:
         """Returns why it failed, if it did."""
         try:
             template = await self._template()
@@ -96,7 +96,7 @@ class Saver:
         except OSError as error:
             return str(error)
         try:
-            child.send(Write(slot, path))
+            child.send(order)
             async for _ in child.news():
                 pass
         finally:
@@ -109,6 +109,15 @@ class Saver:
         await _quietly(lambda folder: folders.prune(folder, kept), self._folder)
         self.pruned = kept[-1].path
         self._changed()
+
+    def _holding(self, order: Save) -> int | None:
+        if order.cut is None:
+            return snapshots.holding(self._slots, order.step)
+        wanted = order.step, order.cut.generation
+        parts = enumerate(slot.part for slot in self._slots)
+        return next(
+            (i for i, part in parts if part and (part.step, part.generation) == wanted), None
+        )
 
     @staticmethod
     def _is(save: Save, checkpoint: Checkpoint) -> bool:

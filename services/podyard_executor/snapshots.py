@@ -3,6 +3,9 @@
 A job has two slots on each host, so that one whole snapshot always survives the writing of the
 next. They are anonymous files that the executor holds open: they outlive any worker, and vanish
 with the executor however it ends. A slot is a header, then a body; the header is written last.
+
+A sharded state needs more slots, for the same two snapshots: a host holds a part of each, and
+copies of other hosts' parts. A slot that is not used costs no memory.
 """
 
 import mmap
@@ -12,13 +15,20 @@ import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import xxhash
 
+from podyard_proto.hosts import Part
+
 FORMAT = 1
-SLOTS = 2
+WHOLE_SLOTS = 2
+MOST_COPIES = 3
+#: Older snapshots in parts that stay because they are on their way to storage.
+MOST_PINNED = 2
+SLOTS = (2 + MOST_PINNED) * (1 + MOST_COPIES)
 
 _MAGIC = b"podyard\0"
-_HEADER = struct.Struct("<8sQQQQ")
+_HEADER = struct.Struct("<8sQQQQQII")
 HEADER_BYTES = _HEADER.size
 
 
@@ -31,18 +41,21 @@ class Header:
     step: int
     size: int
     checksum: int
+    #: `None` for a whole state.
+    part: Part | None = None
 
     def pack(self) -> bytes:
-        return _HEADER.pack(_MAGIC, FORMAT, self.step, self.size, self.checksum)
+        part = msgspec.structs.astuple(self.part)[1:] if self.part else (0, 0, 0)
+        return _HEADER.pack(_MAGIC, FORMAT, self.step, self.size, self.checksum, *part)
 
     @classmethod
     def unpack(cls, data: bytes) -> "Header | None":
         if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
             return None
-        _, found, *fields = _HEADER.unpack(data)
+        _, found, step, size, checksum, *part = _HEADER.unpack(data)
         if found != FORMAT:
             raise Damaged(f"the snapshot has format {found}; this Podyard reads {FORMAT}")
-        return cls(*fields)
+        return cls(step, size, checksum, Part(step, *part) if any(part) else None)
 
 
 def anonymous_file(name: str) -> int:
@@ -69,6 +82,30 @@ class Slot:
         header = self.header()
         return header.step if header else -1
 
+    @property
+    def part(self) -> Part | None:
+        header = self.header()
+        return header.part if header else None
+
+    @property
+    def is_empty(self) -> bool:
+        return os.fstat(self.fd).st_size == 0
+
+    def free(self) -> None:
+        os.ftruncate(self.fd, 0)
+
+    def read(self, start: int, stop: int | None) -> memoryview:
+        """A slice of the body, unchecked."""
+        if (header := self.header()) is None:
+            raise Damaged("the snapshot is gone")
+        span = range(header.size)[start:stop]
+        data = bytearray()
+        while chunk := os.pread(
+            self.fd, len(span) - len(data), HEADER_BYTES + span.start + len(data)
+        ):
+            data += chunk
+        return memoryview(data)
+
     def clear(self) -> None:
         os.pwrite(self.fd, bytes(HEADER_BYTES), 0)
 
@@ -81,12 +118,15 @@ class Slot:
             while rest:
                 written = os.pwrite(self.fd, rest, offset)
                 offset, rest = offset + written, rest[written:]
+        os.ftruncate(self.fd, offset)  # A part shrinks when its job grows.
         return offset - HEADER_BYTES
 
-    def seal(self, step: int, size: int, checksum: int | None = None) -> None:
+    def seal(
+        self, step: int, size: int, checksum: int | None = None, part: Part | None = None
+    ) -> None:
         if checksum is None:
             checksum = xxhash.xxh3_64_intdigest(self._map(size))
-        os.pwrite(self.fd, Header(step, size, checksum).pack(), 0)
+        os.pwrite(self.fd, Header(step, size, checksum, part).pack(), 0)
 
     def body(self) -> memoryview:
         """The checked body, with no copy. A slot that fails the check is cleared."""
@@ -108,7 +148,11 @@ def holding(slots: Sequence[Slot], step: int) -> int | None:
     return next((index for index, slot in enumerate(slots) if slot.step == step), None)
 
 
+def holding_part(slots: Sequence[Slot], part: Part) -> int | None:
+    return next((index for index, slot in enumerate(slots) if slot.part == part), None)
+
+
 def spare(slots: Sequence[Slot], pinned: Collection[int] = ()) -> int | None:
-    """The slot that is best overwritten."""
-    free = [index for index in range(len(slots)) if index not in pinned]
+    """The slot that is best overwritten with a whole state."""
+    free = [index for index in range(len(slots[:WHOLE_SLOTS])) if index not in pinned]
     return min(free, key=lambda index: slots[index].step, default=None)

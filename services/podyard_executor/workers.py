@@ -147,7 +147,7 @@ class ProgramWorker(Worker):
         template: Template,
         launch: Callable[[], Launch],
         on_pulse: Callable[[Pulse], None],
-        on_pinned: Callable[[int], None],
+        on_pinned: Callable[[Pinned], None],
     ) -> Exit:
         pipes = Pipes(self._on_line)
         child = self._child = await template.fork(pipes)
@@ -159,7 +159,7 @@ class ProgramWorker(Worker):
             async for news in child.news():
                 self._heard_at = time.monotonic()
                 if isinstance(news, Pinned):
-                    on_pinned(news.slot)
+                    on_pinned(news)
                 elif isinstance(news, Started):
                     self._changed()
                 elif isinstance(news, Pulse):

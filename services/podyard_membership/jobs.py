@@ -7,7 +7,7 @@ from podyard_membership import generations, safekeeping
 from podyard_membership.state import Job
 from podyard_membership.view import Moment
 from podyard_proto import membership as events
-from podyard_proto.hosts import Generation, Member, Source
+from podyard_proto.hosts import Generation, JobReport, Member, Source
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import format_duration
 
@@ -53,9 +53,7 @@ def _absorb_reports(moment: Moment, job: Job) -> None:
             if report.folder_mark and host in job.shares:
                 marks[report.folder_mark] = host
             if report.max_devices and host in job.shares and not job.is_over:
-                most = max(1, report.max_devices // _devices(moment, job, host))
-                if job.max_workers is None or most < job.max_workers:
-                    moment.emit(events.Described(job.job_id, most))
+                _describe(moment, job, report, _devices(moment, job, host))
     if job.is_over or any(map(moment.is_unheard, job.hosts)):
         return
     for topic, text in warnings.items():
@@ -87,6 +85,22 @@ def _accept_late_result(moment: Moment, job: Job, lost: tuple[str, ...]) -> None
             return
 
 
+def _describe(moment: Moment, job: Job, report: JobReport, each: int) -> None:
+    """If no size in the job's range will do, it starts all the same, and its workers say why."""
+    assert report.max_devices is not None
+    if report.device_counts:
+        elastic, least = job.placed.spec.elastic, job.placed.min_workers
+        allowed = range(least, (elastic.max_workers if elastic else least) + 1)
+        fitting = (count // each for count in report.device_counts if count % each == 0)
+        sizes = tuple(size for size in fitting if size in allowed)
+        if sizes and not job.sizes:
+            moment.emit(events.Described(job.job_id, sizes[-1], sizes))
+        return
+    most = max(1, report.max_devices // each)
+    if job.max_workers is None or most < job.max_workers:
+        moment.emit(events.Described(job.job_id, most))
+
+
 def _saves(job: Job, host: str) -> bool:
     return host == (job.order.host if job.order else next(iter(job.members), None))
 
@@ -98,7 +112,7 @@ def _devices(moment: Moment, job: Job, host: str) -> int:
 def _between_generations(moment: Moment, job: Job) -> bool:
     """Returns whether the job is waiting for a checkpoint."""
     verdict = _verdict(moment, job)
-    short = len(job.shares) < job.placed.min_workers
+    short = len(job.shares) < max([job.placed.min_workers, *job.sizes[:1]])
     elastic = job.placed.spec.elastic
     must_read = (
         elastic is not None and not elastic.redistribute_state and _has_newcomer(moment, job)
@@ -126,7 +140,7 @@ def _between_generations(moment: Moment, job: Job) -> bool:
 
 
 def _has_newcomer(moment: Moment, job: Job) -> bool:
-    return not job.shares.keys() <= set(safekeeping.newest_snapshot(moment, job)[1])
+    return not job.shares.keys() <= set(safekeeping.newest_snapshot(moment, job).hosts)
 
 
 def _verdict(moment: Moment, job: Job) -> Verdict | None:
@@ -162,7 +176,7 @@ def _cannot_start(moment: Moment, job: Job) -> str:
         if report.port is None and waited_s > timeout:
             return f"{host} did not load the job within {format_duration(timeout)}"
         least, each = job.placed.min_workers, _devices(moment, job, host)
-        if report.max_devices and least * each > report.max_devices:
+        if report.max_devices and least * each > report.max_devices and not report.device_counts:
             return (
                 f"the job asks for {least * each} devices ({least} workers with {each} each), but "
                 f"its program has only {report.max_devices} partitions; raise `partitions`, or "
@@ -182,6 +196,8 @@ def _may_start(moment: Moment, job: Job) -> bool:
         return False
     if job.max_workers is not None and len(job.shares) > job.max_workers:
         return False  # The scheduler is about to take back the surplus.
+    if job.sizes and len(job.shares) not in job.sizes:
+        return False
     return all(generations.is_prepared(moment, job, host) for host in job.shares)
 
 
@@ -196,7 +212,10 @@ def _start(moment: Moment, job: Job) -> None:
     source = safekeeping.choose_source(moment, job) if job.is_program else None
     generation = Generation(
         job.number + 1,
-        tuple(Member(share, hosts[host].peer) for host, share in job.shares.items()),
+        tuple(
+            Member(share, hosts[host].peer, hosts[host].info.rack)
+            for host, share in job.shares.items()
+        ),
         first.port,
         job.placed.geometry,
         source,

@@ -29,7 +29,8 @@ def consider(moment: Moment, job: Job) -> None:
 def _legal_sizes(job: Job, elastic: Elastic) -> list[int]:
     most = min(elastic.max_workers, job.max_workers or elastic.max_workers, 2**16)
     sizes = job.placed.sizes or range(1, most + 1)
-    return [size for size in sizes if job.placed.min_workers <= size <= most]
+    usable = job.sizes or range(1, most + 1)
+    return [size for size in sizes if job.placed.min_workers <= size <= most and size in usable]
 
 
 def _search(moment: Moment, job: Job, elastic: Elastic) -> None:

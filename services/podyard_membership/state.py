@@ -56,6 +56,8 @@ class Job:
     #: All hosts that have an assignment of it.
     hosts: set[str] = field(default_factory=set)
     max_workers: int | None = None
+    #: The only sizes that its program can run at, if not any will do.
+    sizes: tuple[int, ...] = ()
 
     number: int = 0
     generation: Generation | None = None
@@ -150,7 +152,7 @@ class State:
     def _apply_to_job(self, job: Job, event: events.Event) -> None:
         match event:
             case events.Described():
-                job.max_workers = event.max_workers
+                job.max_workers, job.sizes = event.max_workers, event.sizes
             case events.GenerationStarted():
                 job.generation, job.number = event.generation, event.generation.number
                 job.members = {m.peer.host: m.share for m in event.generation.members}

@@ -53,7 +53,10 @@ def command(
     say(f"{file}: the job {spec.name} is valid")
     say(f"  ships {len(files):,} files, {size / 1024:,.0f} KiB, from {spec.workdir}")
     if program:
-        say(f"  {program['parameters']:,} parameters, {program['partitions']} partitions")
+        partitions = f", {program['partitions']} partitions" if "partitions" in program else ""
+        say(f"  {program['parameters']:,} parameters{partitions}")
+    if counts := program.get("device_counts"):
+        say(f"  can run on these numbers of devices: {', '.join(map(str, counts))}")
     if compiled:
         say("\n".join(compiling.describe(compiled)))
 

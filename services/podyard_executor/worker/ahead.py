@@ -19,8 +19,8 @@ from jax.experimental import topologies
 
 from podyard_executor.worker import reduction, tree
 from podyard_executor.worker.faults import exit_for
+from podyard_executor.worker.forms import Ballot
 from podyard_executor.worker.loading import load_plan
-from podyard_executor.worker.loop import Ballot
 from podyard_executor.worker.plan import TrainPlan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput

@@ -8,18 +8,42 @@ import jax
 import msgspec
 
 from podyard_executor.worker.faults import exit_for
+from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.loading import load_plan
+from podyard_executor.worker.sharding import usable_counts
 from podyard_proto.job import JobSpec
+from podyard_proto.parsing import InvalidInput
 
 
 def check(spec: JobSpec) -> dict[str, object]:
     try:
         plan = load_plan(spec)
-        facts = plan.check(spec)
+        facts = plan.check(spec) | _sizes(plan, spec)
     except (Exception, SystemExit) as error:
         return {"ok": False, "message": exit_for(error).detail}
     parameters = sum(math.prod(leaf.shape) for leaf in plan.param_leaves)
     return {"ok": True, "message": "", "parameters": parameters, **facts}
+
+
+def _sizes(plan: Plan, spec: JobSpec) -> dict[str, object]:
+    """Refuses a job that no size in its range suits. Its hosts' devices may not be known yet."""
+    if not plan.device_counts:
+        return {}
+    elastic, resources = spec.elastic, spec.resources
+    least = elastic.min_workers if elastic else resources.workers or 1
+    most = elastic.max_workers if elastic else least
+    each = resources.devices_per_worker
+    suits = (
+        count == workers * each if each else count % workers == 0
+        for count in plan.device_counts
+        for workers in range(least, min(most, count) + 1)
+    )
+    if not resources.topology and not any(suits):
+        try:
+            plan.check_devices(least * (each or 1))
+        except InvalidInput as error:
+            raise InvalidInput(f"{error}; {usable_counts(plan.device_counts)}") from None
+    return {"device_counts": plan.device_counts}
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Checkpoints: a state as a plain Orbax pytree, with our notes in its custom metadata."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
@@ -14,66 +16,122 @@ from etils import epath
 
 from podyard_executor import folders
 from podyard_executor.snapshots import Damaged
-from podyard_executor.worker import results
+from podyard_executor.worker import pieces, results, tiled
 from podyard_executor.worker import state as states
+from podyard_executor.worker.pieces import Box, Lazy, Stored
 from podyard_executor.worker.state import Array, KeyPath, Leaf, Manifest, State
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput, suggest
 
 FORMAT = 1
+_READERS = 8
 
 
 class Notes(Value, frozen=True):
     format: int
     step: int
     manifest: Manifest
-    checksums: tuple[str, ...]
+    #: For each leaf, the shape of its tiles and the checksum of each, in row-major order.
+    tiles: list[tuple[int, ...]]
+    checksums: list[list[str]]
 
 
 def write(path: str, state: State) -> None:
-    """The folder gets its name only once it is whole."""
-    checksums = tuple(map(_checksum, state.arrays))
-    notes = Notes(FORMAT, state.step, state.manifest, checksums)
-    # Orbax refuses an empty array; the manifest is enough to make one again.
-    arrays = [array if array.size else None for array in state.arrays]
-    _checkpointer().save(
+    """The folder gets its name only once it is whole. Lazy arrays go a tile at a time."""
+    leaves = state.manifest.leaves
+    checksums: dict[Leaf, list[str]] = {leaf: [] for leaf in leaves}
+    tiles, arrays = [], []
+    for leaf, array in zip(leaves, state.arrays, strict=True):
+        tiles.append(tiled.tile_of(array) if isinstance(array, Lazy) else leaf.shape)
+        if leaf.nbytes and not isinstance(array, Lazy):
+            checksums[leaf].append(_checksum(array))
+        # Orbax refuses an empty array; the manifest is enough to make one again.
+        arrays.append(array if leaf.nbytes else None)
+    notes = msgspec.json.decode(
+        msgspec.json.encode(Notes(FORMAT, state.step, state.manifest, tiles, []))
+    )
+    # Orbax writes the notes last, by when these lists are full.
+    notes["checksums"] = list(checksums.values())
+    streamed = tiled.Handler(lambda leaf, tile: checksums[leaf].append(_checksum(tile)))
+    # Nothing changes the arrays while they are written, so Orbax need not copy them.
+    plain = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    _checkpointer((np.ndarray, plain), (Lazy, streamed)).save(
         folders.locate(path),
-        _nest(zip(state.manifest.leaves, arrays, strict=True)),
-        custom_metadata={"podyard": msgspec.json.decode(msgspec.json.encode(notes))},
+        _nest(zip(leaves, arrays, strict=True)),
+        custom_metadata={"podyard": notes},
     )
 
 
-def read(path: str, only: Sequence[str] | None = None) -> State:
+def read(path: str, only: Sequence[str] | None = None, *, lazily: bool = False) -> State:
     """A checkpoint, or the newest in a job's folder. Raises `Damaged` or `InvalidInput`."""
-    checkpointer = _checkpointer()
-    try:
+    checkpointer = _checkpointer((np.ndarray, tiled.Handler()))
+    with _reading(path):
         found = folders.find_checkpoint(path)
         notes = _notes(found, checkpointer.metadata(found).custom_metadata)
         wanted = [
-            (leaf, checksum)
-            for leaf, checksum in zip(notes.manifest.leaves, notes.checksums, strict=True)
-            if only is None or leaf.path[0] in only
+            entry
+            for entry in zip(notes.manifest.leaves, notes.tiles, notes.checksums, strict=True)
+            if only is None or entry[0].path[0] in only
         ]
-        stored = [leaf for leaf, _ in wanted if leaf.nbytes]
-        tree = stored and checkpointer.restore(
+        stored = [(leaf, 0 if leaf.nbytes else None) for leaf, _, _ in wanted]
+        item = _nest(stored)
+        stores = jax.tree.leaves(item) and checkpointer.restore(
             found,
             args=ocp.args.PyTreeRestore(
-                item=_nest((leaf, 0) for leaf in stored),
-                restore_args=_nest((leaf, ocp.RestoreArgs(np.ndarray)) for leaf in stored),
+                item=item,
+                restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), item),
                 partial_restore=only is not None,
             ),
         )
-        arrays = [_pick(tree, leaf) for leaf, _ in wanted]
+
+    def get(leaf: Leaf, box: Box, checksum: str) -> Array:
+        with _reading(path):
+            store = functools.reduce(lambda node, key: node[key], leaf.path, stores)
+            tile = np.asarray(store[pieces.index_of(box)].read().result())
+        if _checksum(tile) != checksum:
+            raise Damaged(f"{leaf.name} in the checkpoint {path} fails its checksum")
+        return tile
+
+    def tiles(leaf: Leaf, tile: Sequence[int], checksums: Sequence[str]) -> Iterator[Stored]:
+        boxes = pieces.tiles(pieces.whole(leaf.shape), tile)
+        for box, checksum in zip(boxes, checksums, strict=False):
+            yield box, functools.partial(get, leaf, box, checksum)
+
+    arrays = [Lazy(entry[0], functools.partial(tiles, *entry)) for entry in wanted]
+    manifest = Manifest(tuple(array.leaf for array in arrays), notes.manifest.recipe)
+    return State(notes.step, manifest, arrays if lazily else _all_of(arrays))
+
+
+def parameters(leaves: Sequence[Leaf], path: str, *, lazily: bool = False) -> list[Any]:
+    """For `init_from`. It is all one whether they are `params` or a `Step`'s `state/params`."""
+
+    def bare(leaf: Leaf) -> Leaf:
+        is_nested = leaf.path[:2] == ("state", "params")
+        return msgspec.structs.replace(leaf, path=leaf.path[is_nested:])
+
+    wanted = [bare(leaf) for leaf in leaves]
+    roots = {leaf.path[0] for leaf in wanted}
+    stored = read(path, lazily=True).arrays
+    theirs = [array for array in stored if bare(array.leaf).path[0] in roots]
+    state = State(0, Manifest(tuple(bare(array.leaf) for array in theirs), {}), theirs)
+    arrays = arrays_for(wanted, state, path)
+    return arrays if lazily else _all_of(arrays)
+
+
+def _all_of(arrays: Sequence[Any]) -> list[Array]:
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(np.asarray, arrays))
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
     except (InvalidInput, Damaged):
         raise
     except Exception as error:  # Orbax and TensorStore raise all kinds.
         cause = str(error).partition("\n")[0][:300]
         raise Damaged(f"cannot read the checkpoint {path}: {cause}") from error
-    for (leaf, checksum), array in zip(wanted, arrays, strict=True):
-        if _checksum(array) != checksum:
-            raise Damaged(f"{leaf.name} in the checkpoint {path} fails its checksum")
-    manifest = Manifest(tuple(leaf for leaf, _ in wanted), notes.manifest.recipe)
-    return State(notes.step, manifest, arrays)
 
 
 def arrays_for(leaves: Sequence[Leaf], state: State, source: str) -> list[Array]:
@@ -117,7 +175,9 @@ def load(
         trees.setdefault("opt_state", [])  # Plain SGD has no state.
     for name in names or ():
         if name not in trees:
-            raise InvalidInput(f"{path} has no {name!r}; {suggest(name, ['params', 'opt_state'])}")
+            raise InvalidInput(
+                f"{path} has no {name!r}; {suggest(name, ['params', 'opt_state', 'state'])}"
+            )
     if like is not None and not (isinstance(like, dict) and like.keys() & trees.keys()):
         raise InvalidInput(f"`like` must be a dict with some of the keys {sorted(trees)}")
     for name in (like or {}).keys() & trees.keys():
@@ -136,13 +196,12 @@ def _only(trees: dict[str, Any], names: list[str] | None, path: str) -> dict[str
     return {name: trees[name] for name in names or trees}
 
 
-def _checkpointer() -> Any:
+def _checkpointer(*for_types: tuple[type, Any]) -> Any:
     # One process reads or writes alone, even where it is one of a gang.
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     handlers = ocp.type_handlers.create_type_handler_registry(
-        # Nothing changes the arrays while they are written, so Orbax need not copy them.
-        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        *for_types,
         (jax.Array, ocp.type_handlers.ArrayHandler()),
     )
     handler = ocp.PyTreeCheckpointHandler(
@@ -186,11 +245,3 @@ def _nest(pairs: Iterable[tuple[Leaf, Any]]) -> Any:
     for leaf, value in pairs:
         root = insert(root, leaf.path, value)
     return root
-
-
-def _pick(tree: Any, leaf: Leaf) -> Array:
-    if not leaf.nbytes:
-        return np.zeros(leaf.shape, jnp.dtype(leaf.dtype))
-    for key in leaf.path:
-        tree = tree[key]
-    return np.asarray(tree)

@@ -37,12 +37,12 @@ _FILES_KEPT = 256
 class Executables:
     def __init__(self, context: Context, gang: Gang) -> None:
         self._context = context
-        self._gang = gang
+        self.gang = gang
         self._folder = Path(context.executables)
 
     def for_each_device(self, name: str, traced: Any) -> list[Executable]:
         """A single-device program, loaded on each local device."""
-        local = self._gang.local
+        local = self.gang.local
 
         def compile_on(device: Any) -> Any:
             with jax.default_device(device):
@@ -60,15 +60,30 @@ class Executables:
 
     def for_all_devices(self, name: str, build: Callable[[], Any]) -> Executable:
         """A program over the whole gang. `name` and the devices must decide what it is."""
-        devices = self._gang.devices
+        devices = self.gang.devices
         data = self._obtain(name, devices, build, shared=True)
         return _load(data, devices) if data else build()
+
+    def for_mesh(
+        self, name: str, mesh: Any, build: Callable[[], Any], *, shared: bool = True
+    ) -> Executable:
+        """A program over a mesh. Unless it is `shared`, only some of the workers ask for it.
+
+        On CPU it may move to any mesh of that shape, so one that was compiled ahead will do.
+        """
+        devices, name = list(mesh.devices.flat), f"{name}-{'x'.join(map(str, mesh.axis_sizes))}"
+        movable = devices[0].platform == "cpu"
+        data = self._obtain(name, [] if movable else devices, build, shared=shared)
+        if not data:
+            built: Executable = build()
+            return built
+        return _move(data, devices) if movable else _load(data, devices)
 
     def _obtain(
         self, name: str, devices: Sequence[Any], build: Callable[[], Any], *, shared: bool
     ) -> bytes:
         """The stored form of a program; empty for one that has none."""
-        gang = self._gang
+        gang = self.gang
         places = [(device.id, getattr(device, "coords", None)) for device in devices]
         key = xxhash.xxh3_128_hexdigest(repr((name, places, _target(gang.local[0]))).encode())
         data = self._read(key)
@@ -90,7 +105,7 @@ class Executables:
             return None
 
     def _fetch(self, key: str) -> bytes | None:
-        others = [peer for peer in self._gang.peers if peer.host != self._context.host]
+        others = [peer for peer in self.gang.peers if peer.host != self._context.host]
         for peer in others[:_PEERS_ASKED]:
             with contextlib.suppress(Damaged):
                 return peers.fetch_executable(self._context, peer, key)
@@ -102,8 +117,9 @@ class Executables:
             if not (self._folder / key).exists():
                 for old in sorted(self._folder.iterdir(), key=os.path.getmtime)[:-_FILES_KEPT]:
                     old.unlink()
-                (self._folder / "partial").write_bytes(data)
-                (self._folder / "partial").rename(self._folder / key)
+                partial = self._folder / f"partial-{os.getpid()}"
+                partial.write_bytes(data)
+                partial.rename(self._folder / key)
 
 
 @functools.cache
@@ -121,37 +137,42 @@ def _dump(compiled: Any) -> bytes:
     if compiled._executable._unloaded_executable.host_callbacks:
         return b""  # It points into this process.
     try:
-        return pickle.dumps(serialize_executable.serialize(compiled))
+        places = [device.id for device in compiled._executable._unloaded_executable.device_list]
+        return pickle.dumps((*serialize_executable.serialize(compiled), places))
     except (ValueError, TypeError, RuntimeError, AttributeError, pickle.PicklingError):
         return b""
 
 
 class _Unpickler(pickle.Unpickler):
-    """JAX's own loader ties a program to the device that compiled it; this one moves it."""
+    """JAX's own loader ties a program to the devices that compiled it; this one moves it."""
 
-    def __init__(self, data: bytes, device: Any) -> None:
+    def __init__(self, data: bytes, places: Sequence[int], devices: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(data))
-        self._device = device
+        self._devices = tuple(devices)
+        self._moved = dict(zip(places, devices, strict=True))
 
     def persistent_load(self, pid: Any) -> Any:
-        device = self._device
+        devices, client = self._devices, self._devices[0].client
         if pid[0] == "exec":
-            options = compiler.get_compile_options(
-                1, 1, np.array([[device.id]]), backend=device.client
-            )
-            devices = xla_client.DeviceList((device,))
-            return device.client.deserialize_executable(pid[1], devices, options)
-        return device if pid[0] == "device" else device.client
+            assignment = np.array([[device.id for device in devices]])
+            options = compiler.get_compile_options(1, len(devices), assignment, backend=client)
+            return client.deserialize_executable(pid[1], xla_client.DeviceList(devices), options)
+        return self._moved.get(pid[1], devices[0]) if pid[0] == "device" else client
 
 
 def _load(data: bytes, devices: Sequence[Any]) -> Executable:
-    payload, inputs, outputs = pickle.loads(data)
-    if len(devices) > 1 or devices[0].platform == "tpu":
-        loaded: Executable = serialize_executable.deserialize_and_load(
-            payload, inputs, outputs, devices[0].client, devices
-        )
-        return loaded
-    unloaded, arguments, no_kwargs = _Unpickler(payload, devices[0]).load()
+    if len(devices) == 1 and devices[0].platform != "tpu":
+        return _move(data, devices)
+    payload, inputs, outputs, _ = pickle.loads(data)
+    loaded: Executable = serialize_executable.deserialize_and_load(
+        payload, inputs, outputs, devices[0].client, devices
+    )
+    return loaded
+
+
+def _move(data: bytes, devices: Sequence[Any]) -> Executable:
+    payload, inputs, outputs, places = pickle.loads(data)
+    unloaded, arguments, no_kwargs = _Unpickler(payload, places, devices).load()
     return jax.stages.Compiled(
         unloaded.load(), [], inputs.unflatten(arguments), outputs, no_kwargs=no_kwargs
     )

@@ -6,7 +6,7 @@ one worker's devices. Recovery, resizing, checkpoints and progress are the runti
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -21,9 +21,23 @@ from podyard_proto.output import Outcome
 Metrics = dict[str, float | None]
 
 
+class Ballot(NamedTuple):
+    """One worker's vote carries each."""
+
+    stop: bool
+    checkpoint: bool
+    #: A veto on a snapshot, from a worker whose last one has not yet been paid for.
+    busy: bool
+
+
+VOTES = len(Ballot._fields)
+
+
 class Runner(ABC):
     """A step is `compute`, `exchange`, `update`. Only `update` may donate the state."""
 
+    #: For a runner whose `exchange` does so too.
+    donates_early = False
     #: Of one step, and how many of them this worker computes one after another.
     partitions: int = 1
     depth: int = 1
@@ -72,6 +86,17 @@ class Plan(ABC):
     max_devices: int | None = None
     #: Set by a form that decides for itself how many steps it takes.
     steps: int | None = None
+    #: The only numbers of devices that it can use, if not any will do.
+    device_counts: tuple[int, ...] = ()
+    #: Whether each worker holds only its own shards of the state. The runner's `start` is then
+    #: given arrays that are read when sliced, and whatever `initial` returned, on every worker.
+    sharded = False
+
+    def check_devices(self, count: int) -> None:  # noqa: B027
+        """Raises `InvalidInput` with the reason why a number is not among `device_counts`."""
+
+    def compile_ahead(self, executables: Executables) -> None:  # noqa: B027
+        """Compile what depends on the job's size, for this process's devices."""
 
     @abstractmethod
     def initial(self, params: Sequence[Any] | None = None) -> list[Any]:

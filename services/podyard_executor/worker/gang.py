@@ -1,6 +1,7 @@
 """One generation's workers, joined by `jax.distributed`."""
 
 import contextlib
+import functools
 import os
 import socket
 import time
@@ -24,7 +25,8 @@ def collective() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, OSError) as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
+        # A `Step` runs the user's code in here too, callbacks and all.
+        if "RESOURCE_EXHAUSTED" in str(error) or "Traceback" in str(error):
             raise
         raise Fault("collective", str(error).partition("\n")[0]) from error
 
@@ -33,6 +35,7 @@ class Gang:
     def __init__(self, generation: Generation, rank: int) -> None:
         self.rank = rank
         self.peers: list[Peer] = [member.peer for member in generation.members]
+        self.members = generation.members
         self.size = len(self.peers)
         os.environ.setdefault("PJRT_NPROC", str(generation.threads or os.cpu_count()))
         # JAX read these when the template imported it.
@@ -65,6 +68,14 @@ class Gang:
             initialization_timeout=_JOIN_S,
         )
 
+    @functools.cached_property
+    def ranks(self) -> dict[int, int]:
+        """The rank of each of JAX's processes, which a TPU numbers in its own way."""
+        if self.local[0].platform != "tpu" or self.size == 1:
+            return {rank: rank for rank in range(self.size)}
+        self.tell(f"ranks/{jax.process_index()}", str(self.rank))
+        return {process: int(self.hear(f"ranks/{process}")) for process in range(self.size)}
+
     @property
     def _store(self) -> Any:
         return distributed.global_state.client
@@ -84,9 +95,22 @@ class Gang:
         with collective():
             return str(self._store.blocking_key_value_get(f"podyard/{key}", _WAIT_MS))
 
+    def told(self, folder: str) -> list[str]:
+        """What has been told so far under `folder/`."""
+        with collective():
+            return [value for _, value in self._store.key_value_dir_get(f"podyard/{folder}")]
+
     def forget(self, key: str) -> None:
         with collective():
             self._store.key_value_delete(f"podyard/{key}")
+
+
+class Alone(Gang):
+    """This process and whatever devices it has, outside any generation."""
+
+    def __init__(self) -> None:
+        self.rank, self.size, self.peers, self.members = 0, 1, [], ()
+        self.devices = self.local = jax.devices()
 
 
 def _listens(address: str, port: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from podyard_executor.worker import weights
 
 #: What an `init` raises when it needs real numbers, as one that uses NumPy may.
-_UNTRACEABLE = jax.errors.JAXTypeError, jax.errors.JAXIndexError
+UNTRACEABLE = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
 class Initializer:
@@ -23,23 +23,24 @@ class Initializer:
 
     def __call__(self) -> Any:
         given = [weights.read(given) for given in self._given]
-        with contextlib.suppress(*_UNTRACEABLE):
-            traced = jax.jit(self._init).trace(*given)
+        with contextlib.suppress(*UNTRACEABLE):
+            traced = jax.jit(self.call).trace(*given)
             # Arrays that `init` read or made with NumPy would be compiled into the executable.
             if sum(np.size(constant) for constant in traced.jaxpr.consts) < 2**16:
                 return traced.lower().compile()(*given)
-        return self._init(*given)
+        return self.call(*given)
 
-    def _init(self, *given: Any) -> Any:
+    def call(self, *given: Any) -> Any:
+        """`given` is the weights, if the program has any."""
         return self._program.init(jax.random.key(self._seed), *given)
 
     def _recall(self, memo: Path | None) -> Any:
         if memo and memo.exists():
             return pickle.loads(memo.read_bytes())
         try:
-            shapes = jax.eval_shape(self._init, *map(weights.shapes, self._given))
-        except _UNTRACEABLE:
-            shapes = jax.eval_shape(lambda tree: tree, self._init(*map(weights.read, self._given)))
+            shapes = jax.eval_shape(self.call, *map(weights.shapes, self._given))
+        except UNTRACEABLE:
+            shapes = jax.eval_shape(lambda tree: tree, self.call(*map(weights.read, self._given)))
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         with contextlib.suppress(OSError, TypeError, AttributeError, pickle.PicklingError):
             if memo:

@@ -11,17 +11,17 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 from podyard_executor.cache import SampleCache
 from podyard_executor.protocol import Context, Launch
 from podyard_executor.snapshots import Slot
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault, exit_for
-from podyard_executor.worker.forms import Metrics, Plan
+from podyard_executor.worker.forms import VOTES, Ballot, Metrics, Plan
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.link import Channel, Link
 from podyard_executor.worker.loading import load_plan
+from podyard_executor.worker.part_snapshotter import PartSnapshotter
 from podyard_executor.worker.restore import Restorer
 from podyard_executor.worker.samples import Samples
 from podyard_executor.worker.snapshotter import Snapshotter
@@ -32,15 +32,6 @@ from podyard_proto.hosts import Exit
 
 DEFAULT_CHECKPOINT_S = 600.0
 _PARTING_MS = 30_000
-
-
-class Ballot(NamedTuple):
-    """One worker's vote carries each."""
-
-    stop: bool
-    checkpoint: bool
-    #: A veto on a snapshot, from a worker whose last one has not yet been paid for.
-    busy: bool
 
 
 def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) -> None:
@@ -83,15 +74,19 @@ class Worker:
         default_s = float("inf") if settings.every_steps else DEFAULT_CHECKPOINT_S
         self._every_s = settings.every or default_s
         self._checkpointed_at = time.monotonic() - launch.checkpoint_age_s
-        self._snapshotter = Snapshotter([Slot(fd) for fd in context.slots], link)
+        self._snapshotter = (
+            PartSnapshotter(context, gang, link, launch.generation)
+            if plan.sharded
+            else Snapshotter([Slot(fd) for fd in context.slots], link)
+        )
 
         if context.cache:
             Samples.cache = SampleCache(context.cache, context.spec.cache.policy)
         executables = Executables(context, gang)
-        self._runner = plan.runner(context.spec, gang, executables, len(Ballot._fields))
-        state = Restorer(context, gang, plan, self._snapshotter).restore(launch.generation.source)
-        self._step = self._first = state.step
-        self._runner.start(state.arrays, range(state.step, self._steps))
+        self._runner = plan.runner(context.spec, gang, executables, VOTES)
+        Restorer(context, gang, plan, self._snapshotter).restore(
+            launch.generation.source, self._start
+        )
         self._devices = device_names(gang.devices, gang.peers)
         self._board = None
         if context.spec.tensorboard and gang.rank == 0:
@@ -99,7 +94,12 @@ class Worker:
             self._board = Board(folder, launch.generation.number, state.step)
         link.partitions, link.steps = self._runner.partitions, self._steps
         link.tracker, link.warnings = self._runner.tracker, self._runner.warnings
-        link.restored(state.step)
+        link.restored(self._step)
+
+    def _start(self, state: State) -> None:
+        self._step: int = state.step
+        self._first = state.step
+        self._runner.start(state.arrays, range(state.step, self._steps))
 
     def run(self) -> Exit:
         try:
@@ -127,6 +127,8 @@ class Worker:
             # Gloo gives up on a peer that is still compiling or loading after 30 s.
             link.commit()
             self._gang.barrier("first-step")
+        if runner.donates_early:
+            self._snapshotter.release()
         votes = Ballot(*runner.exchange(self._step, self._ballot()).max(axis=0).astype(bool))
         link.enter("computing")
         self._snapshotter.release()

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from podyard_executor.worker import evaluation, mutable
+from podyard_executor.worker import evaluation, mutable, tracing
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executables
@@ -25,11 +25,9 @@ from podyard_executor.worker.reduction import Buckets
 from podyard_executor.worker.train import Trainer
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.programs import Mean, Train
+from podyard_shared.programs import Train
 
 _BUCKET_ELEMENTS = 2**26
-#: Keeps the steps' keys apart from any that `init` splits from the same seed.
-_STEP_KEYS = 2**32 - 1
 
 
 class TrainPlan(Plan):
@@ -114,16 +112,14 @@ class TrainPlan(Plan):
 
     def _gradient(self, model: list[Any], batch: list[Any], counter: Any) -> Buckets:
         """The gradient of one partition's total loss, its new state, its totals and weights."""
-        key = jax.random.key(self.seed)
-        for word in (np.uint32(_STEP_KEYS), counter[0], counter[1]):
-            key = jax.random.fold_in(key, word)
+        key = tracing.step_key(self.seed, counter[0], counter[1])
         samples = jax.tree.unflatten(jax.tree.structure(self.batches.shapes), batch)
 
         params, old = model[: len(self.param_leaves)], model[len(self.param_leaves) :]
 
         def total_loss(arrays: list[Any]) -> tuple[Any, Any]:
             result, new = self._loss(arrays, old, samples, key)
-            means = _means(result)
+            means = tracing.means_of_loss(result)
             self.metrics = list(means)
             pairs = [[jnp.asarray(x, self._dtype) for x in mean] for mean in means.values()]
             return pairs[0][0], (jnp.array(pairs).reshape(-1), new)
@@ -196,23 +192,3 @@ def _group(sizes: Sequence[int]) -> list[list[int]]:
         groups[-1].append(index)
         filled += size
     return groups
-
-
-def _means(result: Any) -> dict[str, Mean]:
-    """Whatever `loss` returned, as a total and a weight for each name."""
-    is_pair = isinstance(result, tuple) and not isinstance(result, Mean) and len(result) == 2
-    loss, metrics = result if is_pair else (result, {})
-    if not isinstance(metrics, dict):
-        raise InvalidInput(f"the loss's metrics must be a dict, not a {type(metrics).__name__}")
-    named = {"loss": loss}
-    for path, value in jax.tree.leaves_with_path(metrics, is_leaf=lambda x: isinstance(x, Mean)):
-        named.setdefault(jax.tree_util.keystr(path, simple=True, separator="/"), value)
-    means = {}
-    for name, value in named.items():
-        means[name] = value if isinstance(value, Mean) else Mean(value, 1)
-        for part in means[name]:
-            if not isinstance(part, int | float) and getattr(part, "shape", None) != ():
-                found = f"shape {part.shape}" if hasattr(part, "shape") else type(part).__name__
-                what = "the loss" if name == "loss" else f"the metric {name!r}"
-                raise InvalidInput(f"{what} must be a scalar, not {found}; take its mean or sum")
-    return means

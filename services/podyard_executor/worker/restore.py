@@ -1,11 +1,13 @@
 """Finding the state that a generation starts from: a snapshot here, else a peer's, else storage."""
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator
 
 from podyard_executor import peers, snapshots
 from podyard_executor.protocol import Context
 from podyard_executor.snapshots import Damaged, Slot
-from podyard_executor.worker import checkpoints
+from podyard_executor.worker import checkpoints, parts
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.gang import Gang
@@ -23,19 +25,41 @@ class Restorer:
         self._slots = [Slot(fd) for fd in context.slots]
         self._troubles: list[str] = []
 
-    def restore(self, source: Source | None) -> State:
-        """Afterwards this host holds the state as a snapshot too."""
+    def restore(self, source: Source | None, start: Callable[[State], None]) -> None:
+        """Hands the state to `start`. Unless it is sharded, this host then has its snapshot too."""
         for slot in self._slots:
             if source is None or slot.step > source.step:
                 slot.clear()  # Of a future that did not happen.
+
+        def use(state: State) -> None:
+            if state.manifest != self._plan.manifest:
+                raise InvalidInput("the program's state has changed its shape since the job began")
+            start(state)
+
         elastic = self._context.spec.elastic
-        if source and (source.peers or (elastic and not elastic.redistribute_state)):
-            state = self._from_anywhere(source)
+        if self._plan.sharded:
+            self._own_shards(source, use)
+        elif source and (source.peers or (elastic and not elastic.redistribute_state)):
+            use(self._from_anywhere(source))
         else:
-            state = self._handed_down(source)
-        if state.manifest != self._plan.manifest:
-            raise InvalidInput("the program's state has changed its shape since the job began")
-        return state
+            use(self._handed_down(source))
+
+    def _own_shards(self, source: Source | None, use: Callable[[State], None]) -> None:
+        """Nothing is read until `use` slices it, so that is where damage shows."""
+        if source and source.cut:
+            try:
+                likely = self._gang.rank * len(source.cut.holders) // self._gang.size
+                reader = parts.Reader(self._context, source.step, source.cut, likely)
+                use(reader.state)
+            except Damaged as error:
+                self._troubles.append(str(error))
+            else:
+                hosts = ", ".join(sorted(reader.asked)[:8])
+                origin = f"snapshots on {hosts}" if hosts else "this host's snapshot"
+                print(f"podyard: restored step {source.step} from {origin}", file=sys.stderr)
+                return
+        with self._blaming(source):
+            use(self._stored(source))
 
     def _from_anywhere(self, source: Source) -> State:
         # Start at different peers, so that many new workers do not all ask the same one.
@@ -73,18 +97,26 @@ class Restorer:
             print(f"podyard: restored step {step} from {origin}", file=sys.stderr)
         return state
 
-    def _from_storage(self, source: Source | None) -> State:
+    def _stored(self, source: Source | None) -> State:
+        if source is None:
+            return _first_state(self._context.spec, self._plan)
+        if not source.checkpoint:
+            raise Damaged(f"no snapshot of step {source.step} is left")
+        state = checkpoints.read(source.checkpoint, lazily=self._plan.sharded)
+        print(f"podyard: restored step {state.step} from the checkpoint", file=sys.stderr)
+        return state
+
+    @contextlib.contextmanager
+    def _blaming(self, source: Source | None) -> Iterator[None]:
         try:
-            if source is None:
-                state = _first_state(self._context.spec, self._plan)
-            elif source.checkpoint:
-                state = checkpoints.read(source.checkpoint)
-                print(f"podyard: restored step {state.step} from the checkpoint", file=sys.stderr)
-            else:
-                raise Damaged(f"no snapshot of step {source.step} is left")
+            yield
         except Damaged as error:
-            kind = "unreadable" if source else "fatal"
-            raise Fault(kind, "; ".join([*self._troubles, str(error)])) from error  # type: ignore[arg-type]
+            detail = "; ".join([*self._troubles, str(error)])
+            raise Fault("unreadable" if source else "fatal", detail) from error
+
+    def _from_storage(self, source: Source | None) -> State:
+        with self._blaming(source):
+            state = self._stored(source)
         self._snapshotter.begin(state)
         self._snapshotter.finish()
         return state
@@ -92,7 +124,7 @@ class Restorer:
 
 def _first_state(spec: JobSpec, plan: Plan) -> State:
     if path := spec.checkpoint.resume_from:
-        state = checkpoints.read(path)
+        state = checkpoints.read(path, lazily=plan.sharded)
         arrays = checkpoints.arrays_for(plan.manifest.leaves, state, path)
         for name, value in plan.manifest.recipe.items():
             if (stored := state.manifest.recipe.get(name)) != value:
@@ -108,5 +140,5 @@ def _first_state(spec: JobSpec, plan: Plan) -> State:
         return State(state.step, plan.manifest, arrays)
     params = None
     if path := spec.checkpoint.init_from:
-        params = checkpoints.arrays_for(plan.param_leaves, checkpoints.read(path, ["params"]), path)
+        params = checkpoints.parameters(plan.param_leaves, path, lazily=plan.sharded)
     return State(0, plan.manifest, plan.initial(params))

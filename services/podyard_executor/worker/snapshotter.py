@@ -10,6 +10,7 @@ from podyard_executor.protocol import Pinned
 from podyard_executor.snapshots import Slot
 from podyard_executor.worker.link import Link
 from podyard_executor.worker.state import State, pack
+from podyard_proto.hosts import Cut
 
 #: The share of one thread's time that snapshots may take.
 BUDGET = 0.02
@@ -28,15 +29,13 @@ class Snapshotter:
     @property
     def due(self) -> bool:
         idle = self._sealed is None or self._sealed.done()
-        has_room = len(self._link.pinned) < len(self._slots)
+        has_room = len(self._link.pinned) < snapshots.WHOLE_SLOTS
         return idle and has_room and time.monotonic() >= self._next_at
 
     def vacant(self, *, alone: bool = False) -> Slot:
         """A slot to overwrite. With `alone`, wait until no checkpoint is being written."""
-        link, most = self._link, 0 if alone else len(self._slots) - 1
-        with link.unpinned:
-            link.unpinned.wait_for(lambda: len(link.pinned) <= most)
-            index = snapshots.spare(self._slots, link.pinned)
+        self._await_room(alone=alone)
+        index = snapshots.spare(self._slots, self._link.pinned)
         assert index is not None
         return self._slots[index]
 
@@ -49,17 +48,25 @@ class Snapshotter:
 
         def seal() -> None:
             slot.seal(step, copied.result())
-            self._costs.append(time.monotonic() - began)
-            # A slot's first use also pays for its pages, and any one time may be a hiccup.
-            is_measured = len(self._costs) > len(self._slots)
-            self._next_at = began + min(self._costs) / (BUDGET if is_measured else _FIRST_BUDGET)
-            if checkpoint:
-                index = self._slots.index(slot)
-                with self._link.unpinned:
-                    self._link.pinned.add(index)
-                self._link.channel.send(Pinned(index))
+            self._done(slot, began, checkpoint)
 
         self._sealed = self._thread.submit(seal)
+
+    def _await_room(self, *, alone: bool) -> None:
+        link, most = self._link, 0 if alone else snapshots.WHOLE_SLOTS - 1
+        with link.unpinned:
+            link.unpinned.wait_for(lambda: len(link.pinned) <= most)
+
+    def _done(self, slot: Slot, began: float, checkpoint: bool, cut: Cut | None = None) -> None:
+        self._costs.append(time.monotonic() - began)
+        # A slot's first use also pays for its pages, and any one time may be a hiccup.
+        is_measured = len(self._costs) > snapshots.WHOLE_SLOTS
+        self._next_at = began + min(self._costs) / (BUDGET if is_measured else _FIRST_BUDGET)
+        if checkpoint:
+            index = self._slots.index(slot)
+            with self._link.unpinned:
+                self._link.pinned.add(index)
+            self._link.channel.send(Pinned(index, cut))
 
     def release(self) -> None:
         if self._copied:

@@ -19,7 +19,7 @@ Array = NDArray[Any]
 KeyPath = tuple[str | int, ...]
 
 _LENGTH = struct.Struct("<Q")
-#: After a slot's header of 40 bytes, this puts every array 8 bytes off XLA's alignment. JAX on CPU
+#: After a slot's header of 56 bytes, this puts every array 8 bytes off XLA's alignment. JAX on CPU
 #: would use an aligned one in place, whatever `may_alias` says, and the slot will be overwritten.
 _PADDING = 16
 

@@ -25,11 +25,23 @@ import psutil
 from jax._src import xla_bridge
 
 from podyard_executor import protocol, warden
-from podyard_executor.protocol import Context, Ended, Exited, Launch, Load, Loaded, Started, Write
+from podyard_executor.protocol import (
+    Compile,
+    Context,
+    Ended,
+    Exited,
+    Launch,
+    Load,
+    Loaded,
+    Started,
+    Write,
+)
 from podyard_executor.snapshots import Slot
-from podyard_executor.worker import checkpoints, loop
+from podyard_executor.worker import checkpoints, loop, parts
+from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms import Plan
+from podyard_executor.worker.gang import Alone
 from podyard_executor.worker.link import Channel
 from podyard_executor.worker.loading import load_plan
 from podyard_executor.worker.state import unpack
@@ -62,7 +74,7 @@ def _load(context: Context) -> tuple[Plan | None, Loaded]:
             return None, Loaded(fresh=_unsafe_to_fork())
         print(failure.detail, file=sys.stderr)
         return None, Loaded(failure=failure)
-    return plan, Loaded(plan.max_devices, _unsafe_to_fork())
+    return plan, Loaded(plan.max_devices, _unsafe_to_fork(), device_counts=plan.device_counts)
 
 
 def _unsafe_to_fork() -> str:
@@ -135,11 +147,23 @@ class Forker:
                     loop.work(self._context, self._plan, channel, launch)
                 case Write() as order:
                     channel.send(Ended(self._write(order)))
+                case Compile() as ahead:
+                    self._compile(ahead)
+                    channel.send(Ended(Exit("finished", time=time.time())))
         except BaseException:
             sys.excepthook(*sys.exc_info())
             os._exit(1)
         finally:
             os._exit(0)
+
+    def _compile(self, order: Compile) -> None:
+        os.nice(19)
+        os.environ.setdefault("PJRT_NPROC", str(order.threads))
+        jax.config.update("jax_num_cpu_devices", order.devices)
+        jax.config.update("jax_enable_compilation_cache", False)
+        context = self._context
+        plan = self._plan or load_plan(context.spec, Path(context.executables).with_name("shapes"))
+        plan.compile_ahead(Executables(context, Alone()))
 
     def _write(self, order: Write) -> Exit:
         os.nice(10)
@@ -147,7 +171,11 @@ class Forker:
             Path("/proc/self/autogroup").write_text("10")  # Linux may weigh a session as a whole.
         slot = Slot(self._context.slots[order.slot])
         try:
-            checkpoints.write(order.path, unpack(slot.step, slot.body()))
+            if order.cut:
+                state = parts.Reader(self._context, slot.step, order.cut).state
+            else:
+                state = unpack(slot.step, slot.body())
+            checkpoints.write(order.path, state)
         except Exception as error:
             return Exit("error", _first_cause(error), time.time())
         return Exit("finished", time=time.time())

@@ -40,6 +40,19 @@ def read(weights: Any, shardings: Any = None) -> Any:
     return jax.tree.map(place, tree, like, shardings)
 
 
+def read_shards(weights: Any, shardings: list[Any]) -> list[Any]:
+    """The leaves, as global arrays. One whose sharding is `None` is not wanted, and is not read."""
+    tree = _tree(weights)
+    return [
+        np.broadcast_to(np.zeros((), shape.dtype), shape.shape)
+        if sharding is None
+        else read([leaf], [sharding])[0]
+        for leaf, shape, sharding in zip(
+            jax.tree.leaves(tree), jax.tree.leaves(shapes(tree)), shardings, strict=True
+        )
+    ]
+
+
 def _tree(weights: Any) -> Any:
     if isinstance(weights, str | os.PathLike):
         try:

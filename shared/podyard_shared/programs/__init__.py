@@ -2,6 +2,7 @@
 
 from podyard_shared.programs.common import Dataset, Mean
 from podyard_shared.programs.map import Map
+from podyard_shared.programs.step import Step
 from podyard_shared.programs.train import Train
 
-__all__ = ["Dataset", "Map", "Mean", "Train"]
+__all__ = ["Dataset", "Map", "Mean", "Step", "Train"]

@@ -1,0 +1,58 @@
+"""Running a program's `init` so that each device makes only its own shards."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from podyard_executor.worker import sharding, weights
+from podyard_executor.worker import state as states
+from podyard_executor.worker.executables import Executables
+from podyard_executor.worker.gang import collective
+from podyard_executor.worker.initial import UNTRACEABLE, Initializer
+from podyard_executor.worker.sharding import Layout
+
+
+class ShardedInit:
+    def __init__(self, program: Any, seed: int, memo: Path | None = None) -> None:
+        """Of any program that has `init`, `weights` and `mesh`."""
+        self._weights = () if program.weights is None else (program.weights,)
+        self._shapes = tuple(map(weights.shapes, self._weights))
+        with jax.sharding.use_abstract_mesh(sharding.abstract_mesh(program.mesh)):
+            self._init = Initializer(program, seed, memo)
+        #: What `init` returns, as shapes.
+        self.like = self._init.shapes
+
+    def lower(self, layout: Layout) -> Any:
+        """The weights are given no sharding, so the compiler finds them one from the state's."""
+        structure = jax.tree.structure(self._shapes)
+
+        def init(arrays: list[Any]) -> list[Any]:
+            made = states.to_arrays(self._init.call(*jax.tree.unflatten(structure, arrays)))
+            return [jnp.asarray(array, jnp.result_type(array)) for array in made]
+
+        with jax.set_mesh(layout.mesh):
+            return jax.jit(init, out_shardings=layout.shardings).lower(
+                jax.tree.leaves(self._shapes)
+            )
+
+    def run(self, layout: Layout, executables: Executables) -> list[Any]:
+        try:
+            lowered = self.lower(layout)
+        except UNTRACEABLE:
+            # Such an `init` makes the whole state on every host, for a moment.
+            made = states.to_arrays(self._init())
+            return [
+                sharding.place(np.asarray(array, jnp.result_type(array)), spread)
+                for array, spread in zip(made, layout.shardings, strict=True)
+            ]
+        compiled: Any = executables.for_mesh("init", layout.mesh, lowered.compile)
+        arrays = []
+        for pretrained in self._weights:
+            arrays = weights.read_shards(pretrained, compiled.input_shardings[0][0])
+        executables.gang.barrier("init")
+        with collective():
+            state: list[Any] = jax.block_until_ready(compiled(arrays))
+        return state
