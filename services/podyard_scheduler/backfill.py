@@ -37,7 +37,7 @@ class Hold:
         #: A job that waits for its own queue's quota holds up no other queue.
         self.queue = entry.queue if ask.devices > room.under_limit(entry.charged) else None
         counted = ask.devices > room.headroom(entry.charged)
-        self.kinds = board.fleet.kinds() if counted else ask.kinds
+        self.kinds = board.kinds if counted else ask.kinds
         self.backfill = entry.queue.backfill
         #: Under `least_served` no room need stand idle: the job can take it back when it is due.
         self.lends = entry.queue.strategy == "least_served" and not entry.job.promoted

@@ -47,7 +47,7 @@ class Entry:
 
     __slots__ = (
         "asked_at", "charged", "counted", "footprint", "job", "lane", "length_s", "level",
-        "pending", "place", "progress", "queue", "remaining", "shape",
+        "members", "pending", "place", "progress", "queue", "remaining", "shape",
     )  # fmt: skip
 
     def __init__(self, job: Job, queue: Queue, need: Need) -> None:
@@ -60,6 +60,7 @@ class Entry:
         self.footprint: Shares = ()
         self.counted = 0.0
         self.pending = False
+        self.members = False, False, False, False, False
         self.lane: Lane | None = None
         self.place: tuple[float, int] = (0, 0)
         #: While it waits: how long it is known to run once started.
@@ -143,6 +144,7 @@ class Board:
         self._asks: dict[Shape, Ask] = {}
         for mapped in () if fleet else state.hosts.values():
             self.fleet.update(mapped)
+        self.kinds = self.fleet.kinds()
         for job in state.jobs.values():
             self.add(job)
 
@@ -177,7 +179,7 @@ class Board:
 
     def map_host(self, mapped: HostMapped) -> None:
         self.fleet.update(mapped)
-        self._asks = {}
+        self.kinds, self._asks = self.fleet.kinds(), {}
         self.version += 1
         self.dirty = self.hosts_changed = True
 
@@ -228,21 +230,24 @@ class Board:
 
         waits = job.wants_room
         urgent = waits and (job.is_short or bool(job.claim))
-        off_target = job.target and len(job.shares) != job.target
-        for index, member in (
-            (self.holders, job.shares),
-            (self.releasing, footprint is not job.shares and footprint != job.shares),
-            (self.urgent, urgent),
-            (
-                self.yielding,
-                job.shares and (job.promised_end or job.idle_only or not entry.charged),
-            ),
-            (self.restless, (off_target or job.swaps) and job.runs),
-        ):
-            if member:
-                index[job.job_id] = entry
-            elif index:
-                index.pop(job.job_id, None)
+        shares, job_id = job.shares, job.job_id
+        off_target = shares and (job.swaps or 0 < job.target != len(shares)) and job.runs
+        yields = shares and (job.promised_end or job.idle_only or not entry.charged)
+        members = (
+            bool(shares),
+            footprint is not shares and footprint != shares,
+            urgent,
+            bool(off_target),
+            bool(yields),
+        )
+        if members != entry.members:
+            indexes = self.holders, self.releasing, self.urgent, self.restless, self.yielding
+            for index, was, is_now in zip(indexes, entry.members, members, strict=True):
+                if is_now:
+                    index[job_id] = entry
+                elif was:
+                    del index[job_id]
+            entry.members = members
         if entry.lane and (urgent or not waits):
             self.leave_lane(entry)
         elif waits and not urgent and not entry.lane:

@@ -96,11 +96,23 @@ class Planner:
     def _walk(self, lanes: list[Lane]) -> None:
         order = Order(self._board, lanes, self._now)
         while turn := order.first():
+            held = len(self._holds)
             onward = self._consider(*turn)
+            if len(self._holds) > held and self._bars(self._holds[-1], lanes):
+                return
             if onward is None:
                 order.drop()
             else:
                 order.advance(onward)
+
+    def _bars(self, hold: Hold, lanes: list[Lane]) -> bool:
+        """Whether no job of these lanes can get past, which is usual and saves the walk."""
+        board = self._board
+        if hold.lends or hold.queue or hold.kinds != board.kinds:
+            return False
+        return not hold.backfill or not any(
+            board.fleet.fits(lane.shape.need, board.ask(lane.shape).workers) for lane in lanes
+        )
 
     def _consider(self, lane: Lane, index: int) -> int | None:
         """Start a job if it may. Returns where to go on in its lane, if anywhere."""
