@@ -94,6 +94,7 @@ class Agent:
         )
         stack.push_async_callback(bus.close, client)
         await self._claim_name(client)
+        await self._hardware.prepare()
         desired = await client.subscribe(subjects.desired(settings.name), cb=self._on_desired)
         try:
             await process.race(

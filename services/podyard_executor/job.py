@@ -117,7 +117,7 @@ class HostedJob:
         """Why this job's remains make the host unfit for work."""
         job_id, worker = self.assignment.job_id, self.worker
         if self._holders:
-            return f"process {self._holders[0]} still holds a chip that {job_id} had"
+            return f"process {self._holders[0]} still holds a chip that was given to {job_id}"
         killed_at = worker.killed_at if worker and self.working else None
         if killed_at and time.monotonic() - killed_at > UNKILLABLE_S:
             return f"a process of {job_id} does not die of SIGKILL"
@@ -229,7 +229,7 @@ class HostedJob:
             worker.end(job.ending)
         with self._workspace.take_port():
             try:
-                exit = await self._start(worker)
+                exit = self._host.hardware.judge(await self._start(worker))
             except OSError as error:
                 exit = Exit("device", f"cannot start a process: {error}", time.time())
         await self._await_free_chips(worker)
@@ -242,6 +242,7 @@ class HostedJob:
 
     async def _start(self, worker: Worker) -> Exit:
         await self._host.vacated()
+        await self._await_free_chips(worker)
         loaded = self._loaded or (Loaded() if worker.ending else await self._prepare())
         if failure := loaded.failure:
             self._loaded = None  # A retry loads it again.
@@ -250,7 +251,7 @@ class HostedJob:
             return Exit("stopped", time=time.time())
         generation, rank = worker.generation, worker.rank
         variables = gang_variables(generation, rank)
-        variables |= self._host.hardware.environment(generation, rank)
+        variables |= self._host.hardware.environment(generation, rank, self.assignment.spec)
         if isinstance(worker, CommandWorker):
             assert self._workspace.place is not None
             return await worker.run(self._workspace.place, variables)

@@ -66,9 +66,7 @@ class Hardware:
         for warning in self.warnings:
             log.warning(warning)
 
-    def environment(
-        self, generation: Generation, rank: int, spec: JobSpec | None = None
-    ) -> Variables:
+    def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
         """What a worker needs to see exactly its own devices."""
         devices = len(generation.members[rank].share.chips) * self.info.devices_per_chip
         return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}

@@ -80,9 +80,7 @@ class GpuHardware(Hardware):
         if self.residents:
             warnings.append(f"other processes use the GPUs: {sorted(self.residents)}")
 
-    def environment(
-        self, generation: Generation, rank: int, spec: JobSpec | None = None
-    ) -> Variables:
+    def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
         share = generation.members[rank].share
         variables: Variables = {
             "JAX_PLATFORMS": "cuda,cpu",
@@ -96,7 +94,7 @@ class GpuHardware(Hardware):
             # JAX refuses the old name beside the new one, and other allocators ignore the limit.
             variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = None
             variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
-        if spec and spec.program:
+        if spec.program:
             # The last of two flags counts, so a job can still trade exactness for speed.
             own = spec.env.get("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
             variables["XLA_FLAGS"] = " ".join([*EXACT_FLAGS, own]).strip()

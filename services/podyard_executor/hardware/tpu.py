@@ -89,9 +89,7 @@ class TpuHardware(Hardware):
         except OSError as error:
             log.warning("cannot store the coordinates", extra={"error": str(error)})
 
-    def environment(
-        self, generation: Generation, rank: int, spec: JobSpec | None = None
-    ) -> Variables:
+    def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
         port = self._settings.tpu_metrics_port
         variables = tpu_environment.for_worker(generation, rank, self.info.chips, port)
         is_whole = self._shape and prod(generation.geometry.shape) == prod(self._shape)

@@ -24,7 +24,11 @@ _WORST_SCORE = 10
 _LINK = re.compile(r"tray(\d+)\.chip(\d+)\.[^:]*:\s*(\d+)")
 _THROTTLE = re.compile(r"(\d+)-(\d+)")
 #: The SDK loads libtpu, which must neither take the host's lock nor ask the metadata service.
-_ONLOOKER: Variables = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+_ONLOOKER: Variables = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_LOG_DIR": "disabled",
+}
 
 
 def is_installed(package: str) -> bool:

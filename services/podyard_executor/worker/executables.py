@@ -130,7 +130,8 @@ def _target(device: Any) -> tuple[str, ...]:
         with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
             features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     versions = jax.__version__, device.client.platform_version, platform.python_version()
-    return *versions, device.device_kind, features, os.environ.get("XLA_FLAGS", "")
+    flags = (os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
+    return *versions, device.device_kind, features, *flags
 
 
 def _dump(compiled: Any) -> bytes:

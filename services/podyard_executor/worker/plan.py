@@ -82,7 +82,8 @@ class TrainPlan(Plan):
             np.asarray(array, jnp.dtype(leaf.dtype))
             for array, leaf in zip(model, self.manifest.leaves, strict=False)
         ]
-        return [*model, *jax.jit(complete)(model[:count])]
+        # On the host, or the first device would hold the optimizer's state twice.
+        return [*model, *map(np.array, jax.jit(complete)(model[:count]))]
 
     def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
         return Trainer(self, spec, gang, executables, votes)

@@ -49,8 +49,9 @@ from podyard_proto.hosts import Exit
 
 
 def main(control: socket.socket) -> None:
-    # Whatever the program does at import, it must not take the chips.
+    # Whatever the program does at import, it must not take the chips; nor may what it starts.
     jax.config.update("jax_platforms", "cpu")
+    os.environ["JAX_PLATFORMS"] = "cpu"
     signal.signal(signal.SIGTERM, lambda *_: None)  # The executor says when to go.
     channel = Channel(control)
     order = next(channel.orders())
