@@ -42,7 +42,10 @@ class InvalidInput(ValueError):
 
 
 def parse_duration(value: float | str) -> float:
-    """Seconds, from a number or from text such as "90s", "10m" or "1h30m"."""
+    """Seconds, from a number or from text such as "90s", "10m", "1h30m" or "01:30:00"."""
+    # Slurm's form. With two parts it could be hours or minutes, so that is refused.
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", str(value).strip()):
+        value = "{}d{}h{}m{}s".format(*clock.groups("0"))
     return _quantity(value, _SECONDS, "a duration, such as 90, '90s', '10m' or '1h30m'")
 
 
@@ -77,13 +80,26 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def parse(kind: type[T], data: object) -> T:
     """Check decoded TOML, YAML or JSON against a struct. Raises `InvalidInput`."""
     try:
-        return msgspec.convert(_tidy(_describe(cast(Hashable, kind)), data, ""), kind)
-    except msgspec.ValidationError as error:
-        cause, _, where = str(error).partition(" - at ")
-        where = re.sub(r"[`$]\.?|(?<=\$)\.", "", where).lstrip(".")
-        raise InvalidInput(f"{where}: {cause}" if where else cause) from None
+        return _convert(_tidy(_describe(cast(Hashable, kind)), data, ""), kind, "")
     except RecursionError:
         raise InvalidInput("the values are nested too deeply") from None
+
+
+def _convert(value: object, kind: type[T], path: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        cause, _, where = str(error).partition(" - at ")
+        where = (path + re.sub(r"[`$]", "", where)).lstrip(".")
+        raise InvalidInput(f"{where}: {cause}" if where else cause) from None
+
+
+def _entry(kind: types.Type, value: Any, path: str) -> Any:
+    """One value of a table. It is checked here, since msgspec would not name its key."""
+    value = _tidy(kind, value, path)
+    if isinstance(kind, types.StructType):
+        _convert(value, kind.cls, path)
+    return value
 
 
 def _quantity(value: float | str, units: dict[str, float], expected: str) -> float:
@@ -119,6 +135,8 @@ def _tidy(kind: types.Type, value: Any, path: str) -> Any:
             except InvalidInput as error:
                 raise InvalidInput(f"{path}: {error}") from None
         case types.Metadata(type=types.StrType(pattern=str(pattern))), str():
+            if (kind.extra_json_schema or {}).get("description", "").startswith("a shape"):
+                value = re.sub(r"\s*[xX*\u00d7]\s*", "x", value.strip())
             if not re.search(pattern, value):
                 rule = (kind.extra_json_schema or {}).get("description", pattern)
                 shown = "its value" if path.startswith("env.") else repr(value[:80])  # A secret.
@@ -135,13 +153,16 @@ def _tidy(kind: types.Type, value: Any, path: str) -> Any:
             return _tidy_fields(kind, value, path)
         case types.DictType(), dict():
             return {
-                _tidy(kind.key_type, key, path): _tidy(kind.value_type, item, f"{path}.{key}")
+                _tidy(kind.key_type, key, path): _entry(kind.value_type, item, f"{path}.{key}")
                 for key, item in value.items()
             }
         case types.ListType() | types.VarTupleType(), list() | tuple():
             return [_tidy(kind.item_type, item, f"{path}[{i}]") for i, item in enumerate(value)]
         case types.IntType(), float() if value.is_integer():
             return int(value)  # `steps = 1e4`
+        case types.IntType() | types.FloatType() | types.BoolType(), str():
+            if re.fullmatch(rf"[-+]?{_NUMBER}|true|false", value[:80].lower()):
+                raise InvalidInput(f"{path}: {value[:80]!r} is text; write it without quotes")
     return value
 
 

@@ -193,6 +193,7 @@ def test_a_secret_is_in_no_status_event_log_or_metric(secured, clients, job):
     assert not [text for text in seen if SECRET in text]
 
 
+@pytest.mark.slow
 async def test_training_over_tls_its_progress_its_token_and_its_listeners(secured, login, tmp_path):
     shutil.copy(Path(__file__).parents[1] / "elastic/programs/toy.py", tmp_path)
     desired = await (await login("admin")).subscribe(subjects.desired(subjects.ANY))

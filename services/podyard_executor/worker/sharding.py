@@ -208,9 +208,7 @@ def start(
     ]
 
 
-def global_batch(
-    read: Callable[[range], Any], size: int, shardings: Sequence[Any]
-) -> list[Any]:
+def global_batch(read: Callable[[range], Any], size: int, shardings: Sequence[Any]) -> list[Any]:
     """The leaves of a batch of `size` rows. This host reads only those that its devices hold."""
     wanted = {
         sharding: {
