@@ -119,7 +119,8 @@ class _Replay:
             for job_id, outcome in arrived if eta else ():
                 entry = core.board.entries[job_id]
                 wait = core.estimator.wait_on_demand(core.board, entry, self._now)
-                outcome.forecast = wait or by_rule(core.board, entry, self._now)
+                seconds, low, high = wait or by_rule(core.board, entry, self._now)
+                outcome.forecast = round(seconds, 3), round(low, 3), round(high, 3)
             held = core.board.room.held
             if not result.in_use or result.in_use[-1][1] != held:
                 result.in_use.append((self._now, held))

@@ -58,7 +58,7 @@ class Result:
             "interruptions": self.interruptions,
         }
         if forecasts := [(job.wait_s, job.forecast) for job in jobs if job.forecast]:
-            inside = [low <= wait <= high for wait, (_, low, high) in forecasts if wait > 0]
+            inside = [low <= round(wait, 3) <= high for wait, (_, low, high) in forecasts if wait]
             figures["eta_mean_abs_error_s"] = fmean(abs(wait - f[0]) for wait, f in forecasts)
             figures["eta_coverage"] = fmean(inside) if inside else 1.0
         return figures

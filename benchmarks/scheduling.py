@@ -1,0 +1,206 @@
+"""The scheduler on public job traces, and on a very long queue.
+
+    python benchmarks/scheduling.py --traces FOLDER [--only PART...] [--match TEXT]
+
+The folder's README.md has the table of reference results, which also names each trace and the
+size of its pool. All parts together take about half an hour; `estimates` is most of that.
+"""
+
+import argparse
+import gc
+import heapq
+import random
+import re
+import time
+from collections import deque
+from pathlib import Path
+from statistics import fmean
+
+from podyard.simulator import Pool, read_trace, simulate
+from podyard_layout.core import LayoutCore
+from podyard_layout.emulation import emulate, round_up
+from podyard_proto import layout, membership
+from podyard_proto.inventory import HostInfo
+from podyard_proto.job import JobSpec, Resources
+from podyard_proto.job_verbs import Submit
+from podyard_scheduler import verbs
+from podyard_scheduler.core import Scheduler
+from podyard_scheduler.rule_of_thumb import QueueState, adjust_eta
+from podyard_shared.core import Command, Configured
+from podyard_shared.settings import ClusterSettings
+
+POLICIES = {
+    "fifo": ClusterSettings(backfill=False),
+    "sjf": ClusterSettings(strategy="sjf", backfill=False),
+    "easy": ClusterSettings(),
+}
+FIGURES = ("jobs", "mean_wait_s", "p95_wait_s", "mean_jct_s", "makespan_s", "utilization")
+ROW = re.compile(r"\| (\S+\.csv) \| (\d+) \| (fifo|sjf|easy) \|(.*)\|")
+
+
+def read_reference(folder):
+    """The figures as printed, by trace and pool size, and then by policy."""
+    table = {}
+    for name, devices, policy, cells in ROW.findall((folder / "README.md").read_text()):
+        table.setdefault((name, int(devices)), {})[policy] = cells.replace("|", " ").split()
+    return table
+
+
+def timed(jobs, devices, settings, **options):
+    began = time.process_time()
+    result = simulate(jobs, Pool(devices), settings, **options)
+    return result, f"{time.process_time() - began:.1f} s of CPU"
+
+
+def reference(jobs, devices, expected):
+    for policy, settings in POLICIES.items():
+        result, took = timed(jobs, devices, settings)
+        summary = result.summary()
+        found = [
+            f"{summary[figure]:.{len(cell.partition('.')[2])}f}"
+            for figure, cell in zip(FIGURES, expected[policy], strict=True)
+        ]
+        verdict = "equal" if found == expected[policy] else f"{found}, not {expected[policy]}"
+        yield f"{policy}: {verdict}; {took}"
+
+
+def least_served(jobs, devices, expected):
+    settings = ClusterSettings(strategy="least_served")
+    result, took = timed(jobs, devices, settings, runtimes_known=False, restart_cost=60)
+    summary, easy = result.summary(), float(expected["easy"][1])
+    yield (
+        f"mean delay {summary['mean_delay_s']:.0f} s, {summary['mean_delay_s'] / easy:.2f} times "
+        f"EASY's (no scheduler can beat {least_delay(jobs, devices) / easy:.2f}); worst "
+        f"{summary['max_delay_s'] / 86400:.1f} days; {summary['preemptions']} preemptions; {took}"
+    )
+
+
+def least_delay(jobs, devices):
+    """A bound: while jobs that all started on arrival would overfill the pool, some must wait."""
+    changes = [(job.submit_s, 1, job.devices) for job in jobs]
+    changes += [(job.submit_s + job.runtime_s, -1, job.devices) for job in jobs]
+    present, delay, before = {}, 0, 0
+    for now, sign, size in sorted(changes):
+        excess = sum(size * count for size, count in present.items()) - devices
+        for large in sorted(present, reverse=True) if excess > 0 else ():
+            waiting = min(present[large], max(0, -(-excess // large)))
+            delay, excess = delay + waiting * (now - before), excess - waiting * large
+        present[size], before = present.get(size, 0) + sign, now
+    return delay / len(jobs)
+
+
+def estimates(jobs, devices, expected):
+    result, took = timed(jobs, devices, POLICIES["fifo"], runtimes_known=False, eta=True)
+    summary = result.summary()
+    oldest, rule = (fmean(errors) for errors in zip(*naive_errors(result), strict=True))
+    error = summary["eta_mean_abs_error_s"]
+    yield (
+        f"error {error:.0f} s, {error / oldest:.2f} times that of the oldest job's age "
+        f"({oldest:.0f} s); adjust_eta {rule:.0f} s; {summary['eta_coverage']:.0%} inside; {took}"
+    )
+
+
+def naive_errors(result):
+    """Of the age of the oldest waiting job, and of `adjust_eta`, for each job under fifo."""
+    waiting, running = deque(), []
+    free, started, waited = result.devices, 0, 0
+    for job in result.outcomes:
+        now = job.job.submit_s
+        while waiting and waiting[0].start_s <= now:
+            first = waiting.popleft()
+            heapq.heappush(running, (first.finish_s, first.devices))
+            free, started, waited = free - first.devices, started + 1, waited + first.wait_s
+        while running and running[0][0] <= now:
+            free += heapq.heappop(running)[1]
+        queue = QueueState(len(waiting), free, result.devices, waited / max(1, started))
+        age = now - waiting[0].job.submit_s if waiting else 0
+        yield abs(age - job.wait_s), abs(adjust_eta(0, queue) - job.wait_s)
+        waiting.append(job)
+
+
+def decision_p99(pending, grid, **settings):
+    """Jobs end and arrive on a full pool of 8,960 devices. Every turn is timed."""
+    dice, core, judge, now = random.Random(0), Scheduler(), LayoutCore(), 0.0
+    hosts = emulate("v5p-17920") if grid else [HostInfo(f"h{n}", 4) for n in range(2240)]
+    sizes = [1, 2, 4, 4, 8, 8, 16, 32, 64, 64, 128, 256, 512]
+    flat = [Resources(max(1, size // 4), min(size, 4)) for size in sizes]
+    shapes = [round_up("v5p-17920", size)[0] for size in sizes] if grid else flat
+    times, held = [], {}
+
+    def settle(messages):
+        while True:
+            began = time.process_time()
+            events = core.decide(messages, now).events
+            times.append(time.process_time() - began)
+            messages = judge.decide(events, now).events
+            for event in list(messages):
+                if isinstance(event, layout.Placed | layout.Withdrawn):
+                    new = {share.host for share in getattr(event, "shares", ())}
+                    gone = sorted(held.get(event.job_id, set()) - new)
+                    held[event.job_id] = new
+                    freed = [membership.Freed(event.job_id, h, event.allocation) for h in gone]
+                    messages += judge.decide(freed, now).events
+            if not messages:
+                return
+
+    configured = Configured(ClusterSettings(**settings))
+    joined = [membership.HostJoined(host, "", 0) for host in hosts]
+    settle([configured, *judge.decide([configured, *joined], now).events])
+    for _ in range(pending + 400):
+        spec = JobSpec(
+            command=("job",),
+            queue=f"q{dice.randrange(4)}",
+            priority=dice.choice(("low", "normal", "high")),
+            estimate=dice.lognormvariate(8, 1.5),
+            resumable=True,
+            resources=dice.choice(shapes),
+        )
+        verbs.submit(core.begin(now), f"u{dice.randrange(25)}", spec)
+    settle([])
+    gc.collect()
+    times.clear()
+    for _ in range(300):
+        now += 10
+        ending = membership.Finished(dice.choice(list(core.board.holders)), "completed", "")
+        settle([ending, Command("u0", Submit({"command": ["job"], "queue": "q0"}))])
+    return sorted(times)[len(times) * 99 // 100]
+
+
+def decisions():
+    for grid, settings in (
+        (False, {}),
+        (True, {}),
+        (False, {"strategy": "priority", "reservation_policy": "fair"}),
+        (False, {"strategy": "least_served"}),
+    ):
+        small, large = (decision_p99(pending, grid, **settings) for pending in (10_000, 100_000))
+        name = f"{'torus' if grid else 'no grid'}, {' and '.join(settings.values()) or 'defaults'}"
+        yield (
+            f"{name}: p99 {1000 * small:.1f} ms with 10,000 pending; "
+            f"{large / small:.1f} times that with 100,000"
+        )
+
+
+def main():
+    parts = {part.__name__: part for part in (reference, least_served, estimates)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--traces", type=Path, help="the folder of traces")
+    parser.add_argument("--only", nargs="+", choices=[*parts, "decisions"])
+    parser.add_argument("--match", default="", help="only the traces whose names hold this")
+    arguments = parser.parse_args()
+    chosen = arguments.only or [*(parts if arguments.traces else ()), "decisions"]
+    if not arguments.traces and chosen != ["decisions"]:
+        parser.error("those parts need --traces")
+    for part in chosen:
+        if part == "decisions":
+            for line in decisions():
+                print(f"decisions, {line}", flush=True)
+            continue
+        for (name, devices), expected in read_reference(arguments.traces).items():
+            if arguments.match in name:
+                for line in parts[part](read_trace(arguments.traces / name), devices, expected):
+                    print(f"{part}, {name} at {devices}: {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
