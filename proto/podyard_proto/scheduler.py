@@ -138,11 +138,12 @@ class Answered(Message, frozen=True):
 
 
 class Vacated(Message, frozen=True):
-    """What `allocation`, or an earlier one, took from the job on this host is free."""
+    """What `allocation`, or an earlier one, took from the job on these hosts is free."""
 
     job_id: Name
     host: Name
     allocation: Positive
+    others: tuple[Name, ...] = ()
 
 
 class Stopped(Message, frozen=True):

@@ -171,8 +171,8 @@ def _answered(board: Board, entry: Entry, event: events.Answered) -> None:
 
 
 def _vacated(board: Board, entry: Entry, event: events.Vacated) -> None:
-    job, host, newest = entry.job, event.host, event.allocation
-    job.releasing = tuple([r for r in job.releasing if r[1].host != host or r[0] > newest])
+    job, hosts, newest = entry.job, {event.host, *event.others}, event.allocation
+    job.releasing = tuple([r for r in job.releasing if r[1].host not in hosts or r[0] > newest])
     board.dirty = True
 
 

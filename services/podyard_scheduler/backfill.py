@@ -6,6 +6,7 @@ from functools import cached_property
 from podyard_scheduler.board import Ask, Board, Entry
 from podyard_scheduler.job import Shares
 from podyard_scheduler.room import Room
+from podyard_shared.accelerators import TPUS
 from podyard_shared.fleet import Need
 
 
@@ -111,3 +112,48 @@ class Hold:
         room = self.shadow[1]
         shares = room.fleet.find(self.need, self.ask.workers) if room else None
         return {share.host for share in shares or ()}
+
+
+class HoldByMoves(Hold):
+    """Keeps the earlier start that a job gets if others move as soon as enough chips are free.
+
+    Without it, backfill would fill every gap until a box came free by itself. It goes by counts,
+    so it is only for 2D pods: their shapes nest, and moves can open any box that the count allows.
+    """
+
+    _spare = 0.0
+
+    @classmethod
+    def beside(cls, hold: Hold) -> "HoldByMoves | None":
+        if len(hold.ask.kinds) != 1 or hold.ask.workers == 1:
+            return None
+        tpu = TPUS.get(min(hold.ask.kinds))
+        if tpu is None or tpu.cubes:
+            return None
+        other = cls(hold._board, hold.entry, hold.need, hold.ask, hold._now)
+        other.backfill, other.lends = hold.backfill, hold.lends
+        return other
+
+    @cached_property
+    def shadow(self) -> tuple[float, Room | None]:
+        board, time, (kind,) = self._board, self._now, self.ask.kinds
+        free: float = room_soon(board).fleet.free(kind)
+        running = [e for e in board.holders.values() if e.job.runs and e.job.kind == kind]
+        if free >= self.ask.devices or not all(e.job.spec.can_resume for e in running):
+            self._spare = math.inf
+            return time, None
+        ends = sorted(((time + e.time_left(time), e.job.devices) for e in running), reverse=True)
+        while ends and (free < self.ask.devices or ends[-1][0] <= time):
+            time, devices = ends.pop()
+            free += devices
+        self._spare = free - self.ask.devices if time < math.inf else math.inf
+        return time, None
+
+    def could_spare(self, need: Need, devices: float) -> bool:
+        return self.shadow[0] == math.inf or devices <= self._spare
+
+    def spares(self, entry: Entry, shares: Shares, devices: float) -> bool:
+        return self.could_spare(self.need, devices)
+
+    def concede(self, entry: Entry, shares: Shares, devices: float) -> None:
+        self._spare -= devices

@@ -67,9 +67,17 @@ def _answer(
         lifecycle.set_state(grants, job, "running")
 
 
-def _released(grants: Grants, entry: Entry, event: layout.Released) -> None:
-    if any(s.host == event.host and n <= event.allocation for n, s in entry.job.releasing):
-        grants.emit(events.Vacated(event.job_id, event.host, event.allocation))
+def hear_released(grants: Grants, released: list[layout.Released]) -> None:
+    """A job's hosts are taken together: one at a time, the work grows as their square."""
+    together: dict[tuple[str, int], set[str]] = {}
+    for event in released:
+        together.setdefault((event.job_id, event.allocation), set()).add(event.host)
+    for (job_id, newest), hosts in together.items():
+        entry = grants.board.entries.get(job_id)
+        releasing = entry.job.releasing if entry else ()
+        if free := [s.host for n, s in releasing if n <= newest and s.host in hosts]:
+            grants.emit(events.Vacated(job_id, free[0], newest, tuple(free[1:])))
+    released.clear()
 
 
 def _moves_proposed(grants: Grants, event: layout.MovesProposed) -> None:
@@ -182,7 +190,6 @@ _ABOUT_A_JOB: dict[type, Callable[[Grants, Entry, Any], None]] = {
     layout.Placed: _answer,
     layout.PlacementRefused: _answer,
     layout.Withdrawn: _answer,
-    layout.Released: _released,
     membership.Described: _described,
     membership.GenerationStarted: _generation_started,
     membership.GenerationEnded: _generation_ended,

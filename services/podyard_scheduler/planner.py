@@ -6,7 +6,7 @@ import math
 from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import Blocked, Claimed, Promoted
 from podyard_scheduler import sizing
-from podyard_scheduler.backfill import Hold, has_room, room_soon
+from podyard_scheduler.backfill import Hold, HoldByMoves, has_room, room_soon
 from podyard_scheduler.board import Ask, Entry, Lane
 from podyard_scheduler.grants import Grants, workers
 from podyard_scheduler.job import Shares
@@ -144,6 +144,8 @@ class Planner:
                 if make_room(self._grants, self._victims, entry, need, ask):
                     return index
         self._holds.append(hold)
+        if self._defragment and (by_moves := HoldByMoves.beside(hold)):
+            self._holds.append(by_moves)
         return None if hold.lends and lane.sliced else index + 1
 
     def _backfill(self, lane: Lane, index: int, ask: Ask, holds: list[Hold]) -> int | None:
