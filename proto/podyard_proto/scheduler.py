@@ -121,6 +121,10 @@ class HostNoted(Message, frozen=True):
     mapped: dict[str, Any]
 
 
+class HostDropped(Message, frozen=True):
+    host: Name
+
+
 class Advised(Message, frozen=True):
     """Layout answered the job's `Blocked`."""
 
@@ -222,6 +226,7 @@ Event = (
     | StateChanged
     | Reconfigured
     | HostNoted
+    | HostDropped
     | Advised
     | Answered
     | Vacated

@@ -36,7 +36,12 @@ def apply(board: Board, event: Any, at_once: bool = False) -> None:
     elif kind is events.HostNoted:
         mapped = msgspec.convert(event.mapped, HostMapped)
         board.state.hosts[mapped.info.name] = mapped
-        board.map_host(mapped)
+        board.fleet.update(mapped)
+        board.remap()
+    elif kind is events.HostDropped:
+        del board.state.hosts[event.host]
+        board.fleet.remove(event.host)
+        board.remap()
     elif kind in _NOTES:
         _NOTES[kind](board, board.entries[event.job_id].job, event)
     else:

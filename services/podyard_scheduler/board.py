@@ -6,7 +6,6 @@ from bisect import bisect_left, insort
 from collections import Counter
 from typing import NamedTuple
 
-from podyard_proto.layout import HostMapped
 from podyard_proto.output import Progress
 from podyard_proto.states import ENDED
 from podyard_scheduler.job import Job, Shares
@@ -177,8 +176,8 @@ class Board:
     def target(self, entry: Entry) -> int:
         return max(entry.job.target, self.ask(entry.shape).workers)
 
-    def map_host(self, mapped: HostMapped) -> None:
-        self.fleet.update(mapped)
+    def remap(self) -> None:
+        """The fleet's hosts have changed."""
         self.kinds, self._asks = self.fleet.kinds(), {}
         self.version += 1
         self.dirty = self.hosts_changed = True

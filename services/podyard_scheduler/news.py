@@ -31,6 +31,8 @@ def hear(grants: Grants, event: Any) -> None:
     elif kind is layout.HostMapped:
         if grants.board.state.hosts.get(event.info.name) != event:
             grants.emit(events.HostNoted(msgspec.to_builtins(event)))
+    elif kind is layout.HostUnmapped and event.host in grants.board.state.hosts:
+        grants.emit(events.HostDropped(event.host))
     elif kind is layout.MovesProposed:
         _moves_proposed(grants, event)
 

@@ -5,6 +5,7 @@ from podyard_proto.parsing import InvalidInput, format_duration, suggest
 from podyard_proto.replies import RefusalCode, Refused
 from podyard_proto.scheduler import Scaled, StopOrdered, Submitted
 from podyard_proto.states import ENDED
+from podyard_proto.subjects import ADMIN
 from podyard_scheduler import lifecycle
 from podyard_scheduler.apply import source_of
 from podyard_scheduler.board import Board, Entry
@@ -14,7 +15,6 @@ from podyard_scheduler.receipts import make_job_id
 from podyard_scheduler.state import Ended
 from podyard_shared.fleet import Need
 
-ADMIN = "admin"
 #: Where the settings list no queues, and so any name makes one.
 _QUEUES = 256
 

@@ -1,6 +1,6 @@
 """Elastic sizes, and what becomes of a job that loses hosts."""
 
-from podyard_proto import membership
+from podyard_proto import layout, membership
 from podyard_proto.job_verbs import Scale
 from podyard_proto.scheduler import Allocated
 from support.yard import Yard
@@ -62,6 +62,15 @@ def test_a_job_that_lost_every_host_goes_first():
     assert yard.states(job) == ["pending"]
     yard.restore("h0")
     assert yard.states(job, waiting) == ["running", "pending"]
+
+
+def test_a_host_that_is_gone_for_good_is_forgotten():
+    yard = Yard(2)
+    yard.lose("h1")
+    job = yard.submit(2)
+    yard.tell(layout.HostUnmapped("h1"), layout.HostUnmapped("h1"))
+    assert list(yard.replayed().state.hosts) == ["h0"]
+    assert yard.status(job).reason.startswith("can never fit")
 
 
 def test_scale_keeps_to_the_range_and_to_what_the_program_can_use():
