@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from podyard_executor.worker import tree
 
 _WINDOW = 8
-#: A new deal must shorten the step by this share.
+#: A new deal must shorten the step by this share; a return to the even one, by less.
 _LEAST_GAIN = 0.2
+_LEAST_GAIN_BACK = 0.05
 #: It also costs a compilation, so it waits until this much time has been lost without it.
 _FIRST_PATIENCE_S = 1.0
 _MOST_PATIENCE_S = 60.0
@@ -47,7 +48,7 @@ class Balancer:
         if step_s(best) >= (1 - _LEAST_GAIN) * step_s(self._even):
             best = self._even
         gain = step_s(self.counts) - step_s(best)
-        if gain <= _LEAST_GAIN * step_s(self.counts):
+        if gain <= (_LEAST_GAIN_BACK if best is self._even else _LEAST_GAIN) * step_s(self.counts):
             self._lost_s = 0.0
             return False
         self._lost_s += gain * _WINDOW
