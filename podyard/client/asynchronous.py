@@ -14,7 +14,7 @@ from podyard.client.connection import Connection
 from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
 from podyard_proto.host_verbs import HostStatus
-from podyard_proto.output import Line
+from podyard_proto.output import Line, Partition, Partitions
 from podyard_proto.parsing import InvalidInput, parse_duration
 from podyard_proto.states import ENDED
 from podyard_shared.bus import BUS_ERRORS
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 #: Jobs outlive an outage of the control plane, so those who follow them sit one out too.
 OUTAGE_S = 300.0
 POLL_S = 0.2
+#: Workers tell of their partitions once a second.
+_PARTITIONS_S = 3.0
 
 
 class JobStatus(job_verbs.JobStatus, frozen=True, tag="JobStatus"):
@@ -207,6 +209,24 @@ class AsyncClient(Connection):
         if not rows:
             await self.status(job_id)
         return [rows[step] for step in sorted(rows)]
+
+    async def partitions(self, job_id: str) -> list[Partition]:
+        """Those of a running job's batch in progress and of the one before, as workers tell."""
+        workers = len((await self.status(job_id)).workers)
+        heard: dict[str, Partitions] = {}
+        subscription = await (await self.bus()).subscribe(subjects.partitions(self.user, job_id))
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PARTITIONS_S):
+                    while len(heard) < workers:
+                        message = await subscription.next_msg(None)
+                        told = msgspec.json.decode(message.data, type=Partitions)
+                        heard[told.host] = told
+        finally:
+            with contextlib.suppress(*BUS_ERRORS):
+                await subscription.unsubscribe()
+        found = (partition for told in heard.values() for partition in told.partitions)
+        return sorted(found, key=lambda partition: (partition.step, partition.index))
 
     async def events(
         self, job_id: str | None = None, follow: bool = False

@@ -11,7 +11,7 @@ from podyard.errors import PodyardError
 from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job_verbs import Estimate, QueueStatus
-from podyard_proto.output import Line
+from podyard_proto.output import Line, Partition
 from podyard_shared import bus
 
 if TYPE_CHECKING:
@@ -115,6 +115,10 @@ class Client:
     def history(self, job_id: str) -> list[dict[str, Any]]:
         """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
         return self._run(self._client.history(job_id))
+
+    def partitions(self, job_id: str) -> list[Partition]:
+        """Those of a running job's batch in progress and of the one before, as workers tell."""
+        return self._run(self._client.partitions(job_id))
 
     def watch(self, job_id: str, interval: float = 2.0) -> Iterator[JobStatus]:
         return self._iterate(self._client.watch(job_id, interval))

@@ -197,7 +197,7 @@ class HostedJob:
 
     async def _prepare(self) -> Loaded:
         try:
-            place = await self._workspace.prepare(self._host.client)
+            place = await self._workspace.prepare(self._host.client, self._output)
             loaded = await self._load(place) if self.assignment.spec.program else Loaded()
         except InvalidInput as error:
             loaded = Loaded(failure=Exit("fatal", str(error), time.time()))

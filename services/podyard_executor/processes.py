@@ -28,6 +28,7 @@ class Place:
 
     workdir: Path
     environment: Mapping[str, str]
+    python: str = sys.executable
 
 
 def job_environment(own: Mapping[str, str], added: Mapping[str, str]) -> dict[str, str]:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -72,7 +71,7 @@ class Template:
         control, theirs = socket.socketpair()
         module = "podyard_executor.worker.template"
         # With -P, a file of the job's cannot stand in for a module that JAX imports.
-        command = sys.executable, "-P", "-m", module, str(theirs.fileno())
+        command = place.python, "-P", "-m", module, str(theirs.fileno())
         pipes = Pipes(output.line)
         fds = theirs.fileno(), *context.slots, *filter(None, [context.cache])
         with theirs:

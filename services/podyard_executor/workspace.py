@@ -1,6 +1,7 @@
 """What a job needs on a host before any process of it starts: its code, folder and environment."""
 
 import asyncio
+import collections
 import os
 import shutil
 import socket
@@ -10,7 +11,9 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from podyard_executor import bundles, folders
-from podyard_executor.processes import Place, job_environment
+from podyard_executor.environments import Environment
+from podyard_executor.output import Output, Pipes
+from podyard_executor.processes import Guarded, Place, job_environment
 from podyard_proto.hosts import Assignment, Generation
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import InvalidInput
@@ -22,6 +25,7 @@ class Workspace:
         self.folder = root / "jobs" / job.job_id
         self.executables = self.folder / "executables"
         self._port: socket.socket | None = None
+        self._packages: Environment | None = None
         #: `None` until it is prepared.
         self.place: Place | None = None
         self.mark = ""
@@ -37,7 +41,7 @@ class Workspace:
         }
         return job_environment(os.environ, job.spec.env | own)
 
-    async def prepare(self, client: Client) -> Place:
+    async def prepare(self, client: Client, output: Output) -> Place:
         """Raises `InvalidInput` for what is wrong with the job, and `OSError` for the host."""
         if self.place is None:
             self.executables.mkdir(parents=True, exist_ok=True)
@@ -51,7 +55,8 @@ class Workspace:
                 raise InvalidInput(
                     f"cannot use the checkpoint folder {job.folder}: {error}"
                 ) from None
-            self.place = Place(workdir, self.environment)
+            place = Place(workdir, self.environment)
+            self.place = await self._install(place, output) if job.spec.requirements else place
         return self.place
 
     @property
@@ -75,7 +80,29 @@ class Workspace:
     async def remove(self) -> None:
         if self._port:
             self._port.close()
+        if self._packages:
+            self._packages.close()
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+
+    async def _install(self, place: Place, output: Output) -> Place:
+        job, said = self._job, collections.deque[str](maxlen=20)
+        self._packages = packages = self._packages or await asyncio.to_thread(
+            Environment, self._root / "environments", job.user, job.spec, place.workdir
+        )
+        if installer := packages.installer:
+            output.line(f"installing {', '.join(job.spec.requirements)}"[:1000], "podyard")
+            pipes = Pipes(lambda text, _: said.append(text[:300]))
+            process = await Guarded.start(installer, place, pipes)
+            try:
+                code = await process.code()
+            finally:
+                process.kill()
+                await process.gone()
+                await pipes.drain()
+            if code:
+                failure = f"cannot install the requirements on {self._host.name}"
+                raise InvalidInput("\n".join([failure, *said]))
+        return Place(place.workdir, packages.activate(place.environment), packages.python)
 
     async def _code(self, client: Client) -> Path:
         spec, copy = self._job.spec, self.folder / "work"

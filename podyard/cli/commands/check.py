@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -8,8 +9,9 @@ from cyclopts import Parameter
 
 from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
-from podyard.cli.output import print_json, say
+from podyard.cli.output import note, print_json, say
 from podyard.job_file import files_of, load_job
+from podyard_executor.environments import Environment
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, parse_duration
 
@@ -64,7 +66,7 @@ def command(
 def _load_program(spec: JobSpec, module: list[str], timeout: float) -> dict[str, Any]:
     try:
         done = subprocess.run(
-            [sys.executable, "-B", "-P", "-m", *module],
+            [_python(spec, timeout), "-B", "-P", "-m", *module],
             input=msgspec.json.encode(spec),
             cwd=spec.workdir,
             env=os.environ | spec.env,
@@ -83,3 +85,24 @@ def _load_program(spec: JobSpec, module: list[str], timeout: float) -> dict[str,
             return verdict
     said = done.stderr.decode(errors="replace")[-2000:]
     raise InvalidInput(f"{spec.program} exited with {done.returncode} as it loaded\n{said}".strip())
+
+
+def _python(spec: JobSpec, timeout: float) -> str:
+    """One that has the job's requirements. Its environment is held until this process ends."""
+    if not spec.requirements:
+        return sys.executable
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podyard"
+    environment = Environment(cache / "environments", "", spec, Path(spec.workdir or ""))
+    if installer := environment.installer:
+        note(f"installing {', '.join(spec.requirements)}")
+        done = subprocess.run(
+            installer,
+            cwd=spec.workdir,
+            env=os.environ | spec.env,
+            capture_output=True,
+            timeout=timeout,
+        )
+        if done.returncode:
+            said = (done.stdout + done.stderr).decode(errors="replace")[-2000:]
+            raise InvalidInput(f"cannot install the requirements\n{said}".strip())
+    return environment.python
