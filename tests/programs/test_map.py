@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import podyard
 from podyard_executor.worker import results
@@ -130,3 +131,40 @@ def test_large_outputs_go_to_shards(tmp_path, monkeypatch):
     min(moved.glob("outputs-*/*.npy")).unlink()
     with pytest.raises(ValueError, match="cannot read the gathered rows"):
         np.asarray(rows)
+
+
+def test_a_sharded_state_gives_the_same_result_through_a_resize(tmp_path):
+    sharded = program(
+        Holes(21),
+        tolerate_failures=True,
+        partitions=2,
+        init=lambda key: {"scale": jnp.full((4, 3), 0.5)},
+        weights=None,
+        fn=lambda state, batch: everything({"scale": state["scale"].sum(axis=0)}, batch),
+        mesh={"data": -1, "model": 2},
+        sharding=lambda shapes, mesh: {"scale": P("model")},
+    )
+    job = Solo(sharded, tmp_path, devices=4).run(2)
+    assert job.runner.arrays[0].addressable_data(0).shape == (2, 3)
+    with pytest.warns(UserWarning, match="8 of 53"):
+        loaded = podyard.load(job.recover(2).run().save())
+    assert loaded["failed_samples"].tolist() == list(range(16, 24))
+    check(loaded["result"], [*range(16), *range(24, 53)])
+
+
+def test_a_step_is_evaluated_on_its_own_mesh_with_a_batch_that_does_not_divide(tmp_path):
+    held_out = podyard.Map(
+        fn=lambda state, batch: batch["x"][:, 0] * state.sum(), data=DATA, batch_size=7
+    )
+    step = podyard.Step(
+        init=lambda key: jnp.zeros(8),
+        step=lambda state, batch, key: (state + 0.125, {}),
+        data=DATA,
+        batch_size=8,
+        sharding=lambda shapes, mesh: P("data"),
+        evaluate={"val": held_out},
+        eval_every=2,
+    )
+    mean = ROWS[:, 0].astype(np.float64).mean()
+    expected = [{}, {"val": pytest.approx(2 * mean)}, {"val": pytest.approx(3 * mean)}]
+    assert Solo(step, tmp_path, steps=3, devices=4).run().history == expected

@@ -12,6 +12,7 @@ import numpy as np
 from podyard_executor.protocol import Context
 from podyard_executor.worker import checkpoints, loading
 from podyard_executor.worker.executables import Executables
+from podyard_executor.worker.forms import VOTES
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.state import State, pack, unpack
 from podyard_proto.hosts import Peer
@@ -50,7 +51,7 @@ class Solo:
         runner = self.runner
         for step in range(len(self.history), until or self.steps):
             runner.compute(step)
-            runner.exchange(step, [0])
+            runner.exchange(step, [0] * VOTES)
             metrics = runner.update(step)
             if runner.evaluates(step + 1):
                 metrics |= runner.evaluate(step + 1, lambda: None)
@@ -73,8 +74,9 @@ class Solo:
     def _start(self, devices, arrays):
         gang = Gang.__new__(Gang)
         gang.rank, gang.size, gang.peers = 0, 1, [Peer("solo", "127.0.0.1", 0)]
+        gang.members = ()
         gang.devices = gang.local = jax.devices()[:devices]
         assert len(gang.devices) == devices
         context = Context("j-solo", self.spec, "solo", "", (), str(self.folder / "executables"))
-        self.runner = self.plan.runner(self.spec, gang, Executables(context, gang), 1)
+        self.runner = self.plan.runner(self.spec, gang, Executables(context, gang), VOTES)
         self.runner.start(arrays, range(len(self.history), self.steps))

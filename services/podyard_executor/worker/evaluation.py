@@ -3,20 +3,24 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from podyard_executor.worker import aggregates
+from podyard_executor.worker import aggregates, mesh_pass
 from podyard_executor.worker.forms import Metrics
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.passes import Pass, Task
+from podyard_executor.worker.sharding import Layout
 from podyard_proto.parsing import InvalidInput
 
 
-def trace(program: Any, like: Any, seed: int) -> list[Task]:
+def trace(program: Any, like: Any, seed: int, layout: Layout | None = None) -> list[Task]:
     """The evaluations of a `Train` or a `Step` whose live state has the shapes `like`."""
     tasks = []
     for name, evaluation in (program.evaluate or {}).items():
         try:
             task = Task(evaluation, like, seed, name)
-            task.describe(task.rows())
+            if layout:
+                mesh_pass.describe(task, layout)
+            else:
+                task.trace(task.rows())
             for column in task.columns:
                 if not aggregates.is_metric(column):
                     raise InvalidInput(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from podyard_executor.worker.forms import Plan
-from podyard_executor.worker.map import MapPlan
+from podyard_executor.worker.map import plan_map
 from podyard_executor.worker.plan import TrainPlan
 from podyard_executor.worker.step_plan import StepPlan
 from podyard_proto.job import JobSpec
@@ -19,7 +19,7 @@ from podyard_shared.programs import Map, Step, Train
 #: Each is called with the program, the seed and the memo.
 _PLANS: dict[type, Callable[[Any, int, Path | None], Plan]] = {
     Train: TrainPlan,
-    Map: MapPlan,
+    Map: plan_map,
     Step: StepPlan,
 }
 _FORMS = " or ".join(f"podyard.{form.__name__}" for form in _PLANS)

@@ -91,7 +91,7 @@ class Worker:
         self._board = None
         if context.spec.tensorboard and gang.rank == 0:
             folder = os.environ["PODYARD_CHECKPOINT_DIR"]
-            self._board = Board(folder, launch.generation.number, state.step)
+            self._board = Board(folder, launch.generation.number, self._step)
         link.partitions, link.steps = self._runner.partitions, self._steps
         link.tracker, link.warnings = self._runner.tracker, self._runner.warnings
         link.restored(self._step)

@@ -1,7 +1,8 @@
 """A `Map` as a job: each batch is a step, and the result so far is part of the state."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +10,54 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from podyard_executor.worker import mesh_pass, sharding
 from podyard_executor.worker import state as states
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms import Metrics, Plan, Runner
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.initial import Initializer
+from podyard_executor.worker.mesh_pass import MeshPass
 from podyard_executor.worker.passes import DevicePass, Pass, Task
 from podyard_executor.worker.results import Result
+from podyard_executor.worker.sharded_init import ShardedInit
+from podyard_executor.worker.sharding import Arrangement
 from podyard_executor.worker.state import Array
 from podyard_proto.job import JobSpec
 from podyard_shared.programs import Map
 
 
-class MapPlan(Plan):
-    def __init__(self, program: Map, seed: int, memo: Path | None = None) -> None:
-        self._init = Initializer(program, seed, memo)
-        task = self.task = Task(program, self._init.shapes, seed)
+def plan_map(program: Map, seed: int, memo: Path | None = None) -> Plan:
+    return (ShardedMapPlan if program.mesh else MapPlan)(program, seed, memo)
+
+
+class _AnyMapPlan(Plan):
+    def __init__(self, task: Task, like: Any) -> None:
+        """`task` has been traced."""
+        self.task, self.steps = task, task.steps
         task.batches.samples.worth_caching = False  # No sample is read twice.
-        task.describe(task.rows())
-        self.steps = task.steps
-        self.max_devices = int(program.partitions or program.batch_size)
-        self.param_leaves = states.describe({"params": self._init.shapes})
+        self.param_leaves = states.describe({"params": like})
         self.result = Result(task.outputs, task.columns, task.length, task.batch_size)
         recipe = {"batch_size": task.batch_size, "samples": task.length}
         recipe |= {f"gathers_{i}": 1 for i, c in enumerate(task.columns) if c.kind == "gather"}
         self.manifest = states.Manifest(self.param_leaves + self.result.leaves, recipe)
+
+    def check(self, spec: JobSpec) -> dict[str, object]:
+        self.task.check()
+        return {"partitions": -(-self.task.batch_size // self.task.rows()), "steps": self.steps}
+
+    def _no_result(self) -> list[Array]:
+        folder, job = os.environ["PODYARD_CHECKPOINT_DIR"], os.environ["PODYARD_JOB_ID"]
+        return self.result.initial(f"{folder}/outputs-{job}")
+
+
+class MapPlan(_AnyMapPlan):
+    def __init__(self, program: Map, seed: int, memo: Path | None = None) -> None:
+        self._init = Initializer(program, seed, memo)
+        task = Task(program, self._init.shapes, seed)
+        task.trace(task.rows())
+        super().__init__(task, self._init.shapes)
+        self.max_devices = int(program.partitions or program.batch_size)
 
     def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
         if params is None:
@@ -43,20 +66,61 @@ class MapPlan(Plan):
             np.asarray(array, jnp.dtype(leaf.dtype))
             for array, leaf in zip(params, self.param_leaves, strict=True)
         ]
-        folder, job = os.environ["PODYARD_CHECKPOINT_DIR"], os.environ["PODYARD_JOB_ID"]
-        return [*params, *self.result.initial(f"{folder}/outputs-{job}")]
+        return [*params, *self._no_result()]
 
     def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
-        return MapRunner(self, gang, DevicePass(self.task, gang, executables))
+        def place(arrays: Sequence[Any]) -> list[list[Any]]:
+            return [jax.device_put(list(arrays), device) for device in gang.local]
 
-    def check(self, spec: JobSpec) -> dict[str, object]:
-        task = self.task
-        task.read(task.span(0, 0, task.batch_size), task.batch_size)
-        return {"partitions": -(-task.batch_size // task.rows()), "steps": task.steps}
+        return MapRunner(self, gang, DevicePass(self.task, gang, executables), place)
+
+
+class ShardedMapPlan(_AnyMapPlan):
+    sharded = True
+
+    def __init__(self, program: Map, seed: int, memo: Path | None = None) -> None:
+        assert program.mesh is not None
+        self._init = ShardedInit(program, seed, memo)
+        like = self._init.like
+        self._arrangement = Arrangement(
+            program.mesh, program.sharding, like, program.batch_size, program.batch_axes
+        )
+        self.device_counts = self._arrangement.device_counts
+        self.max_devices = self.device_counts[-1]
+        task = Task(program, like, seed)
+        mesh_pass.describe(task, self._arrangement.abstract(self.device_counts[0]))
+        super().__init__(task, like)
+
+    def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
+        """`None` stands for an array that the runner takes from `init`."""
+        return [*(params or [None] * len(self.param_leaves)), *self._no_result()]
+
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
+        layout = self._arrangement.bind(gang)
+
+        def place(arrays: Sequence[Any]) -> list[list[Any]]:
+            init = functools.partial(self._init.run, layout, executables)
+            return [sharding.start(arrays, layout.shardings, init)]
+
+        return MapRunner(self, gang, MeshPass(self.task, gang, executables, layout), place)
+
+    def check_devices(self, count: int) -> None:
+        self._arrangement.abstract(count)
+
+    def compile_ahead(self, executables: Executables) -> None:
+        mesh_pass.executable(self.task, self._arrangement.bind(executables.gang), executables)
 
 
 class MapRunner(Runner):
-    def __init__(self, plan: MapPlan, gang: Gang, part: Pass) -> None:
+    def __init__(
+        self,
+        plan: _AnyMapPlan,
+        gang: Gang,
+        part: Pass,
+        place: Callable[[Sequence[Any]], list[list[Any]]],
+    ) -> None:
+        """`place` puts the state on the devices, in the form that the pass takes."""
+        self._place = place
         self._plan, self._gang, self._pass, self._result = plan, gang, part, plan.result
         self.partitions, self.tracker = part.partitions, part.tracker
         self._states: list[list[Any]] = []
@@ -67,10 +131,9 @@ class MapRunner(Runner):
 
     def start(self, arrays: Sequence[Any], steps: range) -> None:
         count = len(self._plan.param_leaves)
-        self._pass.start(steps)
         self._result.restore(arrays[count:])
-        self._states = [jax.device_put(list(arrays[:count]), d) for d in self._gang.local]
-        jax.block_until_ready(self._states)
+        self._states = jax.block_until_ready(self._place(arrays[:count]))
+        self._pass.start(steps)
         self._warn()
 
     def compute(self, step: int) -> None:

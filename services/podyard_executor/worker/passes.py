@@ -42,12 +42,15 @@ class Task:
                 "does it repeat for ever?"
             )
         self.batches = self._open(seed)
+        #: The shapes of the state's arrays.
+        self.arrays = jax.eval_shape(states.to_arrays, like)
+        self.label = f"map-{name.encode().hex()}"
         self.trace = functools.cache(self._trace)
 
-    def describe(self, rows: int) -> None:
-        """Learn the outputs from a trace for this many samples."""
-        self.trace(rows)
-        self.columns = aggregates.columns_of(self.outputs, self.program.aggregate)
+    @functools.cached_property
+    def columns(self) -> list[aggregates.Column]:
+        """Known once it has been traced."""
+        return aggregates.columns_of(self.outputs, self.program.aggregate)
 
     def rows(self, devices: int = 1) -> int:
         """Of one partition."""
@@ -64,6 +67,9 @@ class Task:
         with self.tolerating(span):
             return self.batches.stack([(0, index) for index in span], rows)
         return None
+
+    def check(self) -> None:
+        self.read(self.span(0, 0, self.batch_size), self.batch_size)
 
     @contextlib.contextmanager
     def tolerating(self, span: range) -> Iterator[None]:
@@ -84,8 +90,7 @@ class Task:
         return jax.tree.leaves(outputs)
 
     def _trace(self, rows: int) -> Any:
-        arrays = jax.eval_shape(states.to_arrays, self._like)
-        return jax.jit(self.call).trace(arrays, jax.tree.leaves(self.batches.shapes_of(rows)))
+        return jax.jit(self.call).trace(self.arrays, jax.tree.leaves(self.batches.shapes_of(rows)))
 
     def _open(self, seed: int) -> Batches:
         attempt = functools.partial(Batches, self.program, seed, 1, name=f"map/{self.name}")
@@ -151,7 +156,7 @@ class DevicePass(Pass):
 
     def __init__(self, task: Task, gang: Gang, executables: Executables) -> None:
         super().__init__(task, gang, executables, task.rows(len(gang.devices)))
-        name = f"map-{task.name.encode().hex()}-{self._rows}"
+        name = f"{task.label}-{self._rows}"
         self._fn = executables.for_each_device(name, task.trace(self._rows))
         self._dealer = Dealer(gang, self.partitions, self._load, self.tracker, self._priority)
         self._mine: list[bytes] = []

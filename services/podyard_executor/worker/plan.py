@@ -91,7 +91,7 @@ class TrainPlan(Plan):
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.load(0, range(self.program.partitions))
         for task in self.evaluations:
-            task.read(task.span(0, 0, task.batch_size), task.batch_size)
+            task.check()
         return {"partitions": self.program.partitions}
 
     def _split(self, model: Any) -> tuple[Any, Any]:

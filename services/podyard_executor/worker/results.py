@@ -69,8 +69,10 @@ class Result:
         return self.arrays
 
     def restore(self, arrays: Sequence[Any]) -> None:
-        self._buffers = {index: np.array(arrays[index]) for index in self._buffers}
-        self._skips, self._folder, *totals = map(np.array, arrays[len(self._columns) :])
+        self._buffers = {index: np.asarray(arrays[index]).copy() for index in self._buffers}
+        self._skips, self._folder, *totals = (
+            np.asarray(a).copy() for a in arrays[len(self._columns) :]
+        )
         self.totals = aggregates.Totals(self._columns, totals)
 
     def write_if_full(self) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from podyard_executor.worker import sharding
+from podyard_executor.worker.evaluation import Evaluator
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms import Metrics, Runner
 from podyard_executor.worker.gang import Gang, collective
+from podyard_executor.worker.mesh_pass import MeshPass
 from podyard_executor.worker.prefetch import Prefetch
 from podyard_executor.worker.tracking import Tracker, device_names
+from podyard_proto.job import JobSpec
 
 if TYPE_CHECKING:
     from podyard_executor.worker.step_plan import StepPlan
@@ -27,7 +30,9 @@ class Stepper(Runner):
     donates_early = True
     tracker: Tracker
 
-    def __init__(self, plan: "StepPlan", gang: Gang, executables: Executables) -> None:
+    def __init__(
+        self, plan: "StepPlan", spec: JobSpec, gang: Gang, executables: Executables
+    ) -> None:
         self._plan, self._executables = plan, executables
         self.layout = plan.arrangement.bind(gang)
         self._run = plan.executable(self.layout, executables)
@@ -35,6 +40,13 @@ class Stepper(Runner):
         self._ballots = functools.lru_cache(16)(self._spread_ballot)
         self.tracker = Tracker(plan.batches.indices)
         self._device = device_names(gang.devices, gang.peers)[gang.devices.index(gang.local[0])]
+        self._evaluator = Evaluator(
+            plan.evaluations,
+            plan.program.eval_every,
+            spec.steps,
+            gang,
+            lambda task: MeshPass(task, gang, executables, self.layout),
+        )
         self._state: list[Any] = []
         self._batch: list[Any] = []
         self._metrics: list[Any] = []
@@ -71,6 +83,12 @@ class Stepper(Runner):
             raise Fault("diverged", f"the loss ({loss}) of step {step + 1} is non-finite")
         self.tracker.complete([0])
         return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+    def evaluates(self, finished: int) -> bool:
+        return self._evaluator.due(finished)
+
+    def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
+        return self._evaluator.run([self._state], alive)
 
     def _load(self, step: int) -> list[Any]:
         read = functools.partial(self._plan.batches.read, step)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from podyard_executor.worker import distribution, tracing
+from podyard_executor.worker import distribution, evaluation, tracing
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executable, Executables
@@ -45,6 +45,8 @@ class StepPlan(Plan):
         #: Known once the step is traced.
         self.metrics: list[str] = []
         self._trace_once(self.device_counts[0])
+        least = self.arrangement.abstract(self.device_counts[0])
+        self.evaluations = evaluation.trace(program, self.like, seed, least)
 
     def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
         """`None` stands for an array that the runner takes from `init`."""
@@ -52,10 +54,12 @@ class StepPlan(Plan):
         return [given.get(leaf) for leaf in self.manifest.leaves]
 
     def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
-        return Stepper(self, gang, executables)
+        return Stepper(self, spec, gang, executables)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.read(0, range(self.program.batch_size))
+        for task in self.evaluations:
+            task.check()
         return {}
 
     def check_devices(self, count: int) -> None:

@@ -1,9 +1,10 @@
 """What the forms of program have in common."""
 
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Protocol
 
-from podyard_proto.parsing import InvalidInput
+from podyard_proto.parsing import InvalidInput, suggest
 
 
 class Dataset(Protocol):
@@ -49,3 +50,23 @@ def check_data(data: Dataset) -> None:
 def check_optimizer(optimizer: object) -> None:
     if not all(hasattr(optimizer, method) for method in ("init", "update")):
         raise InvalidInput("optimizer must be an optax transformation, as optax.adam(1e-3) is")
+
+
+def check_mesh(
+    mesh: Mapping[str, int], sharding: object, batch_axes: str | Sequence[str] | None = None
+) -> None:
+    if not (isinstance(mesh, Mapping) and mesh and all(isinstance(name, str) for name in mesh)):
+        raise InvalidInput(f'mesh must give each axis a size, as in {{"data": -1}}, not {mesh!r}')
+    for name, size in mesh.items():
+        if not isinstance(size, Integral) or not (int(size) >= 1 or size == -1):
+            raise InvalidInput(f"the mesh's axis {name!r} needs a whole size or -1, not {size!r}")
+    if list(mesh.values()).count(-1) > 1:
+        raise InvalidInput(f"only one axis of the mesh may be -1, but it is {dict(mesh)}")
+    if sharding is not None and not callable(sharding):
+        raise InvalidInput("sharding must be a function of (shapes, mesh)")
+    names = [batch_axes] if isinstance(batch_axes, str) else list(batch_axes or ())
+    for name in names:
+        if name not in mesh:
+            raise InvalidInput(f"batch_axes: the mesh has no axis {name!r}; {suggest(name, mesh)}")
+        if names.count(name) > 1:
+            raise InvalidInput(f"batch_axes names {name!r} twice")

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.programs.common import Dataset, check_count, check_data, check_partitions
+from podyard_shared.programs.common import (
+    Dataset,
+    check_count,
+    check_data,
+    check_mesh,
+    check_partitions,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +42,9 @@ class Map:
         check_data(self.data)
         if self.weights is not None and self.init is None:
             raise InvalidInput("weights are passed to init(key, weights), but there is no init")
-        if self.sharding is not None and self.mesh is None:
+        if self.mesh is not None:
+            check_mesh(self.mesh, self.sharding, self.batch_axes)
+        elif self.sharding is not None:
             raise InvalidInput('sharding needs a mesh, such as mesh={"data": -1}')
 
 

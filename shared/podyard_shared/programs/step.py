@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
-from podyard_proto.parsing import InvalidInput, suggest
-from podyard_shared.programs.common import Dataset, check_count, check_data
+from podyard_shared.programs.common import Dataset, check_count, check_data, check_mesh
 from podyard_shared.programs.distribution import check_distribution
+from podyard_shared.programs.map import Map, check_evaluate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,29 +36,13 @@ class Step:
     transform: Callable[[Any, Any], Any] | None = None
     #: Pretrained arrays, such as a safetensors file. Each host reads only its own shards.
     weights: Any = None
+    #: Each is given the live state, on the same mesh: every `eval_every` steps, and at the end.
+    evaluate: Mapping[str, Map] | None = None
+    eval_every: int | None = None
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
         check_data(self.data)
         check_mesh(self.mesh, self.sharding, self.batch_axes)
         check_distribution(self.distribution)
-
-
-def check_mesh(
-    mesh: Mapping[str, int], sharding: object, batch_axes: str | Sequence[str] | None = None
-) -> None:
-    if not (isinstance(mesh, Mapping) and mesh and all(isinstance(name, str) for name in mesh)):
-        raise InvalidInput(f'mesh must give each axis a size, as in {{"data": -1}}, not {mesh!r}')
-    for name, size in mesh.items():
-        if not isinstance(size, Integral) or not (int(size) >= 1 or size == -1):
-            raise InvalidInput(f"the mesh's axis {name!r} needs a whole size or -1, not {size!r}")
-    if list(mesh.values()).count(-1) > 1:
-        raise InvalidInput(f"only one axis of the mesh may be -1, but it is {dict(mesh)}")
-    if sharding is not None and not callable(sharding):
-        raise InvalidInput("sharding must be a function of (shapes, mesh)")
-    names = [batch_axes] if isinstance(batch_axes, str) else list(batch_axes or ())
-    for name in names:
-        if name not in mesh:
-            raise InvalidInput(f"batch_axes: the mesh has no axis {name!r}; {suggest(name, mesh)}")
-        if names.count(name) > 1:
-            raise InvalidInput(f"batch_axes names {name!r} twice")
+        check_evaluate(self.evaluate, self.eval_every)
