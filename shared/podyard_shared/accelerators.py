@@ -65,10 +65,13 @@ class Tpu:
         sides = parse_shape(text)
         if text.count("x") != (2 if self.cubes else 1):
             return None
-        for shape in (*self.shapes, *(CHIP_BOUNDS[chips] for chips in self.parts)):
-            if sorted(shape) == sorted(sides):
-                return sides if self.is_cubes(shape) else shape
-        return None
+        shape = self._by_sides.get(tuple(sorted(sides)))
+        return sides if shape and self.is_cubes(shape) else shape
+
+    @cached_property
+    def _by_sides(self) -> dict[tuple[int, ...], Sides]:
+        parts = (CHIP_BOUNDS[chips] for chips in self.parts)
+        return {tuple(sorted(shape)): shape for shape in (*self.shapes, *parts)}
 
     def is_cubes(self, shape: Sides) -> bool:
         return self.cubes > 0 and all(side % _CUBE_SIDE == 0 for side in shape)

@@ -11,9 +11,10 @@ from functools import reduce
 from math import prod
 from typing import NamedTuple, TypeVar
 
-from podyard_proto.inventory import Heat, HostInfo
+from podyard_proto.inventory import Heat, HostInfo, Share
 from podyard_proto.layout import HostMapped
 from podyard_shared.accelerators import CHIP_BOUNDS, TPUS, Sides, parse_shape
+from podyard_shared.fleet.load import Load
 from podyard_shared.fleet.need import Need
 from podyard_shared.geometry import SINGLE, Box, Places, disjoint, host_grid, legal_boxes, position
 
@@ -85,6 +86,15 @@ class Site:
     slot: int
     bit: int
     warmth: tuple[int, float]
+    #: Its load when one share is all of its chips and nothing else.
+    full: Load
+
+    def is_all(self, share: Share) -> bool:
+        return (
+            len(share.chips) == self.info.chips == share.chips[-1] + 1
+            and share.percent == 100
+            and not (share.cpu_cores or share.memory_gb or share.exclusive)
+        )
 
 
 @dataclass(slots=True)
@@ -151,7 +161,8 @@ class Atlas:
         new = self._vacated(old)
         slot, shape = new._slot_for(info, old)
         warmth = _HEAT_ORDER[mapped.heat], 1000.0 if mapped.celsius is None else mapped.celsius
-        site = Site(mapped, info, _model(mapped, shape), slot, 1 << slot, warmth)
+        full = Load(1, (1 << info.chips) - 1)
+        site = Site(mapped, info, _model(mapped, shape), slot, 1 << slot, warmth, full)
         new.sites[info.name] = new.slots[slot] = site
         new._toggle(site)
         new.usable |= site.bit if mapped.usable else 0

@@ -260,23 +260,35 @@ class Fleet:
 
     def _add(self, shares: Iterable[Share], sign: int) -> None:
         loads, sites = self._loads, self.atlas.sites
+        turned: dict[int, int] = {}
         for share in shares:
-            old = loads.get(share.host, IDLE)
+            old, site = loads.get(share.host, IDLE), sites.get(share.host)
+            # Large jobs hold whole hosts, which go from idle to full and back all at once.
+            if site and site.is_all(share) and old is (IDLE if sign > 0 else site.full):
+                turned[site.info.chips] = turned.get(site.info.chips, 0) ^ site.bit
+                if sign > 0:
+                    loads[share.host] = site.full
+                else:
+                    del loads[share.host]
+                continue
             new = old.add(share, sign)
             if new.shares:
                 loads[share.host] = new
             else:
                 del loads[share.host]
-            if site := sites.get(share.host):
+            if site:
                 self._toggle(old.free_chips(site.info.chips), site.bit)
                 self._toggle(new.free_chips(site.info.chips), site.bit)
+        for chips, hosts in turned.items():
+            self._toggle(chips, hosts)
+            self._toggle(0, hosts)
         self._fits = {}
 
-    def _toggle(self, free: int, bit: int) -> None:
-        if hosts := self._by_free.get(free, 0) ^ bit:
+    def _toggle(self, free: int, changed: int) -> None:
+        if hosts := self._by_free.get(free, 0) ^ changed:
             self._by_free[free] = hosts
         else:
-            del self._by_free[free]
+            self._by_free.pop(free, None)
 
     def _candidates(
         self, need: Need, keep: Sequence[Share], avoid: Collection[str]
