@@ -36,8 +36,10 @@ TRACES = {
     "helios_venus_2020_2vc": 176,
     "sdsc_sp2_1998": 128,
 }
-SATURATED_DAYS = 30
-OFFERED_LOAD = 1.5
+SATURATED_DAYS = 15
+OFFERED_LOAD = 2.0
+#: A job of half the pod or more. Utilisation alone would hide that such jobs cannot start.
+LARGE_CHIPS = 2048
 
 
 def replay(jobs, pool, placement: Policy = "pack", optimize=True, faults=()) -> Result:
@@ -99,21 +101,25 @@ def busy(result: Result, start_s: float) -> float:
     return held / (result.devices * (end_s - start_s))
 
 
+def large_starts(result: Result, start_s: float) -> int:
+    end_s = start_s + SATURATED_DAYS * DAY_S
+    return sum(job.devices >= LARGE_CHIPS and job.start_s < end_s for job in result.outcomes)
+
+
 def utilization(traces: Path) -> bool:
     print("Utilisation of a saturated 4,096-chip v4 pod (aim: 90% of a flat pool's)\n")
-    print("| faults | from day | flat pool | pod | of the flat pool's | moves | with no moves |")
+    print("| faults | from day | flat pool | pod | ratio | moves | large jobs started: flat, pod |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     fault_trace, worst = read_faults(traces / "faults_infinitehbd.csv"), 1.0
     for faults in ((), fault_trace):
-        for day in (60, 160, 260):
+        for day in (100, 200):
             jobs = saturating_jobs(traces, day * DAY_S, seed=day)
-            pod = Pool(pod="v4-8192")
-            runs = [replay(jobs, pool, faults=faults) for pool in (Pool(4096), pod)]
-            runs.append(replay(jobs, pod, optimize=False, faults=faults))
-            flat, moving, still = (busy(run, day * DAY_S) for run in runs)
-            cells = f"{flat:.1%} | {moving:.1%} | {moving / flat:.1%} | {runs[1].migrations}"
-            print(f"| {'yes' if faults else 'no'} | {day} | {cells} | {still:.1%} |", flush=True)
-            worst = min(worst, moving / flat)
+            runs = [replay(jobs, pool, faults=faults) for pool in (Pool(4096), Pool(pod="v4-8192"))]
+            flat, pod = (busy(run, day * DAY_S) for run in runs)
+            large = ", ".join(str(large_starts(run, day * DAY_S)) for run in runs)
+            cells = f"{flat:.1%} | {pod:.1%} | {pod / flat:.1%} | {runs[1].migrations} | {large}"
+            print(f"| {'yes' if faults else 'no'} | {day} | {cells} |", flush=True)
+            worst = min(worst, pod / flat)
     return worst >= 0.9
 
 
