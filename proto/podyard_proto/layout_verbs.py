@@ -1,7 +1,7 @@
 """The layout service's verbs."""
 
 from podyard_proto.base import Count, Message, Name, Value
-from podyard_proto.inventory import Heat, HostInfo
+from podyard_proto.inventory import Geometry, Heat, HostInfo
 from podyard_proto.states import HostState
 
 
@@ -12,6 +12,8 @@ class GetMap(Message, frozen=True):
 
 
 class Holder(Value, frozen=True):
+    """Only its owner and the admin are told a job's name and user; others read "other"."""
+
     job_id: Name
     name: Name
     user: Name
@@ -19,6 +21,9 @@ class Holder(Value, frozen=True):
     percent: int
     #: The job has lost the chips, and its host has yet to confirm them free.
     releasing: bool
+    rank: Count | None = None
+    #: Given once for a job, with its rank 0.
+    geometry: Geometry | None = None
 
 
 class MappedHost(Value, frozen=True):

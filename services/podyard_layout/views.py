@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from podyard_layout.ledger import Ledger
+from podyard_proto import subjects
 from podyard_proto.inventory import Heat
 from podyard_proto.layout import HostMapped
 from podyard_proto.layout_verbs import Holder, MapPage, MappedHost, PodStatistics
@@ -19,13 +20,18 @@ from podyard_shared.fleet import Fleet
 _PAGE_ITEMS = 800
 
 
-def map_page(ledger: Ledger, cursor: int) -> MapPage:
+def map_page(ledger: Ledger, viewer: str, cursor: int) -> MapPage:
     holders: dict[str, list[Holder]] = {}
     for job_id, holding in ledger.state.jobs.items():
-        name, user, held = holding.placed.spec.name, holding.placed.user, set(holding.shares)
+        placed, ranks = holding.placed, {share: n for n, share in enumerate(holding.shares)}
+        is_shown = viewer in (placed.user, subjects.ADMIN)
+        name, user = (placed.spec.name, placed.user) if is_shown else ("other", "other")
         for share in holding.claims():
-            holder = Holder(job_id, name, user, share.chips, share.percent, share not in held)
-            holders.setdefault(share.host, []).append(holder)
+            rank = ranks.get(share)
+            geometry = placed.geometry if rank == 0 else None
+            holders.setdefault(share.host, []).append(
+                Holder(job_id, name, user, share.chips, share.percent, rank is None, rank, geometry)
+            )
     listed = [(host, pod) for pod in _pods(ledger) for host in pod]
     pods, hosts, items = [], [], 0
     for host, pod in listed[cursor:]:

@@ -41,7 +41,7 @@ def test_the_map_by_job():
         ". .  # #",
         ". .  # #",
         "",
-        "A  wide job (ann), 4 devices",
+        "A  wide job (ann), 4 devices: 2x2 mesh, 1.3 hops",
         "B  small job (ann), 1 device",
         ".  free",
         "~  being released",
@@ -56,6 +56,12 @@ def test_the_map_by_health_and_by_temperature():
     assert ". .  . .\n. .  x x" in drawn(layout, "health")
     assert "w w  w w\n? ?  ? ?" in drawn(layout, "temperature")
     assert "host-0, host-1: zone zone-0 is warm: 84 °C" in drawn(layout, "temperature")
+
+
+def test_a_user_is_not_told_whose_the_other_jobs_are():
+    layout = busy_pod()
+    seen = [layout.map(user=user).hosts[0].holders[0].user for user in ("ann", "admin", "bob")]
+    assert seen == ["ann", "ann", "other"]
 
 
 def test_statistics_count_devices_and_not_chips():

@@ -7,8 +7,7 @@ from podyard_proto.membership import HostChanged
 from podyard_proto.parsing import InvalidInput, parse
 from podyard_shared.core import Configured
 from podyard_shared.fleet import Need
-from podyard_shared.settings import ClusterSettings
-from podyard_shared.settings.layout import LayoutSettings, with_topology
+from podyard_shared.settings import ClusterSettings, load_settings
 from support.layout import Layout, names
 
 FILE = """
@@ -30,8 +29,8 @@ hosts = [
 
 def load(folder, text):
     (folder / "topology.toml").write_text(text)
-    named = LayoutSettings(topology="topology.toml")
-    return ClusterSettings(layout=with_topology(named, folder / "cluster.toml"))
+    (folder / "cluster.toml").write_text('[layout]\ntopology = "topology.toml"\n')
+    return load_settings(folder / "cluster.toml")
 
 
 def bare_tpus(kind="v5e"):
@@ -84,6 +83,7 @@ def test_a_pods_rules_need_no_list_of_hosts():
         ("coordinates = [1, 0], ", "", "pod 'north': host 'd' has no coordinates"),
         ('"v5e"', '"v5ee"', "pod 'north': unknown kind 'v5ee'; did you mean 'v5e'?"),
         ('"v5e"', '"h100"', "pod 'north': a topology needs a TPU's kind"),
+        ('"v5e"', '"cpu"\nwhole_pod_only = true', "pod 'north': whole_pod_only and aligned are"),
         ('"4x4"', '"3x4"', "pod 'north': v5e has no topology 3x4"),
         ('topology = "4x4"', "", "pod 'north': host 'a' has coordinates, so the pod needs a"),
         ('name = "d"', 'name = "a"', "host 'a' is already in pod 'north'"),

@@ -89,8 +89,8 @@ class Layout:
         for move in proposal.moves:
             self.free(move.job_id)
 
-    def map(self, cursor=0):
-        turn = self.core.decide([Command("ann", GetMap(cursor), "reply")], self.now)
+    def map(self, cursor=0, user="ann"):
+        turn = self.core.decide([Command(user, GetMap(cursor), "reply")], self.now)
         return turn.sends[0][1]
 
     def restart(self):

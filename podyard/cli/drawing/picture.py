@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from podyard_proto.inventory import Geometry
 from podyard_proto.layout_verbs import Holder, MappedHost, PodStatistics
 from podyard_shared.accelerators import parse_shape
 from podyard_shared.geometry import host_grid
@@ -132,12 +133,22 @@ def _job_marks(hosts: Sequence[MappedHost]) -> dict[str, Mark]:
     marks = {}
     for number, job_id in enumerate(sorted(held, key=lambda job_id: (-devices[job_id], job_id))):
         holder, size = held[job_id][0][1], devices[job_id]
+        joined = next((_mesh(h.geometry) for _, h in held[job_id] if h.geometry), "")
         marks[job_id] = Mark(
             _JOB_SYMBOLS[number % len(_JOB_SYMBOLS)],
             _JOB_COLOURS[number % len(_JOB_COLOURS)],
-            f"{job_id} {holder.name} ({holder.user}), {size:g} device{'s' * (size != 1)}",
+            f"{job_id} {holder.name} ({holder.user}), {size:g} device{'s' * (size != 1)}{joined}",
         )
     return marks
+
+
+def _mesh(geometry: Geometry) -> str:
+    if not geometry.hop_cost:
+        return ""
+    shape = "x".join(map(str, geometry.shape))
+    name = f"{shape} {geometry.mesh}" if geometry.slices else f"ring of {shape}"
+    slices = f"{geometry.slices} slices, each a " if geometry.slices > 1 else ""
+    return f": {slices}{name}, {geometry.hop_cost:.1f} hops"
 
 
 def _about(host: MappedHost) -> str:

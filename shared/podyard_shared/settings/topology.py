@@ -46,6 +46,8 @@ class PodEntry(Value, frozen=True, omit_defaults=True):
         placed = [host for host in self.hosts if host.coordinates]
         if self.kind is not None and kind not in KINDS:
             yield f"unknown kind {self.kind[:80]!r}; {suggest(kind, KINDS)}"
+        elif self.kind and kind not in TPUS and (self.whole_pod_only or not self.aligned):
+            yield f"whole_pod_only and aligned are for TPU pods, and {kind} is no TPU"
         elif self.topology is None:
             if placed:
                 yield f"host {placed[0].name!r} has coordinates, so the pod needs a topology"
