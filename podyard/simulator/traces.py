@@ -1,5 +1,6 @@
 """Job traces, as CSV, Standard Workload Format or a cluster's own history; and fault traces."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from podyard_proto.states import ENDED
 
 _PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 _SWF_FIELDS = 18
+#: A row that a spreadsheet adds below the data.
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,11 +102,14 @@ def _from_csv(path: Path, text: str) -> list[TraceJob]:
     jobs: list[TraceJob] = []
     ranks: dict[int, float] = {}
     for row in read_rows(path, text, required, (*required, "estimate_s")):
+        job_id = re.sub(r"^(\d+)[.,]0+$", r"\1", row.text("job_id"))
+        if _TOTAL.fullmatch(job_id):
+            continue
         priority = row.text("priority").lower()
         if priority not in _PRIORITIES and not row.is_missing("priority"):
             ranks[len(jobs)] = row.number("priority", f"{', '.join(_PRIORITIES)} or a number")
         job = TraceJob(
-            job_id=row.text("job_id") or str(len(jobs) + 1),
+            job_id=job_id or str(len(jobs) + 1),
             submit_s=row.seconds("submit_s"),
             runtime_s=row.seconds("runtime_s"),
             devices=_devices(row, "devices"),
