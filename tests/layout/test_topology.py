@@ -60,6 +60,14 @@ def test_a_corrected_file_takes_effect_and_a_removed_one_leaves_the_executors_wo
     assert (layout.fleet.info("a").pod, layout.fleet.sizes(Need())) == ("default", (1,))
 
 
+def test_a_box_that_was_planned_on_coordinates_since_withdrawn_is_refused(tmp_path):
+    layout = Layout(bare_tpus())
+    layout.turn(Configured(load(tmp_path, FILE)))
+    planned = layout.fleet.find(Need(), 4)
+    layout.turn(Configured(ClusterSettings()))
+    assert "no longer form a box" in layout.place("j", planned).reason
+
+
 def test_a_host_that_contradicts_the_file_takes_no_job(tmp_path):
     layout = Layout(bare_tpus("v6e"))
     layout.turn(Configured(load(tmp_path, FILE)))
@@ -88,6 +96,7 @@ def test_a_pods_rules_need_no_list_of_hosts():
         ('topology = "4x4"', "", "pod 'north': host 'a' has coordinates, so the pod needs a"),
         ('name = "d"', 'name = "a"', "host 'a' is already in pod 'north'"),
         ("[groups]", '[[pods]]\nname = "north"\n[groups]', "pod 'north' is listed twice"),
+        pytest.param(FILE, "", "the topology file is empty", id="empty"),
         ("zone =", "zones =", "unknown field 'pods[0].hosts[0].zones'; did you mean 'zone'?"),
     ],
 )
