@@ -18,6 +18,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from podyard_executor import cache, hardware, identity, peers
 from podyard_executor.job import Host, HostedJob
+from podyard_executor.outcomes import Outcomes
 from podyard_executor.protocol import Context
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto import subjects
@@ -54,6 +55,7 @@ class Agent:
         self._root = Path(settings.dir).absolute()
         self._boot = secrets.token_hex(8)
         self._jobs: dict[str, HostedJob] = {}
+        self._outcomes = Outcomes(self._root / "outcomes")
         self._desired: Desired | None = None
         self._client: Client | None = None
         self._changed = asyncio.Event()
@@ -138,6 +140,10 @@ class Agent:
         while True:
             self._changed.clear()
             jobs, desired = list(self._jobs.values()), self._desired
+            reports = [job.report() for job in jobs]
+            for job, report in zip(jobs, reports, strict=True):
+                if not job.closing:
+                    self._outcomes.keep(report)
             heartbeat = Heartbeat(
                 boot=self._boot,
                 info=self._hardware.info,
@@ -145,7 +151,7 @@ class Agent:
                 version=desired.version if desired else 0,
                 leaving=self._leaving,
                 fault=next(filter(None, (job.fault() for job in jobs)), ""),
-                jobs=tuple(job.report() for job in jobs),
+                jobs=self._outcomes.complete(reports),
             )
             await bus.send(client, subjects.heartbeat(self._settings.name), heartbeat)
             with contextlib.suppress(TimeoutError):
@@ -171,7 +177,15 @@ class Agent:
         wanted = {assignment.job_id: assignment for assignment in self._desired.assignments}
         for job_id in self._jobs.keys() - wanted.keys():
             self._jobs[job_id].close()
-        host = Host(self._client, self._hardware, self._root, self._changed.set, self._vacated)
+        self._outcomes.forget_all_but(wanted)
+        host = Host(
+            self._client,
+            self._hardware,
+            self._root,
+            self._changed.set,
+            self._vacated,
+            self._outcomes,
+        )
         for job_id, assignment in wanted.items():
             if (job := self._jobs.get(job_id)) is None:
                 job = self._jobs[job_id] = HostedJob(host, assignment)

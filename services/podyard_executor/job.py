@@ -9,11 +9,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
 from nats.aio.client import Client
 
 from podyard_executor import cache, peers, snapshots
 from podyard_executor.foresight import Foresight
 from podyard_executor.hardware import Hardware
+from podyard_executor.outcomes import Outcomes
 from podyard_executor.output import Output
 from podyard_executor.processes import UNKILLABLE_S, Place
 from podyard_executor.progress import Announcer
@@ -23,7 +25,7 @@ from podyard_executor.snapshots import Damaged, Slot
 from podyard_executor.templates import Template
 from podyard_executor.workers import CommandWorker, ProgramWorker, Worker
 from podyard_executor.workspace import Workspace, gang_variables
-from podyard_proto.hosts import Assignment, Exit, Generation, JobReport, Peer
+from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import bus, process
 
@@ -45,6 +47,7 @@ class Host:
     changed: Callable[[], None]
     #: Returns once no worker of a job that has left the host is alive.
     vacated: Callable[[], Awaitable[None]]
+    outcomes: Outcomes
 
 
 class HostedJob:
@@ -233,7 +236,10 @@ class HostedJob:
             except OSError as error:
                 exit = Exit("device", f"cannot start a process: {error}", time.time())
         await self._await_free_chips(worker)
-        if exit.kind in ("finished", "error", "fatal", "diverged"):
+        if exit.kind in OUTCOMES:
+            if not self.closing:
+                ended = replace(worker.report(), exit=exit)
+                self._host.outcomes.keep(JobReport(job.job_id, worker=ended))
             await self._output.flush()  # The log is whole by the time the job has ended.
         if exit.kind != "stopped":
             log.info("worker exited", extra={"job_id": job.job_id, "kind": exit.kind})

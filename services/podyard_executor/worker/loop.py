@@ -141,7 +141,8 @@ class Worker:
         self._report(metrics, step_s, computed - began)
 
         counted = self._every_steps is not None and self._step % self._every_steps == 0
-        checkpoint = (votes.checkpoint or counted) and self._step < self._steps
+        # The last one is not left for membership to order, since the bus may be down.
+        checkpoint = votes.checkpoint or counted or self._step == self._steps
         if checkpoint or not votes.busy:
             link.enter("saving")
             self._snapshotter.begin(self._state(), checkpoint=checkpoint and self._gang.rank == 0)

@@ -1,0 +1,86 @@
+"""How jobs ended and what they saved, kept on disk until membership has taken the job away.
+
+So a job that ends while nobody listens is still reported by the executor's next run.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from podyard_proto import records
+from podyard_proto.base import Value
+from podyard_proto.hosts import OUTCOMES, Checkpoint, JobReport, WorkerReport
+from podyard_proto.records import UnreadableLog
+
+log = logging.getLogger(__name__)
+
+_CHECKPOINTS = 8
+
+
+class Kept(Value, frozen=True):
+    format: int = records.FORMAT
+    worker: WorkerReport | None = None
+    written: tuple[Checkpoint, ...] = ()
+
+
+class Outcomes:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._kept: dict[str, Kept] = {}
+        for path in folder.glob("*.json"):
+            try:
+                self._kept[path.stem] = records.decode_stored(path.read_bytes(), Kept, str(path))
+            except (UnreadableLog, OSError) as error:
+                log.error("an outcome cannot be read, so its job may run again: %s", error)
+
+    def keep(self, report: JobReport) -> None:
+        before, worker = self._kept.get(report.job_id, Kept()), report.worker
+        ended = worker is not None and worker.exit is not None and worker.exit.kind in OUTCOMES
+        is_news = ended and worker and worker.generation > _generation(before.worker)
+        written = tuple(dict.fromkeys((*before.written, *report.written)))[-_CHECKPOINTS:]
+        kept = Kept(worker=worker if is_news else before.worker, written=written)
+        if kept != before:
+            self._kept[report.job_id] = kept
+            try:
+                self._write(report.job_id, msgspec.json.encode(kept))
+            except OSError as error:  # It is still reported for as long as this executor lives.
+                log.error("cannot keep an outcome on disk", extra={"error": str(error)})
+
+    def complete(self, reports: Iterable[JobReport]) -> tuple[JobReport, ...]:
+        """The reports, with what an earlier run of the executor had to say."""
+        found = {report.job_id: report for report in reports}
+        for job_id, kept in self._kept.items():
+            report = found.get(job_id) or JobReport(job_id)
+            if report.worker is None:
+                written = report.written or kept.written
+                found[job_id] = replace(report, worker=kept.worker, written=written)
+        return tuple(found.values())
+
+    def forget_all_but(self, job_ids: Collection[str]) -> None:
+        for job_id in [job_id for job_id in self._kept if job_id not in job_ids]:
+            del self._kept[job_id]
+            with contextlib.suppress(OSError):
+                (self._folder / f"{job_id}.json").unlink()
+
+    def _write(self, job_id: str, data: bytes) -> None:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        draft = self._folder / "draft"
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._folder / f"{job_id}.json")
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _generation(worker: WorkerReport | None) -> int:
+    return worker.generation if worker else 0
