@@ -9,6 +9,7 @@ import hashlib
 import io
 import tempfile
 import time
+from collections.abc import Callable
 from typing import cast
 
 from nats.aio.client import Client
@@ -37,7 +38,9 @@ class _Partial:
 
 
 class Uploads:
-    def __init__(self) -> None:
+    def __init__(self, wanted: Callable[[str], None]) -> None:
+        """`wanted` is told of each stored bundle that a client is about to rely on."""
+        self._wanted = wanted
         self._partial: dict[str, _Partial] = {}
 
     async def receive(self, client: Client, user: str, chunk: Upload) -> Uploaded | Refused:
@@ -45,6 +48,7 @@ class Uploads:
         name = object_name(user, chunk.digest)
         if name not in self._partial:
             if await _is_stored(client, name):
+                self._wanted(name)
                 return Uploaded(chunk.size)
             if chunk.offset or not chunk.data:
                 return Uploaded(0)
