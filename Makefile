@@ -5,7 +5,7 @@ TPU_VENV := .venv-tpu
 # uv trusts only its own certificates unless told to use the system's.
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
 
-.PHONY: help install demo test test-slow test-tpu lint format lock clean
+.PHONY: help install demo test test-slow test-tpu simulate-faults lint format lock clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -38,6 +38,9 @@ $(TPU_VENV)/installed: pyproject.toml requirements.lock requirements-tpu.lock | 
 
 test-tpu: $(TPU_VENV)/installed ## Test against the real TPU compiler; needs x86-64 Linux, but no TPU
 	TPU_SKIP_MDS_QUERY=1 $(TPU_VENV)/bin/pytest -q -m tpu tests/accelerators/libtpu
+
+simulate-faults: install ## Run the cores under 10,000 seeds of faults, or replay SEED=n
+	PYTHONPATH=tests $(BIN)/python -m faults.simulation $(if $(SEED),--seed $(SEED))
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check

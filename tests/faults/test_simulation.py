@@ -103,3 +103,25 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, invariant):
         except (KeyError, RuntimeError):
             continue  # The bug broke a core before it broke an invariant.
     pytest.fail("no seed caught it")
+
+
+def test_seven_hosts_stay_with_their_job_when_the_eighth_is_lost():
+    """A job of lower priority waits all along, and could use any one of them."""
+    cluster = Cluster(0, jobs=0, flat_hosts=8, calm=True)
+    world = cluster.world
+    large = {"program": "a:b", "steps": 60, "checkpoint": {"every_steps": 100}, "priority": "high"}
+    world.after(2, cluster.submit, large | {"resources": {"workers": 8}})
+    world.after(4, cluster.submit, {"command": ["finished", "1"], "priority": "low"})
+    cluster.hosts["host-3"].suspect_until = 21
+    world.after(6, cluster.crash, cluster.hosts["host-3"], 15)
+    world.run(20)
+    scheduler = cluster.logs["scheduler"].writer.core
+    waiting, small = scheduler.state.jobs.values()
+    assert (waiting.state, small.state, small.allocation) == ("pending", "pending", 0)
+    assert {share.host for share in waiting.shares} == cluster.hosts.keys() - {"host-3"}
+
+    cluster.run()
+    stored = [event for record in cluster.logs["membership"].records for event in record.events]
+    _, second, _ = (event for event in stored if isinstance(event, membership.GenerationStarted))
+    assert second.job_id == waiting.job_id
+    assert second.generation.source.step > 0, "it goes on from the snapshots that the seven kept"

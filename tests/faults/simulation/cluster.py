@@ -21,8 +21,10 @@ _LONGEST_FAULT_S = 8.0
 
 
 class Cluster:
-    def __init__(self, seed, *, jobs=None, at_once=False, trace=None):
+    def __init__(self, seed, *, jobs=None, at_once=False, flat_hosts=None, calm=False, trace=None):
+        """What is not given follows from the seed. With `calm`, faults are left to the caller."""
         world = self.world = World(seed, trace)
+        world.stormy = not calm
         pick = world.random.choice
         self.settings = parse(
             ClusterSettings,
@@ -40,8 +42,8 @@ class Cluster:
                 "retention": {"lost_hosts": pick([2, 1000])},
             },
         )
-        self._has_grid = world.random.random() < 0.3
-        flat = [HostInfo(f"host-{n}", 2) for n in range(world.random.randint(3, 5))]
+        self._has_grid = world.random.random() < 0.3 and not flat_hosts
+        flat = [HostInfo(f"host-{n}", 2) for n in range(flat_hosts or world.random.randint(3, 5))]
         infos = emulate(pick(["v5e-16", "v5e-32"])) if self._has_grid else flat
         self.hosts = {info.name: Executor(self, info) for info in infos}
         self.judge = Judge(world, self.hosts)
@@ -53,10 +55,11 @@ class Cluster:
         self.events = self.faults = 0
         self._user = Party(world, "user")
         self._unanswered, self._accepted = set(), {}
-        for number in range(jobs or world.random.randint(3, 7)):
-            self._unanswered.add(f"r{number}")
+        for _ in range(world.random.randint(3, 7) if jobs is None else jobs):
             delay_s = 2 if at_once else world.random.uniform(0, STORM_S / 2)
-            world.after(delay_s, self._submit, job_verbs.Submit(self._job(), f"r{number}"))
+            world.after(delay_s, self.submit, self._job())
+        if calm:
+            return
         for _ in range(world.random.randint(4, 14)):
             world.after(world.random.uniform(1, STORM_S), self._fault)
         for _ in range(world.random.randint(0, 5)):
@@ -160,6 +163,11 @@ class Cluster:
         else:
             job["resources"]["workers"] = random.choice([1, 1, 2, 4 if self._has_grid else 3])
         return job
+
+    def submit(self, job):
+        request_id = f"r{len(self._unanswered) + len(self._accepted)}"
+        self._unanswered.add(request_id)
+        self._submit(job_verbs.Submit(job, request_id))
 
     def _submit(self, request):
         if request.request_id in self._unanswered:
