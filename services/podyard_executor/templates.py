@@ -22,7 +22,7 @@ class Child:
         self._signals: list[int] = []
         self._gone = False
         self.pid: int | None = None
-        #: What it said of its end, and its exit code. An orphan's template died before it could tell.
+        #: What it said of its end, and its exit code. An orphan's template died too.
         self.said: Exit | None = None
         self.code: int = -signal.SIGKILL
         self.is_orphan = True

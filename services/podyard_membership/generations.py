@@ -152,7 +152,7 @@ def _diagnose(
     if stopping and stopping.cause == "hung":
         return "hung", stopping.reason, stopping.hosts
     stopped = [host for host, exit in exits.items() if exit.kind == "stopped"]
-    was_planned = stopping is not None and stopping.ending == "stop"
+    was_planned = stopping is not None and (stopping.ending == "stop" or job.is_over)
     if first is None or (stopped and _only_followed(job, exits, first)):
         reason = stopping.reason if stopping and was_planned else "it was asked to stop"
         return "stopped", reason, ()

@@ -125,18 +125,26 @@ def _between_generations(moment: Moment, job: Job) -> bool:
                 return True
         elif not safekeeping.is_pruned(moment, job):
             return True
+    elif job.is_program and _is_slipping_away(moment, job):
+        safekeeping.order_save(moment, job)
     if verdict:
         if failure and verdict[0] == "completed":
             verdict = "failed", failure
         step, metrics = (job.last.step, job.last.metrics) if job.last else (0, {})
         moment.emit(events.Finished(job.job_id, *verdict, step, metrics))
-    elif not short and _may_start(moment, job):
-        _start(moment, job)
+    elif not short and (starters := _starters(moment, job)):
+        _start(moment, job, starters)
     elif failure and job.order and job.withdrawn:
         # Its hosts cannot keep the snapshot for ever. It will go on from an earlier checkpoint.
         moment.emit(events.SaveOrdered(job.job_id, job.order.host, None, moment.now))
         moment.emit(events.Settled(job.job_id, job.allocation))
     return False
+
+
+def _is_slipping_away(moment: Moment, job: Job) -> bool:
+    """Whether the only hosts that hold its state may exit before their successors are ready."""
+    holders = safekeeping.newest_snapshot(moment, job).hosts
+    return all(moment.view.heard[host].leaving for host in holders)
 
 
 def _has_newcomer(moment: Moment, job: Job) -> bool:
@@ -191,30 +199,38 @@ def backoff_s(job: Job) -> float:
     return 0.0 if tries < 2 else min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2.0 ** min(tries - 2, 20))
 
 
-def _may_start(moment: Moment, job: Job) -> bool:
-    if job.last and 0 <= moment.now - job.last.time < backoff_s(job):
-        return False
+def _starters(moment: Moment, job: Job) -> list[str]:
+    """The hosts of the next generation, if it can start now."""
+    if job.last and moment.now < job.last.time + backoff_s(job):
+        return []
     if job.max_workers is not None and len(job.shares) > job.max_workers:
-        return False  # The scheduler is about to take back the surplus.
-    if job.sizes and len(job.shares) not in job.sizes:
-        return False
-    return all(generations.is_prepared(moment, job, host) for host in job.shares)
+        return []  # The scheduler is about to take back the surplus.
+    prepared = [host for host in job.shares if generations.is_prepared(moment, job, host)]
+    if len(prepared) < len(job.shares):
+        # Survivors need not wait while a replacement loads the program, unless it fills a slice.
+        is_loading = all(moment.state.hosts[host].state == "ready" for host in job.shares)
+        is_recovery = job.is_program and job.best_step > 0 and not job.placed.geometry.slices
+        holders = safekeeping.newest_snapshot(moment, job).hosts
+        if not (is_loading and is_recovery and set(prepared) & set(holders)):
+            return []
+    is_legal = all(len(prepared) in sizes for sizes in (job.sizes, job.placed.sizes) if sizes)
+    is_legal |= len(prepared) == len(job.shares) and not job.sizes
+    return prepared if is_legal and len(prepared) >= job.placed.min_workers else []
 
 
-def _start(moment: Moment, job: Job) -> None:
+def _start(moment: Moment, job: Job, starters: list[str]) -> None:
     last, elastic = job.last, job.placed.spec.elastic
     hosts = moment.state.hosts
     resized = last is not None and last.cause == "stopped" and job.placed_at > job.started_at
     if resized and elastic and elastic.checkpoint_on_scale:
         safekeeping.order_save(moment, job)  # The generation does not wait for it.
-    first = moment.report(job, next(iter(job.shares)))
+    first = moment.report(job, starters[0])
     assert first is not None and first.port is not None
     source = safekeeping.choose_source(moment, job) if job.is_program else None
     generation = Generation(
         job.number + 1,
         tuple(
-            Member(share, hosts[host].peer, hosts[host].info.rack)
-            for host, share in job.shares.items()
+            Member(job.shares[host], hosts[host].peer, hosts[host].info.rack) for host in starters
         ),
         first.port,
         job.placed.geometry,

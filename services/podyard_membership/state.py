@@ -253,7 +253,8 @@ class State:
             job.unreadable.clear()
         if event.cause in DEATHS and len(event.hosts) == 1:
             name = event.hosts[0]
-            job.blamed[name] = job.blamed.get(name, 0) + 1
+            if job.stalls or event.cause == "hung":  # A kill amid progress says little of a host.
+                job.blamed[name] = job.blamed.get(name, 0) + 1
             if job.job_id not in self.hosts[name].failed:
                 self.hosts[name].failed.append(job.job_id)
 

@@ -32,7 +32,7 @@ def test_kills_of_every_rank_a_lost_host_and_its_return_change_no_bit(cluster, t
 
     status = toys.rest(job)
     causes = [event["cause"] for event in toys.events(job, "GenerationEnded")]
-    assert causes == ["killed"] * 3 + ["lost", "stopped", "killed", "stopped"]
+    assert [cause for cause in causes if cause != "stopped"] == ["killed"] * 3 + ["lost", "killed"]
     log = cluster.output(job)
     assert "from this host's snapshot" in log
     assert "from host-" in log, "the host that came back asked a peer"

@@ -18,7 +18,7 @@ class World:
         self.core, self.now, self.log, self.desired = Membership(b"secret", "/root"), 1000.0, [], {}
         self.spec = JobSpec(program="a:b", steps=100, **spec)
         self.reports = dict.fromkeys(hosts)
-        self.allocation = 0
+        self.allocation, self.leaving = 0, {}
         self.beat()
         self.place(hosts)
 
@@ -28,14 +28,11 @@ class World:
         self.desired |= {subject.split(".")[-2]: sent for subject, sent in turn.sends}
 
     def beat(self):
-        self.turn(
-            *(
-                Report(
-                    name, Heartbeat("boot", HostInfo(name, 1), 1, jobs=(report,) if report else ())
-                )
-                for name, report in self.reports.items()
-            )
-        )
+        def heartbeat(name, report):
+            leaving, jobs = self.leaving.get(name, ""), (report,) if report else ()
+            return Heartbeat("boot", HostInfo(name, 1), 1, leaving=leaving, jobs=jobs)
+
+        self.turn(*(Report(name, heartbeat(name, r)) for name, r in self.reports.items()))
 
     def wait(self, seconds):
         for _ in range(int(seconds * 2)):
@@ -107,6 +104,32 @@ def test_a_joining_host_prepares_while_the_others_keep_stepping():
     assert world.desired["c"].assignments[0].generation is None
     world.say("c", port=1)
     assert world.desired["a"].assignments[0].ending == "stop"
+
+
+def test_survivors_go_on_while_a_replacement_loads():
+    world = World()
+    world.say("ab", snapshots=(5,))
+    world.work("ab", exit=Exit("collective"))
+    del world.reports["c"]
+    world.reports["d"] = None
+    world.beat()
+    world.turn(Absent(subjects.ping("c")))
+    world.place("abd", ready=False)
+    assert list(world.core.state.jobs["j"].members) == ["a", "b"]
+    world.say("d", port=1)
+    world.work("ab", exit=Exit("stopped"))
+    assert list(world.core.state.jobs["j"].members) == ["a", "b", "d"]
+
+
+def test_a_leaving_host_saves_what_only_it_holds():
+    world = World("a")
+    world.reports["b"] = None
+    world.leaving = {"a": "SIGTERM"}
+    world.beat()
+    world.place("b", ready=False)
+    world.say("a", snapshots=(5,))
+    world.work("a", exit=Exit("stopped"))
+    assert world.desired["a"].assignments[0].save.step == 5
 
 
 def test_chips_are_freed_only_once_their_worker_is_gone():
