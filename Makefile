@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 TPU_VENV := .venv-tpu
+NEWEST_VENV := .venv-newest
+NEWEST_PYTHON ?= $(shell .ci/newest-python)
 # uv trusts only its own certificates unless told to use the system's.
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
+JAX_TESTS := tests/worker tests/executor tests/programs tests/sharded \
+	tests/end_to_end/test_training.py \
+	tests/elastic/test_recovery.py::test_several_devices_on_a_host_give_the_bits_of_one
 
-.PHONY: help install demo test test-slow test-tpu simulate-faults lint format lock clean
+.PHONY: help install demo test test-slow test-tpu test-newest simulate-faults lint format lock clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@printf '  %-16s %s\n' benchmark-NAME 'Run benchmarks/NAME.py, with ARGS'
 
 install: $(VENV)/installed ## Install Podyard and its tools into .venv
 
@@ -39,6 +45,15 @@ $(TPU_VENV)/installed: pyproject.toml requirements.lock requirements-tpu.lock | 
 test-tpu: $(TPU_VENV)/installed ## Test against the real TPU compiler; needs x86-64 Linux, but no TPU
 	TPU_SKIP_MDS_QUERY=1 $(TPU_VENV)/bin/pytest -q -m tpu tests/accelerators/libtpu
 
+test-newest: | $(BIN)/uv ## Run the JAX-facing tests on the newest JAX; needs Python 3.12 or later
+	$(UV) venv --quiet --allow-existing --python "$(NEWEST_PYTHON)" $(NEWEST_VENV)
+	$(UV) pip install --quiet --python $(NEWEST_VENV)/bin/python --compile-bytecode --upgrade \
+		--group dev -e .
+	$(NEWEST_VENV)/bin/pytest -q -m "not slow and not tpu" $(JAX_TESTS)
+
+benchmark-%: install
+	$(BIN)/python benchmarks/$*.py $(ARGS)
+
 simulate-faults: install ## Run the cores under 10,000 seeds of faults, or replay SEED=n
 	PYTHONPATH=tests $(BIN)/python -m faults.simulation $(if $(SEED),--seed $(SEED))
 
@@ -59,4 +74,4 @@ lock: | $(BIN)/uv ## Pin the dependencies again
 		-c requirements.lock --extra tpu --group test-tpu pyproject.toml -o requirements-tpu.lock
 
 clean: ## Remove the environment and caches
-	rm -rf $(VENV) $(TPU_VENV) dist .mypy_cache .ruff_cache .pytest_cache .hypothesis
+	rm -rf $(VENV) $(TPU_VENV) $(NEWEST_VENV) dist .mypy_cache .ruff_cache .pytest_cache .hypothesis

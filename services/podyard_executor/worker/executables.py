@@ -173,7 +173,9 @@ def _load(data: bytes, devices: Sequence[Any]) -> Executable:
 
 def _move(data: bytes, devices: Sequence[Any]) -> Executable:
     payload, inputs, outputs, places = pickle.loads(data)
-    unloaded, arguments, no_kwargs = _Unpickler(payload, places, devices).load()
+    stored = _Unpickler(payload, places, devices).load()
+    # Newer JAX puts a version first, and the arrays that the program closes over last.
+    unloaded, arguments, no_kwargs, constants = stored[1:5] if len(stored) > 3 else (*stored, [])
     return jax.stages.Compiled(
-        unloaded.load(), [], inputs.unflatten(arguments), outputs, no_kwargs=no_kwargs
+        unloaded.load(), constants, inputs.unflatten(arguments), outputs, no_kwargs=no_kwargs
     )
