@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 0.1
 _RELOAD_S = 0.5
-_PROBE_TIMEOUT_S = 1.0
+_PROBE_TIMEOUT_S = 0.25
 #: How long a client takes to move to another server when its own has died.
 _MOVE_S = 0.7
 _QUEUE_ITEMS = 20_000

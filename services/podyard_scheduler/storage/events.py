@@ -9,7 +9,11 @@ from nats.aio.client import Client
 from podyard_proto import limits, subjects
 from podyard_proto.records import Record, decode_record
 from podyard_proto.storage_verbs import EventGroup, EventPage, Events
-from podyard_scheduler.storage.streams import PAGE_MESSAGES, read_next
+from podyard_shared.eventlog import is_stray
+from podyard_shared.streams import next_stored
+
+#: A page ends after this many records, so that no request takes long.
+_PAGE_RECORDS = 500
 
 
 class _Head(NamedTuple):
@@ -35,7 +39,7 @@ async def read_events(
     }
     groups: list[EventGroup] = []
     size = 0
-    for _ in range(PAGE_MESSAGES):
+    for _ in range(_PAGE_RECORDS):
         if not heads:
             break
         service = min(heads, key=lambda name: heads[name].record.time)
@@ -70,7 +74,9 @@ async def _next_record(client: Client, service: subjects.Service, after: int) ->
 
 async def _read(client: Client, service: subjects.Service, after: int) -> _Head | None:
     stream = subjects.log_stream(service)
-    stored = await read_next(client, stream, subjects.log(service), after)
+    stored = await next_stored(client, stream, after, subjects.log(service))
+    while stored and is_stray(stored):
+        stored = await next_stored(client, stream, stored.sequence, subjects.log(service))
     if stored is None:
         return None
     record = decode_record(stored.data, f"record {stored.sequence} of {stream}")

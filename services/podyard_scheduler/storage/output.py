@@ -10,12 +10,14 @@ from nats.aio.client import Client
 from podyard_proto import limits, subjects
 from podyard_proto.output import Lines, Rows
 from podyard_proto.storage_verbs import History, HistoryPage, LogPage, Logs
-from podyard_scheduler.storage.streams import PAGE_MESSAGES
 from podyard_shared.streams import next_stored
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", Lines, Rows)
 #: All hosts that a job has had, or `None` for a job that the scheduler no longer knows.
+#: A page ends after this many stored messages, so that no request takes long.
+_PAGE_MESSAGES = 500
+
 HostsOf = Callable[[str], Collection[str] | None]
 
 
@@ -43,7 +45,7 @@ async def _page(
     subject = subjects.output(subjects.ANY, owner, request.job_id, kind)
     batches: list[T] = []
     cursor, size = request.cursor, 0
-    for _ in range(PAGE_MESSAGES):
+    for _ in range(_PAGE_MESSAGES):
         stored = await next_stored(client, subjects.OUTPUT_STREAM, cursor, subject)
         if stored is None:
             return batches, cursor, False
