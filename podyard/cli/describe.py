@@ -2,11 +2,23 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import astuple
+
 from podyard.cli.output import FAILED, print_json, say
+from podyard_proto.accounting import Goodput
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job_verbs import Estimate, JobStatus
 from podyard_proto.output import Line
 from podyard_proto.parsing import format_duration
+
+_LOSSES = {
+    "startup_s": "start-up",
+    "compile_s": "compile",
+    "data_s": "waiting for data",
+    "saving_s": "snapshots and checkpoints",
+    "repeated_s": "repeated steps",
+    "recovery_s": "recovery",
+}
 
 
 def print_status(status: JobStatus, json: bool) -> None:
@@ -23,6 +35,7 @@ def print_status(status: JobStatus, json: bool) -> None:
         ("metrics", metrics_line(status.metrics)),
         ("time left", _duration(status.finish_eta_s) if status.ended_at is None else ""),
         ("run time", run_time(status)),
+        ("goodput", goodput_lines(status.goodput)),
         ("generation", str(status.generation or "")),
         ("workers", workers),
         ("checkpoint", status.checkpoint or ""),
@@ -51,6 +64,22 @@ def steps_done(status: JobStatus) -> str:
 
 def run_time(status: JobStatus) -> str:
     return "" if status.started_at is None else format_duration(status.run_time_s)
+
+
+def productive_share(goodput: Goodput) -> float | None:
+    whole = sum(astuple(goodput))
+    return goodput.productive_s / whole if whole else None
+
+
+def goodput_lines(goodput: Goodput) -> str:
+    if not (whole := sum(astuple(goodput))):
+        return ""
+    parts = {"productive": goodput.productive_s}
+    parts |= {name: s for field, name in _LOSSES.items() if (s := getattr(goodput, field)) >= 0.05}
+    return "\n".join(
+        f"{seconds / whole:4.0%}  {name} ({format_duration(seconds)})"
+        for name, seconds in parts.items()
+    )
 
 
 def start_time(forecast: JobStatus | Estimate) -> str:

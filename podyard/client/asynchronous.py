@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping
+from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
@@ -13,6 +14,7 @@ from nats.aio.msg import Msg
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
+from podyard_proto.accounting import Usage, UsagePage, UsageRow
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.output import Line, Partition, Partitions
 from podyard_proto.parsing import InvalidInput, parse_duration
@@ -75,6 +77,17 @@ class AsyncClient(Connection):
 
     async def queues(self) -> list[job_verbs.QueueStatus]:
         return list((await self.request("queue", job_verbs.Queues(), job_verbs.QueueList)).queues)
+
+    async def usage(self, since: date | None = None, until: date | None = None) -> list[UsageRow]:
+        """Device-hours and cost by user and queue, over whole days of UTC, both ends included."""
+        first, last = (max(0, (d - date(1970, 1, 1)).days) if d else None for d in (since, until))
+        rows: list[UsageRow] = []
+        cursor: int | None = 0
+        while cursor is not None:
+            page = await self.request("usage", Usage(first or 0, last, cursor), UsagePage)
+            rows += page.rows
+            cursor = page.cursor
+        return rows
 
     async def status(self, job_id: str) -> JobStatus:
         return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus)

@@ -4,10 +4,12 @@ import asyncio
 import threading
 import weakref
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from datetime import date
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from podyard.client.asynchronous import AsyncClient, JobStatus
 from podyard.errors import PodyardError
+from podyard_proto.accounting import UsageRow
 from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job_verbs import Estimate, QueueStatus
@@ -72,6 +74,9 @@ class Client:
 
     def queues(self) -> list[QueueStatus]:
         return self._run(self._client.queues())
+
+    def usage(self, since: date | None = None, until: date | None = None) -> list[UsageRow]:
+        return self._run(self._client.usage(since, until))
 
     def status(self, job_id: str) -> JobStatus:
         return self._run(self._client.status(job_id))

@@ -6,6 +6,7 @@ message costs only time.
 
 from typing import Literal
 
+from podyard_proto.accounting import Spent
 from podyard_proto.base import Count, Message, Name, Positive, Value
 from podyard_proto.inventory import Geometry, HostInfo, Share
 from podyard_proto.job import JobSpec
@@ -88,6 +89,8 @@ class Generation(Value, frozen=True, omit_defaults=True):
     #: XLA on CPU splits a long sum among its threads, so all of a program's workers, in all its
     #: generations, must have as many.
     threads: Count = 0
+    #: The most steps that any earlier generation finished. Up to there, steps are repeats.
+    reached: Count = 0
 
 
 class Save(Value, frozen=True, omit_defaults=True):
@@ -150,6 +153,7 @@ class WorkerReport(Value, frozen=True, omit_defaults=True):
     silent_s: float = 0
     #: Set once no process of the worker is left.
     exit: Exit | None = None
+    spent: Spent | None = None
 
 
 class JobReport(Value, frozen=True, omit_defaults=True):
@@ -189,3 +193,5 @@ class Heartbeat(Message, frozen=True, omit_defaults=True):
     #: Why the host should take no work.
     fault: str = ""
     jobs: tuple[JobReport, ...] = ()
+    #: Where it serves /metrics, as HOST:PORT.
+    metrics_address: str = ""

@@ -39,6 +39,9 @@ Requirement = Annotated[
 ]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
+#: For a program that gives neither `every` nor `every_steps`.
+DEFAULT_CHECKPOINT_S = 600.0
+
 
 class Resources(Value, frozen=True, omit_defaults=True):
     """What each worker needs, and how many workers there are."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from podyard_proto.accounting import Goodput
 from podyard_proto.base import Count, Message, Name, Positive, Value
 from podyard_proto.job import Priority
 from podyard_proto.states import JobState, WorkerState
@@ -85,6 +86,7 @@ class JobStatus(Message, frozen=True):
     run_time_s: float = 0
     #: The most that it has held at once.
     devices: float = 0
+    goodput: Goodput = Goodput()
 
 
 class JobList(Message, frozen=True):

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from podyard_proto.accounting import Spent
 from podyard_proto.base import Count, Message, Name, Positive
 from podyard_proto.hosts import Checkpoint, Ending, Generation, Peer, Save
 from podyard_proto.inventory import HostInfo
@@ -95,6 +96,8 @@ class GenerationEnded(Message, frozen=True):
     hosts: tuple[Name, ...] = ()
     #: Whether it finished a step of its own.
     stepped: bool = False
+    #: By the stopwatch of the worker that got furthest.
+    spent: Spent | None = None
 
 
 class WorkerChanged(Message, frozen=True):

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from podyard_proto.accounting import Spent
 from podyard_proto.base import Count, Message, Name, Positive, Value
 
 #: How a batch ended. Only a `Map` that tolerates failures goes on after a bad partition.
@@ -29,6 +30,10 @@ class Progress(Message, frozen=True):
     partitions_by_device: dict[str, int] = {}
     #: On the host of rank 0; null until its cache is used.
     cache_hit_rate: float | None = None
+    batch_size: int = 0
+    #: In the matrix products and convolutions of one step; 0 is unknown.
+    step_flops: float = 0
+    spent: Spent | None = None
 
 
 class Partition(Value, frozen=True):

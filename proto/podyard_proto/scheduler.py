@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from podyard_proto.accounting import Spent
 from podyard_proto.base import Count, Message, Name, Positive
 from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec
@@ -182,6 +183,16 @@ class GenerationNoted(Message, frozen=True):
     job_id: Name
     number: Positive
     workers: Positive
+    time: float = 0
+
+
+class TimeNoted(Message, frozen=True):
+    """How the time of a generation that has ended was spent."""
+
+    job_id: Name
+    time: float
+    ending: Literal["finished", "stopped", "failed"]
+    spent: Spent | None = None
 
 
 class ProgressNoted(Message, frozen=True):
@@ -206,6 +217,8 @@ class WorkerNoted(Message, frozen=True):
 class CheckpointNoted(Message, frozen=True):
     job_id: Name
     path: str | None
+    #: When it was committed; `None` where an older one takes the place of a damaged one.
+    time: float | None = None
 
 
 class WarningNoted(Message, frozen=True):
@@ -235,6 +248,7 @@ Event = (
     | Retargeted
     | SwapWanted
     | GenerationNoted
+    | TimeNoted
     | ProgressNoted
     | WorkerNoted
     | CheckpointNoted

@@ -16,7 +16,7 @@ from nats.aio.msg import Msg
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from podyard_executor import cache, hardware, identity, peers
+from podyard_executor import cache, hardware, identity, metrics, peers
 from podyard_executor.job import Host, HostedJob
 from podyard_executor.outcomes import Outcomes
 from podyard_executor.protocol import Context
@@ -59,7 +59,7 @@ class Agent:
         self._desired: Desired | None = None
         self._client: Client | None = None
         self._changed = asyncio.Event()
-        self._leaving = ""
+        self._leaving = self._metrics_address = ""
         self._told_to_leave = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -83,7 +83,9 @@ class Agent:
     async def _attend(self, stack: contextlib.AsyncExitStack) -> None:
         settings, closed = self._settings, asyncio.Event()
         registry = monitoring.new_registry(self._metrics)
-        stack.callback((await monitoring.serve(settings.http, registry, self._trouble)).close)
+        http = await monitoring.serve(settings.http, registry, self._trouble)
+        stack.callback(http.close)
+        self._metrics_address = monitoring.address_of(http, self._hardware.info.address)
         server = await peers.serve(self._hardware.info.address, self._context)
         stack.callback(server.close)
         client = self._client = await bus.connect(
@@ -148,6 +150,7 @@ class Agent:
                 boot=self._boot,
                 info=self._hardware.info,
                 peer_port=peer_port,
+                metrics_address=self._metrics_address,
                 version=desired.version if desired else 0,
                 leaving=self._leaving,
                 fault=next(filter(None, (job.fault() for job in jobs)), ""),
@@ -239,4 +242,5 @@ class Agent:
         yield workers
         caches = {job_id: job.cache for job_id, job in self._jobs.items() if job.cache}
         yield from cache.metrics(self._settings.name, caches)
+        yield from metrics.of_jobs({i: j.progress for i, j in self._jobs.items() if j.progress})
         yield from self._hardware.metrics()

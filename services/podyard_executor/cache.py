@@ -70,7 +70,7 @@ def usage(fd: int) -> Usage:
 
 def metrics(host: str, caches: Mapping[str, int]) -> Iterator[Metric]:
     """`caches` has each job's descriptor."""
-    labels = "host", "job"
+    labels = "host", "job_id"
     families: tuple[CounterMetricFamily | GaugeMetricFamily, ...] = (
         CounterMetricFamily("podyard_cache_hits", "Samples found in the cache.", labels=labels),
         CounterMetricFamily("podyard_cache_misses", "Samples read from the data.", labels=labels),

@@ -26,6 +26,7 @@ from podyard_executor.templates import Template
 from podyard_executor.workers import CommandWorker, ProgramWorker, Worker
 from podyard_executor.workspace import Workspace, gang_variables
 from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer
+from podyard_proto.output import Progress
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import bus, process
 
@@ -95,6 +96,13 @@ class HostedJob:
     @property
     def working(self) -> bool:
         return self.worker is not None and self.worker.exit is None
+
+    @property
+    def progress(self) -> Progress | None:
+        """The last word of a live worker of rank 0."""
+        newest, worker = self._announcer.newest, self.worker
+        is_live = newest and worker and newest.generation == worker.generation.number
+        return newest if is_live and self.working else None
 
     @property
     def closing(self) -> bool:

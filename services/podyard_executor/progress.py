@@ -19,6 +19,7 @@ class Announcer:
         #: The newest message for each subject, until it is sent.
         self._unsent: dict[str, Progress | Partitions] = {}
         self.warnings: dict[str, str] = {}
+        self.newest: Progress | None = None
         self._fresh = asyncio.Event()
 
     def note(self, pulse: Pulse, generation: int, cache_hit_rate: float | None) -> None:
@@ -29,7 +30,7 @@ class Announcer:
             self._unsent[subjects.partitions(*names)] = tracked
         if pulse.rows:
             row = pulse.rows[-1]
-            self._unsent[subjects.progress(*names)] = Progress(
+            self.newest = self._unsent[subjects.progress(*names)] = Progress(
                 job_id=self._job.job_id,
                 step=row.step,
                 steps=pulse.steps,
@@ -43,6 +44,9 @@ class Announcer:
                 mean_step_s=pulse.mean_step_s,
                 partitions_by_device=pulse.partitions_by_device,
                 cache_hit_rate=cache_hit_rate,
+                batch_size=pulse.batch_size,
+                step_flops=pulse.step_flops,
+                spent=pulse.spent,
             )
         if self._unsent:
             self._fresh.set()

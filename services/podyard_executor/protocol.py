@@ -6,6 +6,7 @@ is passed, and the child's own channel carries the rest: an order to it, then it
 
 import msgspec
 
+from podyard_proto.accounting import Spent
 from podyard_proto.base import Message, Value
 from podyard_proto.hosts import Cut, Exit, Generation, Phase
 from podyard_proto.job import JobSpec
@@ -98,6 +99,9 @@ class Pulse(Message, frozen=True):
     warnings: dict[str, str] = {}
     #: In one pulse a second.
     tracked: list[Partition] = []
+    batch_size: int = 0
+    step_flops: float = 0
+    spent: Spent | None = None
 
 
 class Pinned(Message, frozen=True):

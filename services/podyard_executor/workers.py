@@ -199,6 +199,7 @@ class ProgramWorker(Worker):
             pulse.phase_s + silent_s,
             silent_s,
             self.exit,
+            spent=pulse.spent,
         )
 
     def _end(self, *, dump: bool) -> None:

@@ -189,7 +189,16 @@ def _end(
     stepped = furthest.steps_taken > 0
     moment.emit(
         events.GenerationEnded(
-            job.job_id, job.number, cause, reason, moment.now, step, metrics, hosts, stepped
+            job.job_id,
+            job.number,
+            cause,
+            reason,
+            moment.now,
+            step,
+            metrics,
+            hosts,
+            stepped,
+            furthest.spent,
         )
     )
     moment.view.slow_since.pop(job.job_id, None)

@@ -12,11 +12,13 @@ from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import WorkerStatus
 from podyard_proto.layout import HostMapped
 from podyard_proto.states import ENDED, JOB, move
+from podyard_scheduler import goodput, usage
 from podyard_scheduler.board import Board, Entry
 from podyard_scheduler.job import Job, Shares
 from podyard_scheduler.state import ENDED_BYTES, ENDED_JOBS, Account, Ended, State
 from podyard_scheduler.status import plain_status
 
+_HOLDING = (events.Allocated, events.Revoked, events.Answered)
 _WARNINGS = 20
 _ACCOUNTS = 20_000
 _is_job_id = re.compile(r"j-[0-9a-f]+").fullmatch
@@ -46,6 +48,8 @@ def apply(board: Board, event: Any, at_once: bool = False) -> None:
         _NOTES[kind](board, board.entries[event.job_id].job, event)
     else:
         entry = board.entries[event.job_id]
+        if not at_once and kind in _HOLDING:
+            usage.accrue(board.state, entry.job, event.time)
         _CHANGES[kind](board, entry, event)
         if at_once:
             entry.job.placed, entry.job.plans = entry.job.shares, ()
@@ -253,6 +257,7 @@ def _retire(board: Board, job: Job) -> None:
     state = board.state
     board.remove(job)
     del state.jobs[job.job_id]
+    goodput.close(state, job)
     status = msgspec.json.encode(plain_status(job))
     state.ended[job.job_id] = Ended(
         job.number, job.user, job.state, job.started_at, job.checkpoint, status, job.hosts
@@ -279,6 +284,7 @@ def _advised(board: Board, job: Job, event: events.Advised) -> None:
 
 def _generation(board: Board, job: Job, event: events.GenerationNoted) -> None:
     job.generation, job.generation_workers = event.number, event.workers
+    goodput.begin(board.state, job, event)
     while event.workers in job.scales:
         job.scales = job.scales[job.scales.index(event.workers) + 1 :]
 
@@ -297,6 +303,7 @@ def _worker(board: Board, job: Job, event: events.WorkerNoted) -> None:
 
 def _checkpoint(board: Board, job: Job, event: events.CheckpointNoted) -> None:
     job.checkpoint = event.path
+    job.books = replace(job.books, saved_at=event.time or job.books.saved_at)
     for follower in board.followers.get(job.job_id, {}).values():
         if follower.source == job.job_id and not follower.allocation and event.path:
             _start_from(follower, event.path)
@@ -330,6 +337,7 @@ _NOTES: dict[type, Callable[[Board, Job, Any], None]] = {
     events.Blocked: _blocked,
     events.Advised: _advised,
     events.GenerationNoted: _generation,
+    events.TimeNoted: lambda board, job, event: goodput.end(board.state, job, event),
     events.ProgressNoted: _progress,
     events.WorkerNoted: _worker,
     events.CheckpointNoted: _checkpoint,

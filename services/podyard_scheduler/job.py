@@ -10,6 +10,7 @@ from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import WorkerStatus
 from podyard_proto.scheduler import RevokeCause
 from podyard_proto.states import ENDED, JobState
+from podyard_scheduler.books import Books
 
 Shares = tuple[Share, ...]
 
@@ -102,6 +103,7 @@ class Job(Struct, gc=False):
     warnings: dict[str, str] = {}
     started_at: float | None = None
     ended_at: float | None = None
+    books: Books = Books()
 
     @property
     def runs(self) -> bool:

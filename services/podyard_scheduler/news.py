@@ -124,11 +124,18 @@ def _described(grants: Grants, entry: Entry, event: membership.Described) -> Non
 def _generation_started(grants: Grants, entry: Entry, event: membership.GenerationStarted) -> None:
     number, size = event.generation.number, len(event.generation.members)
     if number > entry.job.generation:
-        grants.emit(events.GenerationNoted(event.job_id, number, size))
+        grants.emit(events.GenerationNoted(event.job_id, number, size, event.time))
 
 
 def _generation_ended(grants: Grants, entry: Entry, event: membership.GenerationEnded) -> None:
     if event.number == entry.job.generation and entry.job.generation_workers:
+        heard = (
+            entry.progress if entry.progress and entry.progress.generation == event.number else None
+        )
+        # A lost host's last progress can be newer than its last heartbeat.
+        spent = heard.spent if heard and heard.step > event.step else event.spent
+        ending = event.cause if event.cause in ("finished", "stopped") else "failed"
+        grants.emit(events.TimeNoted(event.job_id, event.time, ending, spent))
         _note_progress(grants, entry, event.step, event.metrics)
 
 
@@ -201,8 +208,8 @@ _ABOUT_A_JOB: dict[type, Callable[[Grants, Entry, Any], None]] = {
     membership.Finished: _finished,
     membership.ResizeRequested: _resize_requested,
     membership.HostAvoided: _host_avoided,
-    membership.CheckpointCommitted: _copy(
-        lambda event: events.CheckpointNoted(event.job_id, event.checkpoint.path)
+    membership.CheckpointCommitted: lambda grants, entry, event: grants.emit(
+        events.CheckpointNoted(event.job_id, event.checkpoint.path, grants.now)
     ),
     membership.SourceDiscarded: _copy(
         lambda event: events.CheckpointNoted(event.job_id, event.newest and event.newest.path)

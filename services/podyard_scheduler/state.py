@@ -4,8 +4,10 @@ import math
 
 from msgspec import Struct, field
 
+from podyard_proto.accounting import Goodput
 from podyard_proto.layout import HostMapped
 from podyard_proto.states import JobState
+from podyard_scheduler.books import Use
 from podyard_scheduler.history import History
 from podyard_scheduler.job import Job
 from podyard_scheduler.receipts import Receipts
@@ -82,3 +84,7 @@ class State(Struct):
     preemptions: int = 0
     moves: int = 0
     outcomes: dict[str, int] = {}
+    #: By day, then by "user/queue".
+    usage: dict[int, dict[str, Use]] = {}
+    #: Of all jobs, as far as their books are settled.
+    device_seconds: Goodput = Goodput()

@@ -30,4 +30,5 @@ def plain_status(job: Job) -> JobStatus:
         estimate_s=job.spec.estimate,
         run_time_s=job.ran_s,
         devices=job.peak_devices,
+        goodput=job.books.settled,
     )

@@ -8,7 +8,7 @@ import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 from nats.aio.client import Client
@@ -50,6 +50,7 @@ class Entry:
     sequence: int
     events: list[Message]
     cursors: dict[str, int]
+    time: float = field(default=0, compare=False)
 
 
 def is_stray(stored: Stored) -> bool:
@@ -160,7 +161,7 @@ class Reader:
         self._turn = (self._turn if record.part else []) + self._decode(record.events, where)
         if record.part < record.parts - 1:
             return None
-        return Entry(self._service, self.sequence, self._turn, record.cursors)
+        return Entry(self._service, self.sequence, self._turn, record.cursors, record.time)
 
 
 class Writer:

@@ -52,6 +52,8 @@ class Leader:
         self._room = asyncio.Semaphore(32)
         self._probes: dict[str, asyncio.Task[None]] = {}
         self.ready = False
+        #: Told how old each turn of another service is when it reaches the core.
+        self.on_lag: Callable[[float], None] = lambda _: None
 
     @property
     def lease_age_s(self) -> float:
@@ -113,6 +115,8 @@ class Leader:
             if isinstance(item, Entry):
                 self._cursors[item.service] = item.sequence
                 self._room.release()
+                if item.events:
+                    self.on_lag(max(0.0, time.time() - item.time))
                 yield from item.events
             elif item is not None:
                 yield item

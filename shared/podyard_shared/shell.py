@@ -60,6 +60,13 @@ class Shell:
             buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5),
             registry=registry,
         ).labels(name)
+        self._lag_seconds = Histogram(
+            "podyard_bus_lag_seconds",
+            "From one service's decision until this one takes it up.",
+            ["service"],
+            buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60),
+            registry=registry,
+        ).labels(name)
         Gauge(
             "podyard_leader", "1 on the leader, and 0 on a standby.", ["service"], registry=registry
         ).labels(name).set_function(lambda: self.leads)
@@ -77,7 +84,8 @@ class Shell:
         return "" if self._standing_by else "replaying the log"
 
     async def serve(self, url: str, http: str) -> None:
-        server = await monitoring.serve(http, self._registry, self.trouble)
+        targets = self._targets if self.service.targets else None
+        server = await monitoring.serve(http, self._registry, self.trouble, targets)
         with contextlib.closing(server):
             while True:
                 await self._connect_and_serve(url)
@@ -130,6 +138,7 @@ class Shell:
         self._leader = Leader(
             client, self.service, self._file, writer, cursors, housekeeper, self._on_stored
         )
+        self._leader.on_lag = self._lag_seconds.observe
         await self._leader.lead()
 
     async def _load(self, client: Client) -> dict[str, int]:
@@ -162,6 +171,9 @@ class Shell:
         log.info("reconnected")
         if self._leader:
             self._leader.reconnected()
+
+    def _targets(self) -> list[object]:
+        return self.service.targets() if self._leader and self.service.targets else []
 
     def _core_metrics(self) -> Iterable[Metric]:
         """Only the leader speaks for the cluster, so that a sum counts nothing twice."""

@@ -27,6 +27,7 @@ from podyard_executor import peers
 from podyard_executor.protocol import Context
 from podyard_executor.snapshots import Damaged
 from podyard_executor.worker.gang import Gang
+from podyard_executor.worker.stopwatch import stopwatch
 
 Executable = Callable[..., Any]
 
@@ -40,6 +41,7 @@ class Executables:
         self.gang = gang
         self._folder = Path(context.executables)
 
+    @stopwatch.timing("compile")
     def for_each_device(self, name: str, traced: Any) -> list[Executable]:
         """A single-device program, loaded on each local device."""
         local = self.gang.local
@@ -58,12 +60,14 @@ class Executables:
         data = self._obtain(name, [], functools.partial(compile_on, local[0]), shared=True)
         return [_load(data, [d]) if data else compile_on(d) for d in local]
 
+    @stopwatch.timing("compile")
     def for_all_devices(self, name: str, build: Callable[[], Any]) -> Executable:
         """A program over the whole gang. `name` and the devices must decide what it is."""
         devices = self.gang.devices
         data = self._obtain(name, devices, build, shared=True)
         return _load(data, devices) if data else build()
 
+    @stopwatch.timing("compile")
     def for_mesh(
         self, name: str, mesh: Any, build: Callable[[], Any], *, shared: bool = True
     ) -> Executable:

@@ -108,3 +108,7 @@ class Plan(ABC):
     @abstractmethod
     def check(self, spec: JobSpec) -> dict[str, object]:
         """For `podyard check`: read a first batch, and describe the program."""
+
+    def step_flops(self) -> float:
+        """Of one whole step; 0 is unknown."""
+        return 0

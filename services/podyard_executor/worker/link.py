@@ -7,12 +7,14 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import BinaryIO
 
 from podyard_executor import protocol
 from podyard_executor.protocol import Ended, Launch, Order, Pulse, Stop, Unpin
+from podyard_executor.worker.stopwatch import stopwatch
 from podyard_executor.worker.tracking import Tracker
+from podyard_proto.accounting import Spent
 from podyard_proto.base import Message
 from podyard_proto.hosts import Exit, Phase
 from podyard_proto.output import Outcome, Row
@@ -43,7 +45,10 @@ class Link:
         #: Slots that the executor is writing as checkpoints; `unpinned` tells of changes.
         self.pinned = set(launch.pinned)
         self.unpinned = threading.Condition()
-        self.partitions = self.steps = 0
+        self.partitions = self.steps = self.batch_size = 0
+        #: Not called before the first step, which it would hold up.
+        self.step_flops: Callable[[], float] = float
+        self._account_so_far: Spent | None = None
         self.tracker: Tracker | None = None
         self.warnings: Mapping[str, str] = {}
         self._launch = launch
@@ -68,6 +73,11 @@ class Link:
         (before, since), now = self._phase, time.monotonic()
         self._spent[before] += now - since
         self._phase = phase, now
+        if phase == "saving":
+            stopwatch.switch("saving")
+        elif phase != "starting":
+            is_repeat = self._step < self._launch.generation.reached
+            stopwatch.switch("repeated" if is_repeat else "productive")
 
     def restored(self, step: int) -> None:
         self._step = step
@@ -89,6 +99,7 @@ class Link:
             self._step += 1
             self._steps_taken += 1
             self._stepping_s += step_s
+            self._account_so_far = stopwatch.read()
             # An evaluation's results stand until the next.
             self._metrics = self._metrics | metrics
             self._times.append((step_s, partition_s))
@@ -107,11 +118,14 @@ class Link:
             print(f"podyard: took its first step: {parts}", file=sys.stderr)
 
     def end(self, exit: Exit) -> None:
+        if exit.kind in ("finished", "stopped"):
+            self._account_so_far = stopwatch.read()
         self._pulse()
         self.channel.send(Ended(exit))
 
     def _pulse(self) -> None:
         tracked = []
+        flops = self.step_flops() if self._steps_taken > 1 and self._launch.rank == 0 else 0
         if self.tracker and time.monotonic() >= self._tracked_at + _TRACKED_S:
             tracked, self._tracked_at = self.tracker.report(), time.monotonic()
         with self._lock:
@@ -135,6 +149,9 @@ class Link:
                     self._by_device,
                     dict(self.warnings),
                     tracked,
+                    batch_size=self.batch_size,
+                    step_flops=flops,
+                    spent=self._account_so_far,
                 )
             )
 

@@ -6,6 +6,7 @@ So they vote, inside each step's reduction.
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import sys
@@ -26,11 +27,12 @@ from podyard_executor.worker.restore import Restorer
 from podyard_executor.worker.samples import Samples
 from podyard_executor.worker.snapshotter import Snapshotter
 from podyard_executor.worker.state import State
+from podyard_executor.worker.stopwatch import stopwatch
 from podyard_executor.worker.tensorboard import Board
 from podyard_executor.worker.tracking import device_names
 from podyard_proto.hosts import Exit
+from podyard_proto.job import DEFAULT_CHECKPOINT_S
 
-DEFAULT_CHECKPOINT_S = 600.0
 _PARTING_MS = 30_000
 
 
@@ -94,6 +96,8 @@ class Worker:
             self._board = Board(folder, launch.generation.number, self._step)
         link.partitions, link.steps = self._runner.partitions, self._steps
         link.tracker, link.warnings = self._runner.tracker, self._runner.warnings
+        link.batch_size = plan.manifest.recipe.get("batch_size", 0)
+        link.step_flops = functools.cache(plan.step_flops)
         link.restored(self._step)
 
     def _start(self, state: State) -> None:
@@ -128,10 +132,12 @@ class Worker:
             link.commit()
             self._gang.barrier("first-step")
         if runner.donates_early:
-            self._snapshotter.release()
+            with stopwatch.timing("saving"):
+                self._snapshotter.release()
         votes = Ballot(*runner.exchange(self._step, self._ballot()).max(axis=0).astype(bool))
         link.enter("computing")
-        self._snapshotter.release()
+        with stopwatch.timing("saving"):
+            self._snapshotter.release()
         metrics = runner.update(self._step)
         self._step += 1
         step_s = time.monotonic() - began

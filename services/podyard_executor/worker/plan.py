@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from podyard_executor.worker import evaluation, mutable, tracing
+from podyard_executor.worker import evaluation, flops, mutable, tracing
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executables
@@ -84,6 +84,9 @@ class TrainPlan(Plan):
         ]
         # On the host, or the first device would hold the optimizer's state twice.
         return [*model, *map(np.array, jax.jit(complete)(model[:count]))]
+
+    def step_flops(self) -> float:
+        return flops.count(self.gradient.jaxpr) * self.program.partitions
 
     def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
         return Trainer(self, spec, gang, executables, votes)

@@ -15,6 +15,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from podyard_executor.worker.stopwatch import stopwatch
+
 T = TypeVar("T")
 
 _AHEAD = 3
@@ -90,7 +92,8 @@ class Prefetch(Generic[T]):
     def take(self) -> T:
         request = self._ahead.popleft()
         request.priority = Priority.HIGH  # Devices are waiting for it.
-        result = request.future.result()
+        with stopwatch.timing("data"):
+            result = request.future.result()
         self.seconds = request.seconds
         self._fill()
         return result

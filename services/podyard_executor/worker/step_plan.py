@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from podyard_executor.worker import distribution, evaluation, tracing
+from podyard_executor.worker import distribution, evaluation, flops, tracing
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executable, Executables
@@ -53,6 +53,9 @@ class StepPlan(Plan):
         given = dict(zip(self.param_leaves, params or (), strict=False))
         return [given.get(leaf) for leaf in self.manifest.leaves]
 
+    def step_flops(self) -> float:
+        return flops.count(self._jaxpr)
+
     def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
         return Stepper(self, spec, gang, executables)
 
@@ -89,7 +92,7 @@ class StepPlan(Plan):
     def _trace_once(self, count: int) -> None:
         layout = self.arrangement.abstract(count)
         with jax.sharding.use_abstract_mesh(layout.mesh):
-            jax.eval_shape(self._step, *self._arguments(layout))
+            self._jaxpr = jax.jit(self._step).trace(*self._arguments(layout)).jaxpr
 
     def _arguments(self, layout: Layout) -> tuple[Any, ...]:
         def spread(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[Any]:
