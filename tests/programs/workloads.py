@@ -1,4 +1,4 @@
-"""Programs for the tests that need a real cluster. Each sample takes `pace` seconds to prepare."""
+"""Programs for the tests that need a real cluster."""
 
 import os
 import time
@@ -31,13 +31,13 @@ class Source:
         return {"x": ROWS[index], "index": index}
 
 
-def paced(hold, slow_host=None):
+def paced(hold, seconds, slow_host=None):
     """While the file `hold` exists, the job is slow enough for a test to interfere."""
 
     def transform(sample, rng):
         if hold and Path(hold).exists():
             is_slow = slow_host in (None, os.environ["PODYARD_HOST"])
-            time.sleep(0.015 if is_slow else 0)
+            time.sleep(seconds if is_slow else 0)
         return sample
 
     return transform
@@ -49,7 +49,7 @@ def scores(hold=None, **options):
         fn=lambda state, batch: {"total": batch["index"], "rows": batch["x"] * state["w"]},
         aggregate={"total": "sum", "rows": "gather"},
         data=Source(3995, bad={1001}),
-        transform=paced(hold),
+        transform=paced(hold, 0.03),
         batch_size=24,
         partitions=6,
         tolerate_failures=True,
@@ -61,7 +61,7 @@ def regression(hold=None, slow_host=None, log=None):
     def errors(params, batch):
         return (batch["x"] @ params["w"] - batch["x"].sum(axis=1)) ** 2
 
-    pace = paced(hold, slow_host)
+    pace = paced(hold, 0.01, slow_host)
     return podyard.Train(
         init=lambda key: {"w": jax.random.normal(key, (4,))},
         loss=lambda params, batch, key: errors(params, batch).mean(),
@@ -70,6 +70,6 @@ def regression(hold=None, slow_host=None, log=None):
         transform=lambda s, rng: pace(s, rng) | {"x": s["x"] + np.float32(rng.normal())},
         batch_size=12,
         partitions=12,
-        evaluate={"val": podyard.Map(fn=errors, data=Source(21), batch_size=8)},
+        evaluate={"val": podyard.Map(fn=errors, data=[{"x": x} for x in ROWS[:21]], batch_size=8)},
         eval_every=50,
     )
