@@ -125,7 +125,7 @@ def install(folder: Path, requirements: Sequence[str], *, keep_jax: bool) -> int
             return 1
         pins = [f"{n}=={importlib.metadata.version(n)}\n" for n in ("jax", "jaxlib") if keep_jax]
         (folder / "pins.txt").write_text("".join(pins))
-        quiet = "--quiet", "--no-input", "--disable-pip-version-check"
+        quiet = "--progress-bar=off", "--no-input", "--disable-pip-version-check"
         pip = *python, "pip", "install", *quiet, "--constraint", str(folder / "pins.txt")
         if (code := subprocess.call([*pip, "--", *requirements])) == 0:
             (folder / "ready").touch()

@@ -95,4 +95,4 @@ def test_check_installs_them_too_and_keeps_the_hosts_jax(tmp_path):
     make_wheel(folder, 7, needs="jax<0.4")
     done = podyard("check", folder / "job.json", env=cache)
     assert done.returncode == 2
-    assert "cannot install the requirements" in done.stderr and "jax" in done.stderr
+    assert "cannot install the requirements" in done.stderr and "jax<0.4" in done.stderr
