@@ -1,5 +1,6 @@
 """From a dataset to the arrays of a step's partitions."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ class Batches:
         self._shuffle = getattr(program, "shuffle", False)
         self.samples = Samples(program.data, name)
         self._rows = self._batch_size // int(partitions or program.partitions)
+        #: Shuffling again for each tracked partition would take the steps' time.
+        self._recent = collections.deque[tuple[int, int, list[tuple[int, int]]]](maxlen=8)
         self._structure: Any
         named, self._structure = jax.tree.flatten_with_path(self._sample(0, example))
         self._names = [jax.tree_util.keystr(path) for path, _ in named]
@@ -58,6 +61,7 @@ class Batches:
     def load(self, step: int, partitions: range) -> dict[int, Any]:
         size = self._rows
         chosen = self._choose(step, range(partitions.start * size, partitions.stop * size))
+        self._recent.append((step, partitions.start * size, chosen))
         return {
             partition: self.stack(chosen[i * size : (i + 1) * size])
             for i, partition in enumerate(partitions)
@@ -69,6 +73,9 @@ class Batches:
 
     def indices(self, step: int, partition: int) -> list[int]:
         rows = range(partition * self._rows, (partition + 1) * self._rows)
+        for at, first, chosen in tuple(self._recent):
+            if at == step and first <= rows.start and rows.stop <= first + len(chosen):
+                return [index for _, index in chosen[rows.start - first : rows.stop - first]]
         return [index for _, index in self._choose(step, rows)]
 
     def stack(self, chosen: Sequence[tuple[int, int]], rows: int | None = None) -> Any:
