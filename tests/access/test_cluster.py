@@ -18,6 +18,8 @@ from podyard.errors import PodyardError
 from podyard_executor.peers import Request
 from podyard_proto import subjects
 from podyard_proto.bundle_reads import ReadBundle
+from podyard_proto.job_verbs import Accepted, Submit
+from podyard_proto.layout_verbs import GetMap, MapPage
 from podyard_proto.output import Line, Lines, Progress
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import bundles, bus
@@ -89,13 +91,15 @@ def test_lists_leave_other_users_jobs_out(clients, job):
     bob = clients["bob"]
     assert job.job_id not in [status.job_id for status in bob.jobs()]
     assert job.job_id not in json.dumps(list(bob.events()))
+    assert not re.search(b"alice|plans", bus.encode(bob.request("map", GetMap(), MapPage)))
+    assert b"plans" in bus.encode(clients["alice"].request("map", GetMap(), MapPage))
 
 
 @pytest.mark.parametrize("field", ["after", "resume_from"])
 def test_a_job_cannot_lean_on_another_users(clients, job, field):
     named = {"after": [job.job_id]} if field == "after" else {"checkpoint": {field: job.job_id}}
-    with pytest.raises(InvalidInput, match=r"no (folder or )?job"):
-        clients["bob"].submit({"command": ["true"], "workdir": "/"} | named, ship=False)
+    with pytest.raises(InvalidInput, match="there is no job"):
+        clients["bob"].request("submit", Submit({"program": "a:b", "steps": 1} | named), Accepted)
 
 
 def test_knowing_a_digest_gives_nobody_anothers_code(clients, job, code):
