@@ -11,6 +11,7 @@ JAX_TESTS := tests/worker tests/executor tests/programs tests/sharded \
 	tests/elastic/test_recovery.py::test_several_devices_on_a_host_give_the_bits_of_one
 
 .PHONY: help install demo test test-slow test-tpu test-newest simulate-faults lint format lock clean
+.PHONY: schemas check-schemas release-schemas
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -62,6 +63,15 @@ lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+schemas: install ## Write proto/schemas from the structs
+	$(BIN)/python -m generate_schemas write
+
+check-schemas: install ## Fail if proto/schemas is stale, or breaks what was released
+	$(BIN)/python -m generate_schemas check
+
+release-schemas: install ## Record today's schemas as released
+	$(BIN)/python -m generate_schemas release
 
 format: install ## Format the code
 	$(BIN)/ruff check --fix-only --quiet

@@ -1,0 +1,1 @@
+"""Writes proto/schemas from the structs: `make schemas`. It is no part of the wheel."""
