@@ -88,7 +88,7 @@ async def _services(connection: Connection, url: str) -> Finding:
     await client.flush(round(_ANSWER_S))
     found = f"{bus.redact(url)} answers in {(time.perf_counter() - began) * 1000:.1f} ms"
     replies = await asyncio.gather(
-        connection.request("queues", Queues(), QueueList),
+        connection.request("queue", Queues(), QueueList),
         connection.request("map", GetMap(), MapPage),
         connection.request("hosts", Hosts(), HostList),
         return_exceptions=True,

@@ -153,7 +153,9 @@ def test_a_tpu_hosts_life_from_first_job_to_preemption(cluster, host, metadata, 
 
 
 def test_the_doctor_passes_a_sound_host(cluster, tmp_path):
-    report = cluster.json("doctor", "--devices", 2, "--storage", tmp_path / "checkpoints")
+    done = cluster.cli("doctor", "--json", "--devices", 2, "--storage", tmp_path / "checkpoints")
+    assert done.returncode == 0, done.stdout
+    report = json.loads(done.stdout)
     found = {check["check"]: check for check in report["checks"]}
     assert list(found) == ["devices", "bus", "clock", "storage", "collective"]
     assert {check["status"] for check in found.values()} == {"ok"}

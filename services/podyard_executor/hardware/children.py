@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from podyard_executor import identity
 from podyard_proto.parsing import format_duration
 
 #: libtpu writes to both streams, so an answer is marked.
@@ -70,4 +71,5 @@ class Child:
             stderr=asyncio.subprocess.STDOUT,
             limit=2**20,
             start_new_session=True,
+            **identity.for_child(),
         )
