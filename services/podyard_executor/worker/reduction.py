@@ -45,7 +45,7 @@ def lower(
         stripes = [add_stripe(parts) for parts in zip(*sums, strict=True)]
         # The votes ride on the first bucket, which saves a collective.
         stripes[0] = jnp.concatenate([ballot.astype(stripes[0].dtype), stripes[0]])
-        whole = [jax.lax.all_gather(stripe, _AXIS) for stripe in stripes]
+        whole = [_gather_bits(stripe) for stripe in stripes]
         ballots, whole[0] = whole[0][:, :votes], whole[0][:, votes:]
         return ballots, [w.reshape(-1)[: b.size] for w, b in zip(whole, buckets, strict=True)]
 
@@ -104,6 +104,12 @@ class Reduction:
     def _join(self, *parts: Any) -> Any:
         shape = (len(self._gang.devices) * parts[0].size,)
         return jax.make_array_from_single_device_arrays(shape, self._sharding, list(parts))
+
+
+def _gather_bits(stripe: Any) -> Any:
+    """A TPU gathers by adding zeros, which as floats would turn -0.0 into 0.0."""
+    bits = jax.lax.bitcast_convert_type(stripe, jnp.dtype(f"uint{8 * stripe.dtype.itemsize}"))
+    return jax.lax.bitcast_convert_type(jax.lax.all_gather(bits, _AXIS), stripe.dtype)
 
 
 def _sharding(devices: Sequence[Any]) -> NamedSharding:

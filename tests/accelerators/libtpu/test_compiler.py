@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,15 @@ from math import prod
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
-from jax.experimental import mesh_utils, serialize_executable
+from jax.experimental import serialize_executable
 
 from podyard_executor.hardware import coordinates, tpu_environment
 from podyard_executor.hardware.tpu_readings import Readings
 from podyard_executor.worker import ahead
 from podyard_executor.worker.loading import load_plan
+from podyard_executor.worker.sharding import Arrangement
 from podyard_proto.inventory import HostInfo
 from podyard_proto.job import JobSpec
 from podyard_proto.telemetry import ChipReading
@@ -26,6 +29,7 @@ from support.hardware import placements
 pytestmark = pytest.mark.tpu
 
 PROGRAMS = Path(__file__).parents[2] / "elastic/programs"
+ADDING = r" (all-reduce|reduce-scatter)\S*\(|ALL_REDUCE|REDUCE_SCATTER"
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +38,13 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("TPU_LOG_DIR", "disabled")
     monkeypatch.syspath_prepend(PROGRAMS)
+    monkeypatch.syspath_prepend(PROGRAMS.parents[1] / "sharded/programs")
+
+
+def mesh_of(sides, devices):
+    """As the runtime builds it for a `Step`."""
+    axes = {f"axis{index}": side for index, side in enumerate(sides)}
+    return Arrangement(axes, None, {}, sides[0]).on(devices).mesh.devices
 
 
 def by_process(devices):
@@ -61,13 +72,27 @@ def test_the_runtimes_programs_compile(name, slices):
     assert set(compiled) == {"gradient", "add", "update", "reduction"}
     for program in compiled.values():
         assert serialize_executable.serialize(program)[0]  # Workers store and share them.
-    assert "all-to-all" in compiled["reduction"].as_text()
+    # The compiler must leave all adding of floats to our tree: between chips, and between slices.
+    text = compiled["reduction"].as_text()
+    assert ("ALL_TO_ALL" if slices > 1 else "all-to-all") in text
+    adding = [line for line in text.splitlines() if re.search(ADDING, line)]
+    assert [line for line in adding if "f32[" in line] == []
+
+
+@pytest.mark.parametrize(("name", "slices"), [("v4-16", 1), ("v5e-4", 2)])
+def test_a_sharded_step_compiles(name, slices):
+    plan = load_plan(JobSpec(program="fsdp:program", steps=1))
+    layout = plan.arrangement.on(ahead.tpu_devices(*parse_slice(name), slices))
+    compiled = plan.lower(layout).compile()
+    assert len(compiled.input_shardings[0][0][0].device_set) == 8
+    assert serialize_executable.serialize(compiled)[0]
 
 
 @pytest.mark.parametrize(
     ("pod", "workers"),
     [
         ("v4-4x4x8", 2),
+        ("v4-4x4x8", 4),
         ("v4-4x4x8", 16),
         ("v5e-64", 2),
         ("v5e-256", 32),
@@ -86,7 +111,10 @@ def test_every_placement_is_a_mesh_on_the_pods_real_coordinates(pod, workers):
     for generation, infos in placed:
         geometry = generation.geometry
         chips = [chip for info in infos for chip in hosts[info.coordinates]]
-        assert mesh_utils.create_device_mesh(geometry.shape, chips).shape == geometry.shape
+        physical = np.array([chip.coords for chip in chips])
+        assert tuple(np.ptp(physical, axis=0) + 1)[: len(geometry.shape)] == geometry.shape
+        for sides in geometry.shape, (len(chips),), (len(chips) // 4, 4):
+            assert sorted(mesh_of(sides, chips).flat, key=id) == sorted(chips, key=id)
         # Started as a slice of its own, libtpu's n-th process is where our n-th rank is.
         own = by_process(ahead.tpu_devices(tpu, parse_shape("x".join(map(str, geometry.shape)))))
         corner = infos[0].coordinates
@@ -99,7 +127,7 @@ def test_every_placement_is_a_mesh_on_the_pods_real_coordinates(pod, workers):
 def test_jax_refuses_hosts_that_are_no_box():
     hosts = by_process(ahead.tpu_devices(*parse_slice("v5p-128")))
     with pytest.raises((AssertionError, ValueError, NotImplementedError)):
-        mesh_utils.create_device_mesh((2, 2, 2), hosts[0] + hosts[-1])
+        mesh_of((2, 2, 2), hosts[0] + hosts[-1])
 
 
 @pytest.mark.parametrize(
@@ -110,8 +138,8 @@ def test_two_slices_are_a_hybrid_mesh_in_our_rank_order(kind, topology):
     workers = 2 * prod(shape) // 4
     [(generation, _)] = placements(f"{kind}-{topology}", workers, 2, kind=kind, topology=topology)
     devices, sides = ahead.tpu_devices(TPUS[kind], shape, 2), generation.geometry.shape
-    mesh = mesh_utils.create_hybrid_device_mesh((1, *sides), (2, *[1] * len(sides)), devices)
-    assert mesh.shape == (2, *sides)
+    for index, part in enumerate(mesh_of((2, *sides), devices)):
+        assert {device.slice_index for device in part.flat} == {index}
     slices = [host[0].slice_index for host in by_process(devices)]
     assert slices == [member.share.slice for member in generation.members]
 
