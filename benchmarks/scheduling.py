@@ -118,7 +118,7 @@ def naive_errors(result):
         waiting.append(job)
 
 
-def decision_p99(pending, grid, **settings):
+def decision_p99(pending, grid, rounds=300, **settings):
     """Jobs end and arrive on a full pool of 8,960 devices. Every turn is timed."""
     dice, core, judge, now = random.Random(0), Scheduler(), LayoutCore(), 0.0
     hosts = emulate("v5p-17920") if grid else [HostInfo(f"h{n}", 4) for n in range(2240)]
@@ -159,7 +159,7 @@ def decision_p99(pending, grid, **settings):
     settle([])
     gc.collect()
     times.clear()
-    for _ in range(300):
+    for _ in range(rounds):
         now += 10
         ending = membership.Finished(dice.choice(list(core.board.holders)), "completed", "")
         settle([ending, Command("u0", Submit({"command": ["job"], "queue": "q0"}))])

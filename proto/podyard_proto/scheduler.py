@@ -70,7 +70,9 @@ class Claimed(Message, frozen=True):
 
     job_id: Name
     hosts: tuple[Name, ...]
+    #: What it expects to get there.
     devices: float = 0
+    shares: tuple[Share, ...] = ()
 
 
 class Promoted(Message, frozen=True):

@@ -13,7 +13,8 @@ from podyard_proto.job_verbs import WorkerStatus
 from podyard_proto.layout import HostMapped
 from podyard_proto.states import ENDED, JOB, move
 from podyard_scheduler import goodput, usage
-from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.job import Job, Shares
 from podyard_scheduler.state import ENDED_BYTES, ENDED_JOBS, Account, Ended, State
 from podyard_scheduler.status import plain_status
@@ -114,7 +115,8 @@ def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float
     starts = job.runs and not ran
     if starts:
         state.starts += 1
-        job.run_began, job.claim, job.claimed_devices, job.advice = now, (), 0, ""
+        job.run_began, job.advice = now, ""
+        job.drop_claim()
         earned = state.settings.starvation_limit / 8 if job.promoted else 0
         job.protected_until = now + max(state.settings.min_run_time, earned)
         job.promoted = False
@@ -220,7 +222,8 @@ def _swap_wanted(board: Board, entry: Entry, event: events.SwapWanted) -> None:
 
 
 def _claimed(board: Board, entry: Entry, event: events.Claimed) -> None:
-    entry.job.claim, entry.job.claimed_devices = event.hosts, event.devices
+    job = entry.job
+    job.claim, job.claimed_devices, job.claimed_shares = event.hosts, event.devices, event.shares
 
 
 def _promoted(board: Board, entry: Entry, event: events.Promoted) -> None:
@@ -231,7 +234,8 @@ def _promoted(board: Board, entry: Entry, event: events.Promoted) -> None:
 def _stop_ordered(board: Board, entry: Entry, event: events.StopOrdered) -> None:
     job = entry.job
     job.tally(event.time)
-    job.stop, job.reason, job.claim, job.claimed_devices = event.state, event.reason, (), 0
+    job.stop, job.reason = event.state, event.reason
+    job.drop_claim()
     board.dirty = True
 
 
@@ -241,7 +245,8 @@ def _state_changed(board: Board, entry: Entry, event: events.StateChanged) -> No
     if event.state == "running" and job.started_at is None:
         job.started_at = event.time
     if event.state in ENDED:
-        job.ended_at, job.workers, job.claim, job.claimed_devices = event.time, {}, (), 0
+        job.ended_at, job.workers = event.time, {}
+        job.drop_claim()
         board.dirty = True
         board.state.outcomes[event.state] = board.state.outcomes.get(event.state, 0) + 1
         if job.started_at is not None:

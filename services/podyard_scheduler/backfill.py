@@ -3,7 +3,8 @@
 import math
 from functools import cached_property
 
-from podyard_scheduler.board import Ask, Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Ask, Entry
 from podyard_scheduler.job import Shares
 from podyard_scheduler.room import Room
 from podyard_shared.accelerators import TPUS
@@ -42,6 +43,10 @@ class Hold:
         self.backfill = entry.queue.backfill
         #: Under `least_served` no room need stand idle: the job can take it back when it is due.
         self.lends = entry.queue.strategy == "least_served" and not entry.job.promoted
+
+    @property
+    def binds_all(self) -> bool:
+        return not (self.lends or self.queue) and self.kinds == self._board.kinds
 
     def binds(self, entry: Entry) -> bool:
         """A preemptible job is bound only by its like: it yields as soon as that would help."""

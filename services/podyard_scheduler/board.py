@@ -4,110 +4,24 @@ import heapq
 import math
 from bisect import bisect_left, insort
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
 
-from podyard_proto.output import Progress
 from podyard_proto.states import ENDED
-from podyard_scheduler.job import Job, Shares
+from podyard_scheduler.entry import Ask, Entry, Lane, LaneKey, Shape
+from podyard_scheduler.job import Job
 from podyard_scheduler.room import LEVELS, Queue, Room
 from podyard_scheduler.state import State
 from podyard_shared.fleet import Fleet, Need
 from podyard_shared.settings.layout import Policy
+
+T = TypeVar("T")
 
 _CACHED_SHAPES = 20_000
 #: How much more service each level of `least_served` stands for than the one before.
 SERVICE_RATIO = 4.0
 #: Above this level, long jobs would only slow each other down by taking turns.
 TOP_LEVEL = 5
-
-
-class Shape(NamedTuple):
-    """What a waiting job asks for. Jobs of one shape fit or fail together."""
-
-    need: Need
-    #: Its range of sizes; 0 is one slice of its topology.
-    low: int
-    high: int
-    #: The only ones of them that its program can run at, if any.
-    sizes: tuple[int, ...] = ()
-
-
-class Ask(NamedTuple):
-    """The least that a shape can start with, on the hosts as they are now."""
-
-    workers: int
-    devices: float
-    #: The kinds of device on which it would fit if nothing else ran; none if it cannot start.
-    kinds: frozenset[str]
-
-
-class Entry:
-    """A live job on the board."""
-
-    __slots__ = (
-        "asked_at", "charged", "counted", "footprint", "job", "lane", "length_s", "level",
-        "members", "pending", "place", "progress", "queue", "remaining", "shape",
-    )  # fmt: skip
-
-    def __init__(self, job: Job, queue: Queue, need: Need) -> None:
-        self.job = job
-        self.queue = queue
-        #: The queue whose quota it counts against.
-        self.charged = None if job.spec.reservation == "preemptible" else queue
-        low = job.spec.elastic.min_workers if job.spec.elastic else job.max_workers
-        self.shape = Shape(need, low, job.max_workers)
-        self.footprint: Shares = ()
-        self.counted = 0.0
-        self.pending = False
-        self.members = False, False, False, False, False
-        self.lane: Lane | None = None
-        self.place: tuple[float, int] = (0, 0)
-        #: While it waits: how long it is known to run once started.
-        self.length_s = math.inf
-        #: The newest report of its present generation. Like `remaining`, a restart forgets it.
-        self.progress: Progress | None = None
-        #: The run time left at its measured step rate, and its run time when that was measured.
-        self.remaining: tuple[float, float] | None = None
-        #: Its level of service, for the job's `since` given, and until when.
-        self.level = (0, math.nan, 0.0)
-        #: The board's version when layout was last asked to make room for it.
-        self.asked_at = -1
-
-    @property
-    def time_limit(self) -> float:
-        return min(self.job.spec.time_limit or math.inf, self.queue.time_limit)
-
-    def expected_left(self, now: float) -> float:
-        """What its user is told. A time limit alone says little of when it will end."""
-        if self.remaining:
-            return max(0.0, min(sum(self.remaining), self.time_limit) - self.job.run_time(now))
-        overdue = (self.job.spec.estimate or 0) <= self.job.run_time(now)
-        return math.inf if overdue else self.time_left(now)
-
-    def time_left(self, now: float) -> float:
-        """By its step rate, else its estimate, and at most its limit. Infinite if unknown."""
-        ran = self.job.run_time(now)
-        expected = sum(self.remaining) if self.remaining else self.job.spec.estimate or 0
-        return min(expected if expected > ran else math.inf, max(ran, self.time_limit)) - ran
-
-
-LaneKey = tuple[str, str, bool, bool, Shape]
-
-
-class Lane:
-    """The waiting jobs of one queue, user and shape, in the order of the queue's strategy."""
-
-    __slots__ = ("items", "key", "queue", "shape", "sliced", "spare", "user")
-
-    def __init__(self, key: LaneKey, queue: Queue) -> None:
-        self.key = key
-        self.queue = queue
-        #: `spare` jobs are preemptible; `sliced` ones can be stopped by `least_served`.
-        _, self.user, self.spare, self.sliced, self.shape = key
-        self.items: list[tuple[tuple[float, int], Entry]] = []
-
-    def before(self, place: tuple[float, int]) -> int:
-        return bisect_left(self.items, (place,))
 
 
 class Board:
@@ -121,6 +35,8 @@ class Board:
         self.queues: dict[str, Queue] = {}
         self.entries: dict[str, Entry] = {}
         self.lanes: dict[LaneKey, Lane] = {}
+        #: For counting: the places of each queue's waiting jobs, by `spare` and kind of device.
+        self.places: dict[str, dict[tuple[bool, str | None], list[tuple[float, int]]]] = {}
         #: Jobs that hold shares; that have shares on their way back; that wait ahead of every
         #: lane; that run at another size or place than they should; and that may have to yield.
         self.holders: dict[str, Entry] = {}
@@ -140,6 +56,8 @@ class Board:
         #: Whether a pass could decide anything new; else the time at which one could.
         self.dirty = self.hosts_changed = True
         self.wake_at = math.inf
+        self._memo: dict[Hashable, Any] = {}
+        self._memo_version = 0
         self._asks: dict[Shape, Ask] = {}
         for mapped in () if fleet else state.hosts.values():
             self.fleet.update(mapped)
@@ -154,7 +72,16 @@ class Board:
 
     def forget_idle_queues(self) -> None:
         self.queues = {entry.queue.name: entry.queue for entry in self.entries.values()}
+        self.places = {name: places for name, places in self.places.items() if places}
         self.room.used = {name: n for name, n in self.room.used.items() if name in self.queues}
+
+    def memo(self, key: Hashable, work: Callable[[], T]) -> T:
+        """For what many statuses share, and holds until the fleet next changes."""
+        if self._memo_version != self.version or len(self._memo) >= _CACHED_SHAPES:
+            self._memo, self._memo_version = {}, self.version
+        if key not in self._memo:
+            self._memo[key] = work()
+        return cast(T, self._memo[key])
 
     def ask(self, shape: Shape) -> Ask:
         ask = self._asks.get(shape)
@@ -290,6 +217,11 @@ class Board:
             heapq.heappush(self.starving, (job.since + limit, job.job_id))
         entry.place, entry.length_s = (rank, job.number), entry.time_left(job.since)
         insort(lane.items, (entry.place, entry))
+        insort(self._places(lane), entry.place)
+
+    def _places(self, lane: Lane) -> list[tuple[float, int]]:
+        of_queue = self.places.setdefault(lane.queue.name, {})
+        return of_queue.setdefault((lane.spare, lane.shape.need.kind), [])
 
     def leave_lane(self, entry: Entry) -> None:
         lane = entry.lane
@@ -297,6 +229,10 @@ class Board:
             return
         del lane.items[lane.before(entry.place)]
         entry.lane = None
+        places = self._places(lane)
+        del places[bisect_left(places, entry.place)]
+        if not places:
+            del self.places[lane.queue.name][lane.spare, lane.shape.need.kind]
         if not lane.items:
             del self.lanes[lane.key]
 

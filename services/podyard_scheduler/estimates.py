@@ -10,7 +10,8 @@ from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 from podyard_scheduler import queues
-from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.forecast import Future
 from podyard_scheduler.reasons import can_start, count_ahead
 from podyard_scheduler.rule_of_thumb import adjust_eta

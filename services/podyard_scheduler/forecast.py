@@ -11,7 +11,8 @@ from typing import Any
 
 from podyard_proto.scheduler import Allocated, Revoked, StateChanged
 from podyard_scheduler.apply import apply
-from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.grants import Grants
 from podyard_scheduler.history import RunTimes, groups
 from podyard_scheduler.job import Job

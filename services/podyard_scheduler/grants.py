@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from podyard_proto.base import Message
-from podyard_proto.scheduler import AllocateCause, Allocated, RevokeCause, Revoked
-from podyard_scheduler.board import Board, Entry
+from podyard_proto.scheduler import AllocateCause, Allocated, Claimed, RevokeCause, Revoked
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.job import Job, Shares
 from podyard_shared.fleet import Fleet, Need
 
@@ -91,6 +92,11 @@ class Grants:
                 promised_end,
             )
         )
+
+    def claim(self, entry: Entry, room: Shares, also: Collection[str] = ()) -> None:
+        """Keep the hosts of these shares for the job, and `also` those that are being cleared."""
+        hosts = tuple(sorted({*also, *(share.host for share in room)}))
+        self.emit(Claimed(entry.job.job_id, hosts, self.board.fleet.devices(room), room))
 
     def revoke(self, entry: Entry, cause: RevokeCause, reason: str) -> None:
         self.emit(Revoked(entry.job.job_id, entry.job.allocation + 1, cause, reason, self.now))

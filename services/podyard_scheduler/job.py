@@ -75,6 +75,7 @@ class Job(Struct, gc=False):
     swaps: tuple[tuple[str, str], ...] = ()
     claim: tuple[str, ...] = ()
     claimed_devices: float = 0
+    claimed_shares: Shares = ()
     promoted: bool = False
     #: It started ahead of its turn, on the promise to end by then.
     promised_end: float | None = None
@@ -132,6 +133,9 @@ class Job(Struct, gc=False):
     def service(self, now: float) -> float:
         """Device-seconds so far."""
         return self.served + (self.devices * (now - self.since) if self.runs else 0)
+
+    def drop_claim(self) -> None:
+        self.claim, self.claimed_devices, self.claimed_shares = (), 0, ()
 
     def tally(self, now: float) -> None:
         """Bring the totals up to date. Call it before changing `runs` or `wants_room`."""

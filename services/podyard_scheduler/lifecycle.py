@@ -6,7 +6,7 @@ from typing import Literal
 from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import StateChanged, StopOrdered
 from podyard_proto.states import ENDED, JobState
-from podyard_scheduler.board import Entry
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.grants import Grants
 from podyard_scheduler.job import Job
 

@@ -13,7 +13,8 @@ from podyard_proto.limits import REASON_CHARS
 from podyard_proto.output import Progress
 from podyard_proto.states import ENDED
 from podyard_scheduler import lifecycle
-from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.grants import Grants
 
 # These keep a status within one message.
@@ -105,8 +106,7 @@ def _moves_proposed(grants: Grants, event: layout.MovesProposed) -> None:
             left |= {share.host for share in old - new}
             grants.allocate(entry, move.shares, "moved", event.reason)
     if waiting and left:
-        hosts = tuple(sorted(left.union(share.host for share in event.room)))
-        grants.emit(events.Claimed(waiting.job.job_id, hosts, board.ask(waiting.shape).devices))
+        grants.claim(waiting, event.room, left)
 
 
 def _described(grants: Grants, entry: Entry, event: membership.Described) -> None:

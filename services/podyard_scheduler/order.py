@@ -3,7 +3,8 @@
 import heapq
 from typing import Any
 
-from podyard_scheduler.board import Board, Entry, Lane
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry, Lane, Shape
 from podyard_scheduler.room import LEVELS, Queue
 
 #: A lane's next job: its place, its index, and the lane.
@@ -71,6 +72,18 @@ class Order:
             heapq.heappop(lines)
         else:
             del self._queues[self._current]
+
+    def keep(self, shapes: set[Shape]) -> None:
+        """Pass over the lanes of all other shapes."""
+        self._ranks.clear()
+        for name, lines in list(self._queues.items()):
+            self._queues[name] = kept = []
+            for rank, _, cursors in lines:
+                if cursors := sorted([c for c in cursors if c[2].shape in shapes]):
+                    kept.append((rank, cursors[0][0], cursors))
+            heapq.heapify(kept)
+            if not kept:
+                del self._queues[name]
 
     def _line(self, cursors: list[_Cursor]) -> _Line:
         place, _, lane = cursors[0]

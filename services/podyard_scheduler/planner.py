@@ -7,13 +7,17 @@ from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import Blocked, Claimed, Promoted
 from podyard_scheduler import sizing
 from podyard_scheduler.backfill import Hold, HoldByMoves, has_room, room_soon
-from podyard_scheduler.board import Ask, Entry, Lane
+from podyard_scheduler.entry import Ask, Entry, Lane
 from podyard_scheduler.grants import Grants, workers
 from podyard_scheduler.job import Shares
 from podyard_scheduler.order import Order
 from podyard_scheduler.preemption import make_room
+from podyard_scheduler.room import Queue
 from podyard_scheduler.victims import Victims
 from podyard_shared.fleet import Need
+
+#: Making room is the slow part of a pass. The rest falls to the next, which is due at once.
+_CLAIMS_PER_PASS = 3
 
 
 class Planner:
@@ -22,6 +26,13 @@ class Planner:
         self._defragment = defragment
         self._holds: list[Hold] = []
         self._victims = Victims(grants)
+        self._claims = 0
+        #: What has already failed to fit beside some holds. Their room only shrinks in a pass.
+        self._too_large: set[tuple[Need, int, int, Queue | None, tuple[Hold, ...]]] = set()
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._claims >= _CLAIMS_PER_PASS
 
     def run(self) -> list[Hold]:
         """Returns the room that is kept for the jobs that are next."""
@@ -43,7 +54,8 @@ class Planner:
             if lanes := [lane for lane in board.lanes.values() if lane.spare == spare]:
                 self._walk(lanes)
         # 4. Elastic jobs grow into what is left.
-        if board.restless:
+        board.dirty |= self._is_spent
+        if board.restless and not self._is_spent:
             sizing.grow(grants, self._holds)
         if board.starving and board.lanes:
             grants.wake(board.starving[0][0])
@@ -79,8 +91,8 @@ class Planner:
                 return
             grants.emit(Claimed(job.job_id, ()))
         if job.is_short and ask.kinds:
-            if hosts := sizing.break_deadlock(grants, entry):
-                grants.emit(Claimed(job.job_id, tuple(sorted(hosts)), ask.devices))
+            if room := sizing.break_deadlock(grants, entry):
+                grants.claim(entry, room)
             elif not make_room(grants, self._victims, entry, need, ask):
                 self._holds.append(Hold(board, entry, need, ask, self._now))
 
@@ -94,25 +106,27 @@ class Planner:
         )
 
     def _walk(self, lanes: list[Lane]) -> None:
-        order = Order(self._board, lanes, self._now)
-        while turn := order.first():
-            held = len(self._holds)
+        board, order = self._board, Order(self._board, lanes, self._now)
+        earlier, shapes, version = len(self._holds), None, -1
+        while not self._is_spent and (turn := order.first()):
             onward = self._consider(*turn)
-            if len(self._holds) > held and self._bars(self._holds[-1], lanes):
-                return
             if onward is None:
                 order.drop()
             else:
                 order.advance(onward)
-
-    def _bars(self, hold: Hold, lanes: list[Lane]) -> bool:
-        """Whether no job of these lanes can get past, which is usual and saves the walk."""
-        board = self._board
-        if hold.lends or hold.queue or hold.kinds != board.kinds:
-            return False
-        return not hold.backfill or not any(
-            board.fleet.fits(lane.shape.need, board.ask(lane.shape).workers) for lane in lanes
-        )
+            if version == board.version:
+                continue
+            # Behind a hold that binds everybody, only what fits now is worth a look.
+            if bars := [hold for hold in self._holds[earlier:] if hold.binds_all]:
+                if not all(hold.backfill for hold in bars):
+                    return
+                before = shapes or {lane.shape for lane in lanes}
+                shapes = {s for s in before if board.fleet.fits(s.need, board.ask(s).workers)}
+                if not shapes:
+                    return
+                if shapes != before:
+                    order.keep(shapes)
+                version = board.version
 
     def _consider(self, lane: Lane, index: int) -> int | None:
         """Start a job if it may. Returns where to go on in its lane, if anywhere."""
@@ -142,6 +156,7 @@ class Planner:
         if not entry.job.asking:
             for need in needs:
                 if make_room(self._grants, self._victims, entry, need, ask):
+                    self._claims += 1
                     return index
         self._holds.append(hold)
         if self._defragment and (by_moves := HoldByMoves.beside(hold)):
@@ -174,7 +189,8 @@ class Planner:
         """Shares that delay none of these jobs: the best, else the best off their hosts."""
         fleet, avoid = self._board.fleet, set[str]()
         least = fleet.demand(need, low)
-        if not all(hold.could_spare(need, least) for hold in holds):
+        attempt = need, low, high, entry.charged, tuple(holds)
+        if attempt in self._too_large or not all(hold.could_spare(need, least) for hold in holds):
             return None
         for _ in range(2):
             shares = self._grants.find(entry, need, low, high, avoid)
@@ -186,6 +202,7 @@ class Planner:
                     hold.concede(entry, shares, devices)
                 return shares
             avoid = avoid.union(*(hold.hosts() for hold in holds))
+        self._too_large.add(attempt)
         return None
 
     def _ask_for_moves(self, hold: Hold) -> None:

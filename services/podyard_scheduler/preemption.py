@@ -3,9 +3,8 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from podyard_proto.scheduler import Claimed
 from podyard_scheduler.backfill import has_room, room_soon
-from podyard_scheduler.board import Ask, Entry
+from podyard_scheduler.entry import Ask, Entry
 from podyard_scheduler.grants import Grants, largest, workers
 from podyard_scheduler.job import Shares
 from podyard_scheduler.room import Room
@@ -55,13 +54,10 @@ def make_room(grants: Grants, rules: Victims, head: Entry, need: Need, ask: Ask)
 def _room_for(grants: Grants, head: Entry) -> Room:
     """The room that there will soon be, less what is being cleared for other jobs."""
     board, room = grants.board, room_soon(grants.board)
-    for other in sorted(board.urgent.values(), key=lambda entry: entry.job.number):
+    for other in board.urgent.values():
         if other.job.claim and other is not head:
-            elsewhere = board.state.hosts.keys() - other.job.claim
-            size, own = board.ask(other.shape).workers, other.job.shares
-            if shares := room.fleet.find(other.shape.need, size, own, elsewhere):
-                room.fleet.give(own)
-                room.fleet.take(shares)
+            room.fleet.give(other.job.shares)
+            room.fleet.take(other.job.claimed_shares)
     room.fleet.give(head.job.shares)
     room.count(head.charged, -head.job.devices)
     return room
@@ -193,8 +189,7 @@ def _carry_out(
         else:
             grants.revoke(entry, "preempted", f"preempted {why}")
     if kept:
-        hosts = tuple(share.host for share in shares)
-        grants.emit(Claimed(job_id, hosts, grants.board.fleet.devices(shares)))
+        grants.claim(head, shares)
 
 
 def _free(room: Room, entry: Entry, shares: Shares) -> None:

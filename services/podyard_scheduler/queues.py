@@ -37,9 +37,7 @@ def queue_state(board: Board, queue: Queue, next_end_s: float | None) -> QueueSt
     room, account = board.room, board.state.accounts.get(queue.name)
     free = int(max(0, min(board.fleet.free(), room.headroom(queue))))
     return QueueState(
-        queue_depth=sum(
-            len(lane.items) for lane in board.lanes.values() if lane.queue.name == queue.name
-        )
+        queue_depth=sum(map(len, board.places.get(queue.name, {}).values()))
         + sum(entry.queue is queue for entry in board.urgent.values()),
         available_devices=free,
         total_devices=int(min(board.fleet.total(), room.cap, queue.limit)),
@@ -50,6 +48,6 @@ def queue_state(board: Board, queue: Queue, next_end_s: float | None) -> QueueSt
 
 def next_end(board: Board, now: float) -> float | None:
     """The time until a running job is expected to end, if that can be told of any."""
-    times = (entry.time_left(now) for entry in board.holders.values() if entry.job.runs)
-    soonest = min(times, default=math.inf)
-    return soonest if soonest < math.inf else None
+    ends = (now + entry.time_left(now) for entry in board.holders.values() if entry.job.runs)
+    soonest = board.memo(("next end", int(now)), lambda: min(ends, default=math.inf))
+    return max(0.0, soonest - now) if soonest < math.inf else None

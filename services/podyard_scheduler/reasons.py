@@ -1,7 +1,10 @@
 """Why a job waits: which resource, how much is short, and who is ahead."""
 
+from bisect import bisect_left
+
 from podyard_scheduler.backfill import Hold
-from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.grants import listed, workers
 
 
@@ -33,13 +36,11 @@ def can_start(board: Board, entry: Entry) -> bool:
 
 def count_ahead(board: Board, entry: Entry) -> int:
     """The jobs of its queue that come before it by the strategy, and want the same hardware."""
-    kinds = board.ask(entry.shape).kinds
+    spare, kind = entry.charged is None, entry.shape.need.kind
     return sum(
-        len(lane.items) if lane.spare < (entry.charged is None) else lane.before(entry.place)
-        for lane in board.lanes.values()
-        if lane.queue.name == entry.queue.name
-        and (entry.charged is None or not lane.spare)
-        and not board.ask(lane.shape).kinds.isdisjoint(kinds)
+        len(places) if is_spare < spare else bisect_left(places, entry.place)
+        for (is_spare, other), places in board.places.get(entry.queue.name, {}).items()
+        if is_spare <= spare and (other == kind or None in (other, kind))
     )
 
 
@@ -49,7 +50,8 @@ def _shortage(board: Board, entry: Entry) -> str:
         with board.fleet.without(entry.footprint):
             shortfall = board.fleet.shortfall(entry.shape.need, ask.workers)
     else:
-        shortfall = board.fleet.shortfall(entry.shape.need, ask.workers)
+        need = entry.shape.need
+        shortfall = board.memo(entry.shape, lambda: board.fleet.shortfall(need, ask.workers))
     more = ask.devices - entry.counted
     needs = f"needs {ask.devices:g} device{'' if ask.devices == 1 else 's'}"
     if shortfall and not ask.kinds:

@@ -11,7 +11,7 @@ from podyard_shared.settings.scheduling import QueueSettings, SchedulingSettings
 LEVELS: dict[Priority, int] = {name: level for level, name in enumerate(get_args(Priority))}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Queue:
     """A queue's settings, with the cluster's filled in."""
 

@@ -1,7 +1,7 @@
 """Changes to jobs that already hold hosts: repairs, shrinking, swaps and growth."""
 
 from podyard_scheduler.backfill import Hold, room_soon, vacate
-from podyard_scheduler.board import Entry
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.grants import Grants, listed, workers
 from podyard_scheduler.job import Shares
 
@@ -31,10 +31,10 @@ def repair(grants: Grants) -> None:
         grants.allocate(entry, shares, "repaired", reason)
 
 
-def break_deadlock(grants: Grants, entry: Entry) -> set[str]:
+def break_deadlock(grants: Grants, entry: Entry) -> Shares:
     """Where only their hosts would let a job run again, younger jobs that cannot run give them up.
 
-    Returns the hosts that the job will get.
+    Returns the shares that the job will get.
     """
     board, job = grants.board, entry.job
     younger = [
@@ -43,7 +43,7 @@ def break_deadlock(grants: Grants, entry: Entry) -> set[str]:
         if other.job.shares and other.job.number > job.number
     ]
     if not younger:
-        return set()
+        return ()
     room = room_soon(board)
     for other in younger:
         vacate(room, other)
@@ -54,7 +54,7 @@ def break_deadlock(grants: Grants, entry: Entry) -> set[str]:
         if kept != other.job.shares:
             reason = f"gave hosts to {job.job_id}, which is older and could run with them"
             grants.allocate(other, kept, "repaired", reason)
-    return hosts
+    return shares or ()
 
 
 def adjust(grants: Grants) -> None:

@@ -8,7 +8,8 @@ from podyard_proto.states import ENDED
 from podyard_proto.subjects import ADMIN
 from podyard_scheduler import lifecycle
 from podyard_scheduler.apply import source_of
-from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.grants import Grants, workers
 from podyard_scheduler.job import Job
 from podyard_scheduler.receipts import make_job_id

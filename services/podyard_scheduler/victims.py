@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from podyard_scheduler.board import SERVICE_RATIO, TOP_LEVEL, Entry
+from podyard_scheduler.board import SERVICE_RATIO, TOP_LEVEL
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.grants import Grants
 from podyard_scheduler.order import aged_level, within_quota
 from podyard_scheduler.room import LEVELS
