@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from podyard_proto.job import DEFAULT_CHECKPOINT_S
 from podyard_proto.job_verbs import JobStatus
 from podyard_scheduler import goodput
-from podyard_scheduler.board import Board, Entry
+from podyard_scheduler.board import Board
+from podyard_scheduler.entry import Entry
 from podyard_scheduler.status import plain_status
 
 #: The most jobs that have series: of those that hold devices, and of those that have ended.
