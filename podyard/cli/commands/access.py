@@ -84,7 +84,8 @@ async def add(
     if not json:
         for name in names:
             say(f"Give {name} the folder {folder.credentials(role, name).parent}")
-        say(f"To connect: export PODYARD_URL={roster.url} PODYARD_CREDS=FOLDER/NAME.nk")
+        key = folder.credentials(role, names[0]) if len(names) == 1 else "FOLDER/NAME.nk"
+        say(f"To connect:\n  export PODYARD_URL={roster.url}\n  export PODYARD_CREDS={key}")
     return await _apply(folder, roster, names, reload, json)
 
 
