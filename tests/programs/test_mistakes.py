@@ -7,8 +7,9 @@ import pytest
 
 import podyard
 from podyard import Map, Mean, Train
-from podyard_proto.job import JobSpec
-from support.solo import plan_of
+from podyard_executor.worker.restore import check_origin
+from podyard_proto.job import Checkpointing, JobSpec
+from support.solo import Solo, plan_of
 
 DATA = [{"x": np.ones(3, np.float32), "y": 1}] * 8
 
@@ -92,3 +93,17 @@ def test_a_mistake_is_told_in_the_users_terms(message):
     with pytest.raises(podyard.InvalidInput) as raised:
         plan_of(MISTAKES[message]()).check(JobSpec(program="a:b", steps=1))
     assert message in str(raised.value)
+
+
+def test_a_checkpoint_of_another_model_is_found_before_the_job_is_submitted(tmp_path):
+    path = str(Solo(train(), tmp_path, steps=1).save())
+
+    def check(program, **origin):
+        check_origin(JobSpec(program="a:b", checkpoint=Checkpointing(**origin)), plan_of(program))
+
+    check(train(), resume_from=path)
+    check(mapping(init=lambda key: jnp.zeros(3)), init_from=path)
+    with pytest.raises(ValueError, match=r"another model: its params is float32\[3\], not"):
+        check(mapping(init=lambda key: jnp.zeros(4)), init_from=path)
+    with pytest.raises(ValueError, match="was trained with partitions = 2, not 4"):
+        check(train(partitions=4), resume_from=path)

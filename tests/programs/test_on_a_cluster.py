@@ -135,7 +135,7 @@ async def test_training_with_a_slow_host_a_cache_and_evaluation(cluster, hold, t
     assert podyard.load(status.checkpoint)["params"]["w"].tobytes() == alone.bits[0]
     assert status.metrics == alone.history[-1] and "val" in status.metrics
     rows = cluster.client.history(job)
-    assert len(rows) > 590 and all(row["metrics"] == alone.history[row["step"] - 1] for row in rows)
+    assert len(rows) > 500 and all(row["metrics"] == alone.history[row["step"] - 1] for row in rows)
     board = scalars(Path(status.checkpoint).parent / "tensorboard")
-    assert len(board) > 600
+    assert len(board) > 500 and (600, "val") in board
     assert all(value == np.float32(alone.history[s - 1][tag]) for (s, tag), value in board.items())

@@ -10,6 +10,7 @@ import msgspec
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.loading import load_plan
+from podyard_executor.worker.restore import check_origin
 from podyard_executor.worker.sharding import usable_counts
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
@@ -18,6 +19,7 @@ from podyard_proto.parsing import InvalidInput
 def check(spec: JobSpec) -> dict[str, object]:
     try:
         plan = load_plan(spec)
+        check_origin(spec, plan)
         facts = plan.check(spec) | _sizes(plan, spec)
     except (Exception, SystemExit) as error:
         return {"ok": False, "message": exit_for(error).detail}

@@ -1,6 +1,7 @@
 """Finding the state that a generation starts from: a snapshot here, else a peer's, else storage."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -124,21 +125,36 @@ class Restorer:
 
 def _first_state(spec: JobSpec, plan: Plan) -> State:
     if path := spec.checkpoint.resume_from:
-        state = checkpoints.read(path, lazily=plan.sharded)
-        arrays = checkpoints.arrays_for(plan.manifest.leaves, state, path)
-        for name, value in plan.manifest.recipe.items():
-            if (stored := state.manifest.recipe.get(name)) != value:
-                raise InvalidInput(
-                    f"the checkpoint {path} was trained with {name} = {stored}, not {value}; "
-                    "to take only its parameters, use init_from"
-                )
-        if spec.steps and state.step > spec.steps:
-            raise InvalidInput(
-                f"the checkpoint {path} is at step {state.step}, past steps = {spec.steps}; "
-                "`steps` counts from the start of the first job"
-            )
-        return State(state.step, plan.manifest, arrays)
+        return _resumed(spec, plan, path, lazily=plan.sharded)
     params = None
     if path := spec.checkpoint.init_from:
         params = checkpoints.parameters(plan.param_leaves, path, lazily=plan.sharded)
     return State(0, plan.manifest, plan.initial(params))
+
+
+def _resumed(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> State:
+    state = checkpoints.read(path, lazily=lazily)
+    arrays = checkpoints.arrays_for(plan.manifest.leaves, state, path)
+    for name, value in plan.manifest.recipe.items():
+        if (stored := state.manifest.recipe.get(name)) != value:
+            raise InvalidInput(
+                f"the checkpoint {path} was trained with {name} = {stored}, not {value}; "
+                "to take only its parameters, use init_from"
+            )
+    if spec.steps and state.step > spec.steps:
+        raise InvalidInput(
+            f"the checkpoint {path} is at step {state.step}, past steps = {spec.steps}; "
+            "`steps` counts from the start of the first job"
+        )
+    return State(state.step, plan.manifest, arrays)
+
+
+def check_origin(spec: JobSpec, plan: Plan) -> None:
+    """Whether the checkpoint to start from suits the program, if it is in a folder here."""
+    try:
+        if (path := spec.checkpoint.resume_from) and os.path.isdir(path):
+            _resumed(spec, plan, path, lazily=True)
+        if (path := spec.checkpoint.init_from) and os.path.isdir(path):
+            checkpoints.parameters(plan.param_leaves, path, lazily=True)
+    except Damaged as error:
+        raise InvalidInput(str(error)) from error
