@@ -1,6 +1,6 @@
 """What geometry costs: delay and utilisation on pods against a flat pool, and time to place.
 
-    python benchmarks/placement.py TRACES [--only delay|utilization|latency]
+    python benchmarks/placement.py TRACES [--only latency|delay|noise|utilization]
 
 TRACES is the folder of public traces. Replays go through the real scheduler and layout cores,
 with `fifo`, backfill and known run times, and every move or restart costs its job 60 s.
@@ -68,6 +68,20 @@ def delay(traces: Path) -> bool:
         print(f"| {name} | {pool.pods} | {cells} |", flush=True)
         worst = max(worst, pack)
     return worst <= 1.10
+
+
+def noise(traces: Path) -> bool:
+    """A few large jobs decide lingjun's mean, so one replay of it says little."""
+    print("The same on lingjun, with each run time longer by a random part of a minute\n")
+    jobs, ratios = rounded(read_trace(traces / "lingjun_2023.csv"), "v5e-256"), []
+    for seed in range(1, 6):
+        dice = random.Random(seed)
+        varied = [replace(job, runtime_s=job.runtime_s + dice.randrange(60)) for job in jobs]
+        pools = Pool(1024), Pool(pod="v5e-256", pods=4)
+        flat, pods = (replay(varied, pool).summary()["mean_delay_s"] for pool in pools)
+        ratios.append(pods / flat)
+    print(", ".join(f"{ratio:.2f}" for ratio in ratios) + f"; mean {fmean(ratios):.2f}")
+    return fmean(ratios) <= 1.10
 
 
 def production_mix(traces: Path) -> tuple[list[int], list[float]]:
@@ -156,7 +170,7 @@ def latency(traces: Path) -> bool:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (latency, delay, utilization)}
+    parts = {part.__name__: part for part in (latency, delay, noise, utilization)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("traces", type=Path, help="the folder of public traces")
     parser.add_argument("--only", choices=parts)
