@@ -108,6 +108,8 @@ class Estimator:
         self.forecast: Forecast | None = None
         #: How far an interval reaches below and above, in units of the estimate's uncertainty.
         self._reach = [1.0, 1.0]
+        #: The jobs that it has learnt from, and the mean length of the line that they joined.
+        self._lessons, self._depth = 0, 0.0
         #: Ends of intervals yet to be judged: the time, job, which end, and the lesson's weight.
         self._watched: list[tuple[float, str, int, float]] = []
 
@@ -148,7 +150,9 @@ class Estimator:
         if guess and guess.start > now and len(self._watched) < _WATCHED:
             _, low, high = self.temper(board, entry, guess, now)
             # Jobs that wait together are wrong together, so they share one lesson.
-            weight = 0.5 / (guess.before + 10)
+            self._lessons = min(self._lessons + 1, _WATCHED)
+            self._depth += (guess.before - self._depth) / self._lessons
+            weight = 1 / (self._depth + 10)
             for end, seconds in enumerate((low, high)) if high > low + 1 else ():
                 heapq.heappush(self._watched, (now + seconds, entry.job.job_id, end, weight))
 
@@ -158,17 +162,21 @@ class Estimator:
         The age of the oldest job ahead says how long the line takes now, and the queue's typical
         wait what it tends back to. With known run times, or a short line, the forecast stands.
         """
-        forecast_s = max(0.0, guess.start - now)
+        forecast_s, spread = max(0.0, guess.start - now), guess.spread
         waited = now - entry.job.since
         account = board.state.accounts.get(entry.queue.name)
         typical = max(0.0, account.typical_wait_s - waited) if account else 0
         present = max(0.0, entry.job.since - guess.oldest)
-        bounded = min(forecast_s, 0.6 * present + 1.5 * typical) if typical else forecast_s
-        near, far = (present + share * (bounded - present) for share in (0.3, 0.7))
+        # Between a third and two thirds of the way from the present to the forecast.
+        bounded = min(forecast_s, 1.3 * (present + typical)) if typical else forecast_s
+        near, far = (present + share * (bounded - present) for share in (0.3, 0.67))
         tempered = sorted((near, typical, far))[1]
-        unsure = min(1.0, guess.spread / 0.25)
-        seconds = forecast_s + (tempered - forecast_s) * unsure * min(1.0, guess.before / 4)
-        scale = unsure * (0.2 + 0.2 * min(guess.spread, 5))
+        if 0 < typical < tempered:
+            tempered -= (tempered - typical) * 0.3 * spread**2 / (1 + spread**2)
+        guessed = min(1.0, spread / 0.1) * min(1.0, guess.before / 4)
+        seconds = forecast_s + (tempered - forecast_s) * guessed
+        # Over a longer line, more of the error averages out.
+        scale = min(spread, 2 * (1 + min(spread, 5)) / math.sqrt(guess.before + 10))
         below, above = self._reach
         return Wait(seconds, seconds * math.exp(-below * scale), seconds * math.exp(above * scale))
 
