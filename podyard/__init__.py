@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from podyard_executor.worker.checkpoints import load
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.rule_of_thumb import QueueState, adjust_eta
-    from podyard_shared.programs import Map, Mean, Step, Train
+    from podyard_shared.programs import Map, Mean, Pipeline, Step, Train
 
 __all__ = [
     "AsyncClient",
@@ -20,6 +20,7 @@ __all__ = [
     "InvalidInput",
     "Map",
     "Mean",
+    "Pipeline",
     "PodyardError",
     "QueueState",
     "Step",
@@ -34,6 +35,7 @@ _HOMES = {
     "InvalidInput": "podyard_proto.parsing",
     "Map": "podyard_shared.programs",
     "Mean": "podyard_shared.programs",
+    "Pipeline": "podyard_shared.programs",
     "PodyardError": "podyard.errors",
     "QueueState": "podyard_scheduler.rule_of_thumb",
     "Step": "podyard_shared.programs",

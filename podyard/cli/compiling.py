@@ -13,6 +13,8 @@ _ADVICE = {
     "gradient": "more partitions make each one smaller, and jax.checkpoint keeps fewer activations",
     "reduction": "every chip holds the whole state, so it needs a TPU with more memory",
     "update": "every chip holds the whole state, so it needs a TPU with more memory",
+    "step": "shard more of the state, use more chips, or keep fewer activations (jax.checkpoint)",
+    "pipeline": "split the largest stage, or use more partitions",
 }
 
 
@@ -40,7 +42,7 @@ def require_fit(compiled: dict[str, Any]) -> None:
     if compiled["peak_bytes_per_chip"] > compiled["limit_bytes_per_chip"]:
         parts = compiled["bytes_per_chip"]
         # If even the update is too large, smaller partitions would not help.
-        part = "update" if parts["update"] > compiled["limit_bytes_per_chip"] else None
+        part = "update" if parts.get("update", 0) > compiled["limit_bytes_per_chip"] else None
         advice = _ADVICE[part or max(parts, key=parts.get)]
         lines = "\n".join(describe(compiled))
         raise InvalidInput(f"the job does not fit in a chip's memory: {advice}\n{lines}")

@@ -16,7 +16,7 @@ from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
 from podyard_proto.accounting import Usage, UsagePage, UsageRow
 from podyard_proto.host_verbs import HostStatus
-from podyard_proto.output import Line, Partition, Partitions
+from podyard_proto.output import Line, Partition, Partitions, Stage
 from podyard_proto.parsing import InvalidInput, parse_duration
 from podyard_proto.states import ENDED
 from podyard_shared.bus import BUS_ERRORS
@@ -225,6 +225,19 @@ class AsyncClient(Connection):
 
     async def partitions(self, job_id: str) -> list[Partition]:
         """Those of a running job's batch in progress and of the one before, as workers tell."""
+        found = (one for told in await self._tracked(job_id) for one in told.partitions)
+        return sorted(found, key=lambda partition: (partition.step, partition.index))
+
+    async def stages(self, job_id: str) -> list[Stage]:
+        """What each stage of a running pipeline is doing, as its workers tell."""
+        found: dict[int, Stage] = {}
+        for told in await self._tracked(job_id):
+            for stage in told.stages:
+                others = found[stage.index].devices if stage.index in found else ()
+                found[stage.index] = Stage(stage.index, stage.state, others + stage.devices)
+        return [found[index] for index in sorted(found)]
+
+    async def _tracked(self, job_id: str) -> list[Partitions]:
         workers = len((await self.status(job_id)).workers)
         heard: dict[str, Partitions] = {}
         subscription = await (await self.bus()).subscribe(subjects.partitions(self.user, job_id))
@@ -238,8 +251,7 @@ class AsyncClient(Connection):
         finally:
             with contextlib.suppress(*BUS_ERRORS):
                 await subscription.unsubscribe()
-        found = (partition for told in heard.values() for partition in told.partitions)
-        return sorted(found, key=lambda partition: (partition.step, partition.index))
+        return [heard[host] for host in sorted(heard)]
 
     async def events(
         self, job_id: str | None = None, follow: bool = False

@@ -13,7 +13,7 @@ from podyard_proto.accounting import UsageRow
 from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job_verbs import Estimate, QueueStatus
-from podyard_proto.output import Line, Partition
+from podyard_proto.output import Line, Partition, Stage
 from podyard_shared import bus
 
 if TYPE_CHECKING:
@@ -124,6 +124,10 @@ class Client:
     def partitions(self, job_id: str) -> list[Partition]:
         """Those of a running job's batch in progress and of the one before, as workers tell."""
         return self._run(self._client.partitions(job_id))
+
+    def stages(self, job_id: str) -> list[Stage]:
+        """What each stage of a running pipeline is doing, as its workers tell."""
+        return self._run(self._client.stages(job_id))
 
     def watch(self, job_id: str, interval: float = 2.0) -> Iterator[JobStatus]:
         return self._iterate(self._client.watch(job_id, interval))

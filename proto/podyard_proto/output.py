@@ -8,6 +8,8 @@ from podyard_proto.base import Count, Message, Name, Positive, Value
 #: How a batch ended. Only a `Map` that tolerates failures goes on after a bad partition.
 Outcome = Literal["success", "partial_success", "failed"]
 PartitionState = Literal["ready", "processing", "complete", "failed"]
+#: Within one batch. An idle stage waits for a neighbour.
+StageState = Literal["idle", "running", "complete"]
 
 
 class Progress(Message, frozen=True):
@@ -49,6 +51,15 @@ class Partition(Value, frozen=True):
     ready_at: float
     started_at: float | None = None
     ended_at: float | None = None
+    #: In a pipeline, a micro-batch is a partition at each stage and in each direction.
+    stage: Count | None = None
+    backward: bool = False
+
+
+class Stage(Value, frozen=True):
+    index: Count
+    state: StageState
+    devices: tuple[str, ...]
 
 
 class Partitions(Message, frozen=True):
@@ -57,6 +68,7 @@ class Partitions(Message, frozen=True):
     host: Name
     generation: Positive
     partitions: tuple[Partition, ...]
+    stages: tuple[Stage, ...] = ()
 
 
 class Line(Value, frozen=True):

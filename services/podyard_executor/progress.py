@@ -26,7 +26,7 @@ class Announcer:
         names = self._job.user, self._job.job_id
         self.warnings |= pulse.warnings
         if pulse.tracked:
-            tracked = Partitions(self._host, generation, tuple(pulse.tracked))
+            tracked = Partitions(self._host, generation, tuple(pulse.tracked), tuple(pulse.stages))
             self._unsent[subjects.partitions(*names)] = tracked
         if pulse.rows:
             row = pulse.rows[-1]

@@ -10,7 +10,7 @@ from podyard_proto.accounting import Spent
 from podyard_proto.base import Message, Value
 from podyard_proto.hosts import Cut, Exit, Generation, Phase
 from podyard_proto.job import JobSpec
-from podyard_proto.output import Partition, Row
+from podyard_proto.output import Partition, Row, Stage
 
 
 class Context(Value, frozen=True):
@@ -102,6 +102,7 @@ class Pulse(Message, frozen=True):
     batch_size: int = 0
     step_flops: float = 0
     spent: Spent | None = None
+    stages: list[Stage] = []
 
 
 class Pinned(Message, frozen=True):

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -17,11 +18,14 @@ import jax
 import msgspec
 from jax.experimental import topologies
 
-from podyard_executor.worker import reduction, tree
+from podyard_executor.worker import reduction, stages, tree
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms import Ballot
 from podyard_executor.worker.loading import load_plan
+from podyard_executor.worker.pipeline_plan import PipelinePlan
 from podyard_executor.worker.plan import TrainPlan
+from podyard_executor.worker.sharding import explained
+from podyard_executor.worker.step_plan import StepPlan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.accelerators import CHIP_BOUNDS, HOST_BLOCK, Sides, Tpu, parse_slice
@@ -75,9 +79,7 @@ def memory(compiled: dict[str, Any], partitions: int, devices: int) -> dict[str,
     stats = {name: program.memory_analysis() for name, program in compiled.items()}
 
     def working(name: str) -> int:
-        """Beyond its arguments."""
-        of = stats[name]
-        return int(of.output_size_in_bytes - of.alias_size_in_bytes + of.temp_size_in_bytes)
+        return _working(stats[name])
 
     # These sizes have the padding of the TPU's layouts, which can be several times the data.
     one_sum = stats["add"].output_size_in_bytes
@@ -99,14 +101,51 @@ def memory(compiled: dict[str, Any], partitions: int, devices: int) -> dict[str,
     return found
 
 
+def step_memory(plan: StepPlan, devices: Sequence[Any]) -> dict[str, int]:
+    with explained(plan.device_counts):
+        layout = plan.arrangement.on(devices)
+    step = _compile("step", lambda: plan.lower(layout)).memory_analysis()
+    peak = step.argument_size_in_bytes + step.generated_code_size_in_bytes + _working(step)
+    return {"state": step.alias_size_in_bytes, "step": peak}
+
+
+def pipeline_memory(plan: PipelinePlan, devices: Sequence[Any]) -> dict[str, int]:
+    """Of the fullest stage. It is fullest as the backward pass begins, or in the update."""
+    with explained(plan.device_counts):
+        groups = plan.groups(devices)
+    found = []
+    for group in groups:
+        stats = {
+            name: _compile(
+                f"stage {group.stages.start}", partial(group.lower, name)
+            ).memory_analysis()
+            for name in stages.PROGRAMS
+        }
+        sums = stats["backward"].alias_size_in_bytes
+        held = stats["update"].output_size_in_bytes
+        held += sum(of.generated_code_size_in_bytes for of in stats.values())
+        kept = sum(x.size * x.dtype.itemsize for x in group.inputs) // len(group.devices)
+        passing = max(_working(stats[name]) for name in ("forward", "backward"))
+        peak = max(kept * plan.program.partitions + passing, _working(stats["update"]))
+        found.append(
+            {"state": stats["update"].output_size_in_bytes - sums, "pipeline": held + peak}
+        )
+    return max(found, key=lambda used: used["pipeline"])
+
+
 def report(spec: JobSpec, name: str, slices: int) -> dict[str, object]:
     tpu, shape = parse_slice(name)
     plan = load_plan(spec)
-    if not isinstance(plan, TrainPlan):
-        raise InvalidInput("--compile takes a podyard.Train program")
+    if not isinstance(plan, TrainPlan | StepPlan | PipelinePlan):
+        raise InvalidInput("--compile takes a podyard.Train, Step or Pipeline program")
     facts = plan.check(spec)
     devices = tpu_devices(tpu, shape, slices)
-    used = memory(compile_plan(plan, devices), plan.program.partitions, len(devices))
+    if isinstance(plan, TrainPlan):
+        used = memory(compile_plan(plan, devices), plan.program.partitions, len(devices))
+    elif isinstance(plan, StepPlan):
+        used = step_memory(plan, devices)
+    else:
+        used = pipeline_memory(plan, devices)
     limit = getattr(devices[0], "device_memory_bytes_limit", None)
     each = tpu.devices_per_chip
     compiled = {
@@ -130,6 +169,11 @@ def _compile(name: str, lower: Callable[[], Any]) -> Any:
             raise
         said = str(error).removeprefix("RESOURCE_EXHAUSTED: ").partition("\n")[0]
         raise InvalidInput(f"its {name} alone does not fit in a chip's memory: {said}") from None
+
+
+def _working(of: Any) -> int:
+    """The bytes that a program needs beyond its arguments."""
+    return int(of.output_size_in_bytes - of.alias_size_in_bytes + of.temp_size_in_bytes)
 
 
 def _sums_waiting(node: range) -> int:

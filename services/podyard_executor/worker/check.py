@@ -11,9 +11,8 @@ from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.loading import load_plan
 from podyard_executor.worker.restore import check_origin
-from podyard_executor.worker.sharding import usable_counts
+from podyard_executor.worker.sharding import explained
 from podyard_proto.job import JobSpec
-from podyard_proto.parsing import InvalidInput
 
 
 def check(spec: JobSpec) -> dict[str, object]:
@@ -41,10 +40,8 @@ def _sizes(plan: Plan, spec: JobSpec) -> dict[str, object]:
         for workers in range(least, min(most, count) + 1)
     )
     if not resources.topology and not any(suits):
-        try:
+        with explained(plan.device_counts):
             plan.check_devices(least * (each or 1))
-        except InvalidInput as error:
-            raise InvalidInput(f"{error}; {usable_counts(plan.device_counts)}") from None
     return {"device_counts": plan.device_counts}
 
 

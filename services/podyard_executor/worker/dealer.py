@@ -45,10 +45,17 @@ class Dealer:
         self._batches = Prefetch(lambda step: self._load(step, mine), steps, self._priority)
 
     def compute(
-        self, step: int, launch: Callable[[int, range, Loaded], Any], finish: Callable[[Any], T]
+        self,
+        step: int,
+        launch: Callable[[int, range, Loaded], Any],
+        finish: Callable[[Any], T],
+        gather: Callable[[list[range], Loaded], Loaded] = lambda _, loaded: loaded,
     ) -> list[T]:
-        """`launch` starts a local device's run, and `finish` waits for what that returned."""
-        batches, runs = self._batches.take(), self.local_runs
+        """`launch` starts a local device's run, and `finish` waits for what that returned.
+
+        `gather` may add to the batches from other workers', outside the time that counts.
+        """
+        batches, runs = gather(self.runs, self._batches.take()), self.local_runs
         for place, run in zip(self._places, runs, strict=True):
             for partition in run:
                 self._tracker.ready(step, partition, self._names[place])

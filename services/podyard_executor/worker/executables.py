@@ -91,8 +91,8 @@ class Executables:
         places = [(device.id, getattr(device, "coords", None)) for device in devices]
         key = xxhash.xxh3_128_hexdigest(repr((name, places, _target(gang.local[0]))).encode())
         data = self._read(key)
-        if data is None and shared:
-            if gang.rank:
+        if data is None and (shared or not devices):
+            if shared and gang.rank:
                 gang.hear(f"compiled/{name}")
             data = self._fetch(key)
         if data is None:

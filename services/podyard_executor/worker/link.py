@@ -152,6 +152,7 @@ class Link:
                     batch_size=self.batch_size,
                     step_flops=flops,
                     spent=self._account_so_far,
+                    stages=list(self.tracker.stages.values()) if self.tracker and tracked else [],
                 )
             )
 

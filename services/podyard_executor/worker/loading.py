@@ -10,17 +10,19 @@ from typing import Any
 
 from podyard_executor.worker.forms import Plan
 from podyard_executor.worker.map import plan_map
+from podyard_executor.worker.pipeline_plan import PipelinePlan
 from podyard_executor.worker.plan import TrainPlan
 from podyard_executor.worker.step_plan import StepPlan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, suggest
-from podyard_shared.programs import Map, Step, Train
+from podyard_shared.programs import Map, Pipeline, Step, Train
 
 #: Each is called with the program, the seed and the memo.
 _PLANS: dict[type, Callable[[Any, int, Path | None], Plan]] = {
     Train: TrainPlan,
     Map: plan_map,
     Step: StepPlan,
+    Pipeline: PipelinePlan,
 }
 _FORMS = " or ".join(f"podyard.{form.__name__}" for form in _PLANS)
 

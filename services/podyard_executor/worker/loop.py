@@ -160,7 +160,9 @@ class Worker:
         runner = self._runner
         counts = runner.shares or [runner.partitions] * len(self._devices)
         shares = dict(zip(self._devices, counts, strict=True))
-        partition_s = runner.partition_s or computing_s / runner.depth
+        partition_s = (
+            computing_s / runner.depth if runner.partition_s is None else runner.partition_s
+        )
         self._link.warnings = runner.warnings
         self._link.stepped(metrics, step_s, partition_s, runner.outcome, shares)
         if self._board:

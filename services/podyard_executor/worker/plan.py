@@ -23,6 +23,7 @@ from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.initial import Initializer
 from podyard_executor.worker.reduction import Buckets
 from podyard_executor.worker.train import Trainer
+from podyard_executor.worker.wholes import Wholes
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Train
@@ -37,6 +38,7 @@ class TrainPlan(Plan):
         self.seed = seed
         self.max_devices = program.partitions
         self.batches = Batches(program, seed)
+        self.wholes = Wholes(program, self.batches)
         self._optimizer = optax.with_extra_args_support(program.optimizer)
         self._init = Initializer(program, seed, memo)
         self._params, self._state = self._split(self._init.shapes)
@@ -49,7 +51,9 @@ class TrainPlan(Plan):
         leaves = model + states.describe({"opt_state": opt_state})
         self.manifest = states.Manifest(leaves, {k: int(v) for k, v in recipe.items()})
         self.param_leaves, self.model_size = leaves[: len(params)], len(model)
-        self._check_params()
+        tracing.check_params(
+            self.param_leaves, ". Counters and keys belong in the state of mutable=True"
+        )
         self._dtype = jnp.result_type(np.float32, *(leaf.dtype for leaf in params))
         #: "loss" first; known once the gradient is traced.
         self.metrics: list[str] = []
@@ -59,7 +63,7 @@ class TrainPlan(Plan):
         self._sizes += map(mutable.size, arrays[len(params) : len(model)])
         self._groups = _group(self._sizes)
         counter = jax.ShapeDtypeStruct((2,), np.uint32)
-        batch = jax.tree.leaves(self.batches.shapes)
+        batch = self.wholes.shapes
         self.gradient = jax.jit(self._gradient).trace(arrays[: len(model)], batch, counter)
         self.buckets = [jax.ShapeDtypeStruct(b.shape, b.dtype) for b in self.gradient.out_info]
         self.add = jax.jit(_add, donate_argnums=0).trace(self.buckets, self.buckets)
@@ -103,16 +107,6 @@ class TrainPlan(Plan):
         if not isinstance(model, tuple | list) or len(model) != 2:
             raise InvalidInput("with mutable=True, init must return (params, state)")
         return model[0], model[1]
-
-    def _check_params(self) -> None:
-        if not self.param_leaves:
-            raise InvalidInput("init returned no parameters")
-        for leaf in self.param_leaves:
-            if not jnp.issubdtype(leaf.dtype, jnp.floating):
-                raise InvalidInput(
-                    f"init returned {leaf.name} as {leaf.dtype}; parameters must be real floats. "
-                    "Counters and keys belong in the state of mutable=True"
-                )
 
     def _gradient(self, model: list[Any], batch: list[Any], counter: Any) -> Buckets:
         """The gradient of one partition's total loss, its new state, its totals and weights."""

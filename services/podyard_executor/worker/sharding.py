@@ -1,5 +1,6 @@
 """A program's mesh and shardings: which numbers of devices they divide, and on which devices."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -96,10 +97,8 @@ class Arrangement:
             gang.members[gang.ranks[device.process_index]].share.slice if gang.members else 0
             for device in gang.devices
         ]
-        try:
+        with explained(self.device_counts):
             return self.on(gang.devices, slices)
-        except InvalidInput as error:
-            raise InvalidInput(f"{error}; {usable_counts(self.device_counts)}") from None
 
     def _candidates(self) -> list[int]:
         if -1 not in self._axes.values():
@@ -133,9 +132,14 @@ class Arrangement:
                 yield _checked(PartitionSpec() if spec is None else spec, name, leaf.shape, mesh)
 
 
-def usable_counts(counts: Sequence[int]) -> str:
-    listed = ", ".join(map(str, counts[:12])) + (", ..." if len(counts) > 12 else "")
-    return f"the numbers of devices that it can run on: {listed}"
+@contextlib.contextmanager
+def explained(counts: Sequence[int]) -> Iterator[None]:
+    """Adds the numbers of devices that would do to the reason why one does not."""
+    try:
+        yield
+    except InvalidInput as error:
+        listed = ", ".join(map(str, counts[:12])) + (", ..." if len(counts) > 12 else "")
+        raise InvalidInput(f"{error}; it can run on these numbers of devices: {listed}") from None
 
 
 def _checked(spec: Any, name: str, shape: tuple[int, ...], mesh: AbstractMesh) -> PartitionSpec:

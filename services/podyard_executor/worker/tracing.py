@@ -1,10 +1,13 @@
 """What the forms do alike as they trace a user's functions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from podyard_executor.worker.state import Leaf
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Mean
 
@@ -17,6 +20,16 @@ def step_key(seed: int, *counters: Any) -> Any:
     for word in (np.uint32(_STEP_KEYS), *counters):
         key = jax.random.fold_in(key, word)
     return key
+
+
+def check_params(leaves: Sequence[Leaf], advice: str = "") -> None:
+    if not leaves:
+        raise InvalidInput("init returned no parameters")
+    for leaf in leaves:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise InvalidInput(
+                f"init returned {leaf.name} as {leaf.dtype}; parameters must be real floats{advice}"
+            )
 
 
 def means_of_loss(result: Any) -> dict[str, Mean]:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from podyard_proto.hosts import Peer
-from podyard_proto.output import Partition, PartitionState
+from podyard_proto.output import Partition, PartitionState, Stage
 
 #: A report lists no more indices than this, so that it fits a message.
 _MOST_SAMPLES = 32_768
@@ -35,16 +35,20 @@ class Tracker:
         self._samples = samples
         self._lock = threading.Lock()
         self._step = -1
+        #: A pipeline's that are on this worker, by index.
+        self.stages: dict[int, Stage] = {}
         self._current: dict[tuple[int, int], Partition] = {}
         self._previous: dict[tuple[int, int], Partition] = {}
 
-    def ready(self, step: int, index: int, device: str, depends_on: Iterable[int] = ()) -> None:
+    def ready(
+        self, step: int, index: int, device: str, depends_on: Iterable[int] = (), **more: Any
+    ) -> None:
         """Its data has been read. `step` counts from 0."""
         with self._lock:
             if step != self._step:
                 self._step, self._previous, self._current = step, self._current, {}
             self._current[step, index] = Partition(
-                step + 1, index, "ready", device, (), tuple(depends_on), time.time()
+                step + 1, index, "ready", device, (), tuple(depends_on), time.time(), **more
             )
 
     def processing(self, index: int) -> None:

@@ -41,7 +41,8 @@ class Trainer(Runner):
                 f"the job has {len(gang.devices)} devices but only {self.partitions} partitions"
             )
         self.tracker = self._tracker = Tracker(plan.batches.indices)
-        self._dealer = Dealer(gang, self.partitions, plan.batches.load, self._tracker)
+        self._dealer = Dealer(gang, self.partitions, plan.wholes.load, self._tracker)
+        self._gather = functools.partial(plan.wholes.gather, executables)
         self._audit = Audit(gang, self._dealer.runs, spec.verify_every, self._compute_again)
         self._gradient = executables.for_each_device("gradient", plan.gradient)
         self._add = executables.for_each_device("add", plan.add)
@@ -75,7 +76,7 @@ class Trainer(Runner):
 
     def compute(self, step: int) -> None:
         launch = functools.partial(self._sum_run, step)
-        self._sums = self._dealer.compute(step, launch, jax.block_until_ready)
+        self._sums = self._dealer.compute(step, launch, jax.block_until_ready, self._gather)
 
     def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[Any]:
         """Returns the ballots of all devices."""
@@ -126,6 +127,8 @@ class Trainer(Runner):
         return result
 
     def _compute_again(self, step: int, partition: int) -> Buckets:
-        load = functools.partial(self._plan.batches.load, step, range(partition, partition + 1))
+        load = functools.partial(
+            self._plan.wholes.load_alone, step, range(partition, partition + 1)
+        )
         batches = reader().submit(load, Priority.HIGH).future.result()
         return self._partition(0, step, partition, batches[partition])

@@ -2,7 +2,8 @@
 
 from podyard_shared.programs.common import Dataset, Mean
 from podyard_shared.programs.map import Map
+from podyard_shared.programs.pipeline import Pipeline
 from podyard_shared.programs.step import Step
 from podyard_shared.programs.train import Train
 
-__all__ = ["Dataset", "Map", "Mean", "Step", "Train"]
+__all__ = ["Dataset", "Map", "Mean", "Pipeline", "Step", "Train"]

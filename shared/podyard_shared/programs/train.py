@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podyard_shared.programs.common import Dataset, check_data, check_optimizer, check_partitions
+from podyard_shared.programs.distribution import check_distribution
 from podyard_shared.programs.map import Map, check_evaluate
 
 
@@ -26,6 +27,8 @@ class Train:
     shuffle: bool = True
     #: `transform(sample, rng)`, with a NumPy generator seeded by the seed, epoch and index.
     transform: Callable[[Any, Any], Any] | None = None
+    #: "scatter", "broadcast" or "all_gather", for the whole batch or in a dict by field.
+    distribution: Any = "scatter"
     #: `init` gives `(params, state)`, and `loss(params, state, batch, key)` gives
     #: `(loss, metrics, state)`.
     mutable: bool = False
@@ -39,4 +42,5 @@ class Train:
         check_partitions(self.batch_size, self.partitions)
         check_data(self.data)
         check_optimizer(self.optimizer)
+        check_distribution(self.distribution)
         check_evaluate(self.evaluate, self.eval_every)
