@@ -21,6 +21,8 @@ def load_weights(model=MODEL):
 def load_text(context, model=MODEL):
     """The English that ships with Python, as rows of `context + 1` tokens."""
     tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     tokens = tokenizer.encode(" ".join(" ".join(topics.values()).split())).ids
     rows = len(tokens) // (context + 1)
     return np.array(tokens[: rows * (context + 1)], np.int32).reshape(rows, -1)
