@@ -1,4 +1,4 @@
-"""GPT-2 in plain JAX, for weights from Hugging Face such as distilbert/distilgpt2 (Apache-2.0)."""
+"""GPT-2 in plain JAX, for weights from Hugging Face such as distilbert/distilgpt2."""
 
 from pydoc_data.topics import topics
 

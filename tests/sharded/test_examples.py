@@ -32,15 +32,12 @@ def test_gpt2_gives_the_logits_that_transformers_gives():
 
 
 def test_gpt2_is_fine_tuned_through_a_resize_and_a_kill(cluster):
-    params = {"layers": 1, "context": 8, "batch_size": 4, "learning_rate": 1e-3}
-    spec = {
-        "program": "finetune:program",
-        "workdir": EXAMPLES / "gpt2-finetune",
-        "steps": 10**6,
-        "params": params,
-        "elastic": {"initial_workers": 1, "checkpoint_on_scale": False},
-    }
-    job = cluster.submit(spec)
+    small = (
+        "params.layers=1", "params.context=8", "params.batch_size=4", "params.learning_rate=1e-3",
+        "steps=1000000", "elastic.initial_workers=1", "elastic.checkpoint_on_scale=false",
+    )  # fmt: skip
+    options = (word for setting in small for word in ("--set", setting))
+    job = cluster.json("submit", EXAMPLES / "gpt2-finetune" / "job.toml", *options)["job_id"]
 
     def stepping(generation):
         return cluster.until(

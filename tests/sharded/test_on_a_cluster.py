@@ -50,13 +50,17 @@ def test_a_step_survives_a_lost_host_and_a_resize(cluster, submit, fsdp):
 
     survivor = status.workers[1].host
     cluster.kill_host(status.workers[0].host)
-    status = further(cluster, job, status)
-    assert len(status.workers) == 2
-    restored = wait_until(
-        lambda: re.search(r"step (\d+) from snapshots on (.*)", cluster.output(job))
+    # The survivor may go on alone until the spare host is ready.
+    cluster.until(
+        job,
+        lambda status: (
+            [w.state for w in status.workers] == ["active"] * 2 and status.generation > 1
+        ),
     )
-    assert int(restored[1]) > 0 and restored[2] == survivor
-    assert status.checkpoint is None
+    status = further(cluster, job, status)
+    wait_until(lambda: f"from snapshots on {survivor}" in cluster.output(job))
+    sources = re.findall(r"restored step (\d+) from (.*)", cluster.output(job))
+    assert all(int(step) > 0 and "snapshot" in source for step, source in sources)
 
     cluster.client.scale(job, 1)
     further(cluster, job, status)
@@ -121,6 +125,15 @@ def test_every_device_sees_broadcast_and_gathered_fields_whole(
     job = submit(pairs, f"contrastive:{form}", 5, resources={"workers": 2}, verify_every=2)
     result = podyard.load(pairs.completed(job).checkpoint)[part]
     close(result, contrastive.plainly(5), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_weights_are_read_by_the_shard(pairs, submit):
+    pairs.cancel_all()
+    job = submit(pairs, "fsdp:pretrained", 1, resources={"workers": 2})
+    state = podyard.load(pairs.completed(job).checkpoint)["state"]
+    assert np.array_equal(state["turned"], np.arange(128).reshape(8, 16).T)
+    assert re.findall(r"^read (.*)", pairs.output(job), re.MULTILINE) == ["used (8, 4)"] * 4
 
 
 def assert_like_the_unsplit_model(cluster, job, staged):

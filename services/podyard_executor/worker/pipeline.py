@@ -209,7 +209,6 @@ class Pipeliner(Runner):
         work.slot = max(work.slot, made_in) + 1
         params, at = local.state[: group.parameters], np.array([step, task.partition], np.uint32)
         batch = self._batch[task.group][task.partition] if group.is_last else []
-        result: list[Any]
         if task.backward:
             inputs = work.kept.pop(task.partition)
             backward = local.programs["backward"]
@@ -217,7 +216,7 @@ class Pipeliner(Runner):
         else:
             work.kept[task.partition] = given
             result = local.programs["forward"](params, given, batch, at)
-        return result
+        return list(result)
 
     def _pass_on(self, step: int, task: Task, result: list[Any] | None) -> None:
         following, local = self._schedule.after(task), self._local.get(task.group)
@@ -228,7 +227,7 @@ class Pipeliner(Runner):
             self._give(step, following, [], local.work.slot)
         elif handover := self._handovers.get((task.group, following.group)):
             # The slot travels with the result, so the bubble is that of what really happened.
-            stamped = local and [*(result or ()), _stamp(local.group, local.work.slot)]
+            stamped = [*(result or ()), _stamp(local.group, local.work.slot)] if local else None
             if received := handover(stamped):
                 slot = int(np.asarray(received[-1].addressable_data(0))[0])
                 self._give(step, following, received[:-1], slot)

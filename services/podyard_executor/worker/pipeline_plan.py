@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax.interpreters import partial_eval
 
+from podyard_executor.worker import flops, tracing
 from podyard_executor.worker import state as states
-from podyard_executor.worker import tracing
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.forms import Plan, Runner
@@ -50,7 +50,7 @@ class PipelinePlan(Plan):
         self.inputs = [self.batches.shapes]
         #: "loss" first; known once that is traced.
         self.metrics: list[str] = []
-        jax.eval_shape(self._trace, self.params, self.batches.shapes)
+        self._forward = jax.make_jaxpr(self._trace)( self.params, self.batches.shapes)
         widths = [width for width in range(1, self._rows + 1) if self._rows % width == 0]
         self.device_counts = (*range(1, count), *(count * width for width in widths))
         self.max_devices = self.device_counts[-1]
@@ -65,6 +65,10 @@ class PipelinePlan(Plan):
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.load(0, range(self.program.partitions))
         return {"partitions": self.program.partitions, "stages": len(self.params)}
+
+    def step_flops(self) -> float:
+        """The backward pass takes twice the forward's. What it computes again does not count."""
+        return 3 * flops.count(self._forward) * self.program.partitions
 
     def check_devices(self, count: int) -> None:
         stages = len(self.params)

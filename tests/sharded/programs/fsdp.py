@@ -76,3 +76,28 @@ def plainly(steps):
         samples = [DATA[(number * BATCH_SIZE + i) % len(DATA)] for i in range(BATCH_SIZE)]
         state, _ = run(state, jax.tree.map(lambda *x: np.stack(x), *samples), jax.random.key(0))
     return state
+
+
+class Watched:
+    """Pretrained weights that say what is read of them."""
+
+    shape, dtype = (8, 16), np.dtype(np.float32)
+
+    def __init__(self, name):
+        self.name = name
+
+    def __getitem__(self, index):
+        part = np.arange(128, dtype=np.float32).reshape(self.shape)[index]
+        print(f"read {self.name} {part.shape}", flush=True)
+        return part
+
+
+def pretrained():
+    return podyard.Step(
+        init=lambda key, weights: {"turned": weights["used"].T},
+        weights={"used": Watched("used"), "unused": Watched("unused")},
+        step=lambda state, batch, key: (state, {}),
+        sharding=lambda shapes, mesh: P("data"),
+        data=DATA,
+        batch_size=BATCH_SIZE,
+    )
