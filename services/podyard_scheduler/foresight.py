@@ -1,6 +1,7 @@
 """Forecasts beside the turns: in slices so short, and so far apart, that no decision waits."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Callable, Generator
@@ -18,6 +19,7 @@ from podyard_scheduler.dry_run import dry_run
 from podyard_scheduler.estimates import forecast
 from podyard_shared.core import Input
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SLICE_S = 0.001
@@ -42,8 +44,13 @@ class Foresight:
                 continue
             if changes != seen or began - made_at > _STALE_S:
                 seen, made_at = changes, began
-                made = await _slowly(forecast(board, time.time()))
-                core.estimator.adopt(core.board, made, time.time())
+                try:
+                    made = await _slowly(forecast(board, time.time()))
+                    core.estimator.adopt(core.board, made, time.time())
+                except Exception:
+                    # It works on copies, so scheduling itself is unharmed and must go on.
+                    log.exception("a forecast failed")
+                    await asyncio.sleep(_STALE_S)
                 await asyncio.sleep(time.monotonic() - began)
 
     async def estimate(self, _: Client, user: str, request: DryRun) -> Estimate | Refused:

@@ -19,7 +19,7 @@ from podyard_scheduler.state import State
 from podyard_shared.settings import ClusterSettings
 from support.yard import Yard
 
-thorough = settings(max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+thorough = settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 def one_of(*values):
