@@ -54,7 +54,8 @@ def apply(board: Board, event: Any, at_once: bool = False) -> None:
         _CHANGES[kind](board, entry, event)
         if at_once:
             entry.job.placed, entry.job.plans = entry.job.shares, ()
-        board.index(entry)
+        if kind is not events.StateChanged or event.state in ENDED:
+            board.index(entry)
         if entry.job.state in ENDED and not at_once and not (entry.footprint or entry.job.plans):
             _retire(board, entry.job)
 

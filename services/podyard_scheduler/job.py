@@ -164,6 +164,8 @@ class Job(Struct, gc=False):
                 return self.placed
             if len(self.plans) == 1 and not (self.placed and self.plans[0][1]):
                 return self.placed or self.plans[0][1]
+        elif len(self.releasing) == 1 and not (self.placed or self.plans):
+            return (self.releasing[0][1],)
         merged: dict[str, Share] = {}
         planned = (share for _, shares in self.plans for share in shares)
         for share in (*self.placed, *planned, *(share for _, share in self.releasing)):
