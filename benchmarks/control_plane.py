@@ -252,7 +252,7 @@ async def failover():
         await submit_all(plane, [PROGRAM | {"resources": {"accelerator": "h100"}}] * 10_000)
 
         async def decision():
-            job = await submit(plane.client, COMMAND, patience=0.2)
+            job = {"job_id": (await submit(plane.client, COMMAND, patience=0.2))["job_id"]}
             while (await ask(plane.client, "status", job, 0.2))["state"] != "completed":
                 await asyncio.sleep(0.01)
 
