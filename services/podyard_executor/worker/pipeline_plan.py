@@ -50,7 +50,7 @@ class PipelinePlan(Plan):
         self.inputs = [self.batches.shapes]
         #: "loss" first; known once that is traced.
         self.metrics: list[str] = []
-        self._forward = jax.make_jaxpr(self._trace)( self.params, self.batches.shapes)
+        self._forward = jax.make_jaxpr(self._trace)(self.params, self.batches.shapes)
         widths = [width for width in range(1, self._rows + 1) if self._rows % width == 0]
         self.device_counts = (*range(1, count), *(count * width for width in widths))
         self.max_devices = self.device_counts[-1]

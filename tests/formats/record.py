@@ -1,0 +1,69 @@
+"""Write the fixtures of the present format, once: `PYTHONPATH=tests python -m formats.record`.
+
+A folder that exists is never written again, since users have data like it.
+"""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from faults.simulation.cluster import Cluster
+from podyard_executor.outcomes import Outcomes
+from podyard_executor.worker import checkpoints, state
+from podyard_proto import records
+from podyard_proto.hosts import Checkpoint, Exit, JobReport, WorkerReport
+from podyard_proto.records import StateHead
+from podyard_shared import backup, bus, statestore, streams
+from podyard_shared.eventlog import Writer
+from podyard_shared.statestore import Snapshot
+from support import NatsServer
+
+#: It stops at this many seconds, with some jobs ended, some running and some waiting.
+_UNTIL_S = 20
+
+
+async def record_cluster(folder):
+    """Logs and snapshots, inside a backup."""
+    cluster = Cluster(5, jobs=16)
+    cluster.world.run(_UNTIL_S)
+    with tempfile.TemporaryDirectory() as store, NatsServer(Path(store)) as server:
+        client = await bus.connect(server.url, name="record")
+        await streams.ensure_streams(client.jetstream())
+        for service, log in cluster.logs.items():
+            writer = Writer(client, service)
+            for record in log.records:
+                await writer.append(record.events, record.cursors, 0)
+            sequence, cursors, data = log.snapshot
+            head = StateHead(records.FORMAT, 0, sequence, cursors)
+            await statestore.save(client, Snapshot.of(service, head, data))
+        await backup.back_up(client, folder / "cluster.backup")
+        await bus.close(client)
+    scheduler, layout, membership = (log.replay(None)[0] for log in cluster.logs.values())
+    expected = {
+        "jobs": {job: scheduler.status(job).state for job in cluster.judge.specs},
+        "holders": {job: len(held.shares) for job, held in layout.ledger.state.jobs.items()},
+        "generations": {name: job.number for name, job in membership.state.jobs.items()},
+    }
+    (folder / "cluster.json").write_bytes(msgspec.json.format(bus.encode(expected)) + b"\n")
+
+
+def main():
+    folder = Path(__file__).parent / f"format-{records.FORMAT}"
+    folder.mkdir()
+    asyncio.run(record_cluster(folder))
+    tree = {
+        "params": {"w": np.arange(6, dtype=np.float32).reshape(2, 3)},
+        "opt_state": [np.int32(7)],
+    }
+    manifest = state.Manifest(state.describe(tree), {"partitions": 8})
+    arrays = [np.asarray(array) for array in state.to_arrays(tree)]
+    checkpoints.write(str(folder / "checkpoint"), state.State(7, manifest, arrays))
+    worker, written = WorkerReport(2, step=7, exit=Exit("finished")), Checkpoint(7, 2, "/saved/7")
+    Outcomes(folder / "outcomes").keep(JobReport("j-1", worker=worker, written=(written,)))
+
+
+if __name__ == "__main__":
+    main()
