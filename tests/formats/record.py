@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from faults.simulation.cluster import Cluster
+from faults.simulation.services import state_of
 from podyard_executor.outcomes import Outcomes
 from podyard_executor.worker import checkpoints, state
 from podyard_proto import records
@@ -28,6 +29,11 @@ _UNTIL_S = 20
 async def record_cluster(folder):
     """Logs and snapshots, inside a backup."""
     cluster = Cluster(5, jobs=16)
+    cluster.world.run(_UNTIL_S / 2)
+    snapshots = {}
+    for service, log in cluster.logs.items():
+        core, cursors = log.replay(None)
+        snapshots[service] = len(log.records), cursors, bus.encode(state_of(core))
     cluster.world.run(_UNTIL_S)
     with tempfile.TemporaryDirectory() as store, NatsServer(Path(store)) as server:
         client = await bus.connect(server.url, name="record")
@@ -36,14 +42,15 @@ async def record_cluster(folder):
             writer = Writer(client, service)
             for record in log.records:
                 await writer.append(record.events, record.cursors, 0)
-            sequence, cursors, data = log.snapshot
+            sequence, cursors, data = snapshots[service]
             head = StateHead(records.FORMAT, 0, sequence, cursors)
             await statestore.save(client, Snapshot.of(service, head, data))
         await backup.back_up(client, folder / "cluster.backup")
         await bus.close(client)
     scheduler, layout, membership = (log.replay(None)[0] for log in cluster.logs.values())
+    jobs = scheduler.state.jobs | scheduler.state.ended
     expected = {
-        "jobs": {job: scheduler.status(job).state for job in cluster.judge.specs},
+        "jobs": {name: job.state for name, job in jobs.items()},
         "holders": {job: len(held.shares) for job, held in layout.ledger.state.jobs.items()},
         "generations": {name: job.number for name, job in membership.state.jobs.items()},
     }

@@ -90,8 +90,7 @@ class Cluster:
         if self._unanswered:
             return f"no answer to {sorted(self._unanswered)}"
         if live := [job_id for job_id in judge.specs if job_id not in judge.outcomes]:
-            core = self.logs["scheduler"].writer.core
-            return [(s.job_id, s.state, s.reason) for s in map(core.status, live)] if core else live
+            return f"{live} have not ended"
         if holders := judge.holders():
             return f"{holders} still hold devices"
         if busy := [name for name, host in self.hosts.items() if host.jobs or host.disk]:
