@@ -175,6 +175,8 @@ class ResizeRequested(Message, frozen=True):
     reason: str
     time: float
     idle_only: bool = False
+    #: The policy only wants to measure this size.
+    trial: bool = False
 
 
 class HostAvoided(Message, frozen=True):

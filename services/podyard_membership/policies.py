@@ -35,6 +35,7 @@ class Goal:
 class Choice:
     workers: int
     reason: str
+    trial: bool = False
 
 
 def needed_speed(
@@ -85,7 +86,9 @@ def choose(goal: Goal, sizes: Sequence[int], speeds: Mapping[int, float], curren
             trial = _nearest(sizes, below, least, below)
     if trial:
         return Choice(
-            trial, f"trying {trial} workers; the best so far is {_tell(goal, best, speeds)}"
+            trial,
+            f"trying {trial} workers; the best so far is {_tell(goal, best, speeds)}",
+            trial=True,
         )
     if goal.price_per_hour is None:
         why = "no other size is faster"

@@ -68,7 +68,14 @@ def _search(moment: Moment, job: Job, elastic: Elastic) -> None:
     within_reach = [size for size in sizes if size <= current + idle]
     choice = policies.choose(goal, within_reach, job.speeds, current)
     # The scheduler holds on to the last request, unless `scale` has replaced it since.
-    stands = request is not None and request.workers == choice.workers
+    stands = request is not None and (request.workers, request.trial) == (
+        choice.workers,
+        choice.trial,
+    )
     if not stands or (choice.workers != current and job.started_at == since):
         reason = f"the {elastic.policy} policy: {choice.reason}"
-        moment.emit(events.ResizeRequested(job.job_id, choice.workers, reason, moment.now))
+        moment.emit(
+            events.ResizeRequested(
+                job.job_id, choice.workers, reason, moment.now, trial=choice.trial
+            )
+        )
