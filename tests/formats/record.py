@@ -68,6 +68,9 @@ def main():
     manifest = state.Manifest(state.describe(tree), {"partitions": 8})
     arrays = [np.asarray(array) for array in state.to_arrays(tree)]
     checkpoints.write(str(folder / "checkpoint"), state.State(7, manifest, arrays))
+    # Orbax notes where it wrote, which is nobody else's business.
+    note = folder / "checkpoint/commit_success.txt"
+    note.write_text(note.read_text().replace(f"{folder.parents[2]}/", ""))
     worker, written = WorkerReport(2, step=7, exit=Exit("finished")), Checkpoint(7, 2, "/saved/7")
     Outcomes(folder / "outcomes").keep(JobReport("j-1", worker=worker, written=(written,)))
 
