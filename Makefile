@@ -6,6 +6,8 @@ NEWEST_VENV := .venv-newest
 NEWEST_PYTHON ?= $(shell .ci/newest-python)
 # uv trusts only its own certificates unless told to use the system's.
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
+# Two files at a time: a test on a cluster spends much of its time waiting.
+PYTEST := -q -n 2 --dist loadfile --durations 10
 JAX_TESTS := tests/worker tests/executor tests/programs tests/sharded \
 	tests/end_to_end/test_training.py \
 	tests/elastic/test_recovery.py::test_several_devices_on_a_host_give_the_bits_of_one
@@ -32,10 +34,10 @@ demo: install ## Train a small transformer on a local cluster
 	$(BIN)/python examples/demo.py
 
 test: install ## Run the tests
-	$(BIN)/pytest -q -m "not slow and not tpu"
+	$(BIN)/pytest $(PYTEST) -m "not slow and not tpu"
 
 test-slow: install ## Run the tests that are too long for `make test`
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest $(PYTEST) -m slow
 
 $(TPU_VENV)/installed: pyproject.toml requirements.lock requirements-tpu.lock | $(BIN)/uv
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(TPU_VENV)
@@ -50,7 +52,7 @@ test-newest: | $(BIN)/uv ## Run the JAX-facing tests on the newest JAX; needs Py
 	$(UV) venv --quiet --allow-existing --python "$(NEWEST_PYTHON)" $(NEWEST_VENV)
 	$(UV) pip install --quiet --python $(NEWEST_VENV)/bin/python --compile-bytecode --upgrade \
 		--group dev -e .
-	$(NEWEST_VENV)/bin/pytest -q -m "not slow and not tpu" $(JAX_TESTS)
+	$(NEWEST_VENV)/bin/pytest $(PYTEST) -m "not slow and not tpu" $(JAX_TESTS)
 
 benchmark-%: install
 	$(BIN)/python benchmarks/$*.py $(ARGS)

@@ -149,23 +149,21 @@ def recovery(options):
 
 
 def overhead(_):
-    params, steps = {"batch_size": 120}, 25
+    params, warm_up, window = {"batch_size": 120}, 8, 16
+    steps = warm_up + ROUNDS * window + 1
 
     def step_s(times):
-        return (times[-1] - times[5]) / (len(times) - 6)  # A mean, so that snapshots count.
+        """The median of some windows' means, so that snapshots count."""
+        edges = times[warm_up::window]
+        return median((b - a) / window for a, b in itertools.pairwise(edges))
 
-    def plain(**more):
-        return step_s(baselines.plain_steps("transformer:plain", 2, steps, **params, **more))
-
-    ours, micro, whole = [], [], []
-    with new_cluster(2) as cluster:
-        for _ in range(ROUNDS):
-            with Job(cluster, 2, steps, **params) as job:
-                cluster.client.wait(job.id)
-                ours.append(step_s(job.times(1)))
-            micro.append(plain())
-            whole.append(plain(whole_batch=True))
-    ours, micro, whole = median(ours), median(micro), median(whole)
+    with new_cluster(2) as cluster, Job(cluster, 2, steps, **params) as job:
+        cluster.client.wait(job.id)
+        ours = step_s(job.times(1))
+    micro, whole = (
+        step_s(baselines.plain_steps("transformer:plain", 2, steps, whole_batch=whole, **params))
+        for whole in (False, True)
+    )
     print(f"step: {ours:.3f} s; the plain loop {micro:.3f} s, with a whole batch {whole:.3f} s")
     print(f"  {ours / micro:.2f} times the plain loop (target: 1.10), {ours / whole:.2f} whole")
 
@@ -181,7 +179,7 @@ def kills(_):
     with new_cluster(2) as cluster, Job(cluster, 2) as job:
         job.steady()
         for turn in range(ROUNDS):
-            calm.append(steps_per_s(6, lambda _: None))
+            calm.append(steps_per_s(4, lambda _: None))
             disturbed.append(steps_per_s(30, job.kill_worker(turn)))
     print(f"a kill every 30 s: {median(disturbed):.1f} useful steps/s against {median(calm):.1f}")
     print(f"  {median(disturbed) / median(calm):.1%} (target: at least 90%)")
@@ -270,7 +268,7 @@ def state(_):
     baselines.plain_steps("transformer:plain", 2, 4, watch, **params)
 
 
-def spot(options, hosts=4, seconds=120, steps=1500):
+def spot(options, hosts=4, seconds=120, steps=1600):
     with (options.traces / "spot_bamboo_p3.csv").open() as file:
         up = {int(row["time_s"]): int(row["nodes_up"]) for row in csv.DictReader(file)}
     scaled = [(at / max(up) * seconds, round(n / max(up.values()) * hosts)) for at, n in up.items()]
