@@ -75,6 +75,11 @@ check-schemas: install ## Fail if proto/schemas is stale, or breaks what was rel
 release-schemas: install ## Record today's schemas as released
 	$(BIN)/python -m generate_schemas release
 
+.PHONY: generate
+generate: install ## Write the dashboards and the reference of metrics
+	$(BIN)/python deploy/grafana/generate.py
+	$(BIN)/python docs/generate.py
+
 format: install ## Format the code
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format

@@ -47,10 +47,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(words, error, "unavailable", FAILED)
 
 
-def _dispatch(words: list[str]) -> int:
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    if words and not words[0].startswith("-") and words[0] not in names:
-        raise InvalidInput(f"unknown command {words[0]!r}; {suggest(words[0], names)}")
+def command_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(commands.__path__)]
+
+
+def build_app(names: Sequence[str] = ()) -> App:
+    """With these commands, or all."""
     app = App(
         name="podyard",
         help="Elastic JAX training on shared TPU, GPU and CPU hosts.",
@@ -58,8 +60,16 @@ def _dispatch(words: list[str]) -> int:
         default_parameter=Parameter(negative_iterable=(), negative_none=()),
     )
     with _without_websockets():
-        for name in words[:1] if words and words[0] in names else names:
+        for name in names or command_names():
             app.command(import_module(f"{commands.__name__}.{name}").command, name=name)
+    return app
+
+
+def _dispatch(words: list[str]) -> int:
+    names = command_names()
+    if words and not words[0].startswith("-") and words[0] not in names:
+        raise InvalidInput(f"unknown command {words[0]!r}; {suggest(words[0], names)}")
+    app = build_app(words[:1] if words and words[0] in names else ())
     function, bound, unparsed = app.parse_args(words, print_error=False, exit_on_error=False)
     # The parser alone cannot tell `run -- FILE`, a command, from `run FILE`.
     extra = {"after_dashes": tuple(_split(words)[1])} if "after_dashes" in unparsed else {}

@@ -33,7 +33,7 @@ def print_status(status: JobStatus, json: bool) -> None:
         ("starts in", start_time(status)),
         ("step", steps_done(status)),
         ("metrics", metrics_line(status.metrics)),
-        ("time left", _duration(status.finish_eta_s) if status.ended_at is None else ""),
+        ("ends in", _duration(status.finish_eta_s) if status.ended_at is None else ""),
         ("run time", run_time(status)),
         ("goodput", goodput_lines(status.goodput)),
         ("generation", str(status.generation or "")),
@@ -44,6 +44,14 @@ def print_status(status: JobStatus, json: bool) -> None:
     for label, text in rows:
         if text:
             say(f"{label:<12}" + text.rstrip().replace("\n", "\n" + " " * 12))
+
+
+def print_order(status: JobStatus, json: bool, text: str) -> None:
+    """An order takes effect later, so the status of this moment would only mislead."""
+    if json:
+        print_json(status)
+    else:
+        say(f"{status.job_id} {text}")
 
 
 def print_host(host: HostStatus, json: bool) -> None:

@@ -49,6 +49,8 @@ class Jobs(Message, frozen=True):
     """Answered by a `JobList`, oldest first, a page at a time."""
 
     cursor: Count = 0
+    #: Only jobs in these states; by default all.
+    states: tuple[JobState, ...] = ()
 
 
 class WorkerStatus(Value, frozen=True):

@@ -61,6 +61,8 @@ class Events(Message, frozen=True):
 
     job_id: Name | None = None
     cursor: dict[Service, Cursor] = {}
+    #: Skip all but about this many of each log's last records.
+    recent: Count | None = None
 
 
 class EventGroup(Value, frozen=True):

@@ -101,14 +101,20 @@ def metrics(ledger: Ledger) -> Iterator[Metric]:
             devices.add_metric([pod.pod, pod.kind, state], getattr(pod, state))
         largest.add_metric([pod.pod, pod.kind], pod.largest_free_devices)
         fragmentation.add_metric([pod.pod, pod.kind], pod.fragmentation)
-    heats = GaugeMetricFamily("podyard_hosts_by_heat", "Hosts, by their zone's.", labels=["heat"])
+    heats = GaugeMetricFamily(
+        "podyard_hosts_by_heat", "Hosts, by their zone's heat.", labels=["heat"]
+    )
     counts = Counter(host.heat for host in ledger.state.hosts.values())
     for heat in get_args(Heat):
         heats.add_metric([heat], counts[heat])
     celsius = GaugeMetricFamily(
         "podyard_zone_celsius", "A zone's hottest reading, to a few degrees.", labels=["zone"]
     )
+    levels = GaugeMetricFamily(
+        "podyard_zone_heat", "1, for each zone's present heat.", labels=["zone", "heat"]
+    )
     for zone in ledger.state.zones.values():
+        levels.add_metric([zone.zone, zone.heat], 1)
         if zone.celsius is not None:
             celsius.add_metric([zone.zone], zone.celsius)
     releasing = GaugeMetricFamily(
@@ -116,7 +122,7 @@ def metrics(ledger: Ledger) -> Iterator[Metric]:
         "Shares that jobs have lost, and that their hosts have yet to confirm free.",
         sum(len(holding.releasing) for holding in ledger.state.jobs.values()),
     )
-    yield from (devices, largest, fragmentation, heats, celsius, releasing)
+    yield from (devices, largest, fragmentation, heats, celsius, levels, releasing)
 
 
 def _pods(ledger: Ledger) -> list[list[HostMapped]]:

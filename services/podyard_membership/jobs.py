@@ -236,7 +236,7 @@ def _start(moment: Moment, job: Job, starters: list[str]) -> None:
         job.placed.geometry,
         source,
         job.threads or max(_threads(hosts[host].info) for host in job.shares),
-        reached=job.best_step,
+        reached=max(job.best_step, moment.view.reached.get(job.job_id, 0)),
     )
     moment.emit(events.GenerationStarted(job.job_id, generation, moment.now, _why(job, source)))
     for rank, host in enumerate(job.members):

@@ -26,6 +26,9 @@ def hear(moment: Moment, name: str, beat: Heartbeat) -> set[str]:
         moment.emit(events.HostJoined(beat.info, beat.boot, beat.peer_port))
     host = moment.state.hosts[name]
     reports = {report.job_id: report for report in beat.jobs}
+    for job_id in host.jobs & reports.keys():
+        if worker := reports[job_id].worker:
+            moment.view.reached[job_id] = max(worker.step, moment.view.reached.get(job_id, 0))
     fault = _AHEAD if beat.version > host.version else beat.fault
     moment.view.heard[name] = Heard(moment.now, beat.version, reports, beat.leaving, fault)
     if beat.version < host.version:

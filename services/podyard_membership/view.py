@@ -27,6 +27,8 @@ class View:
     listening_since: float = 0
     lost_since: dict[str, float] = field(default_factory=dict)
     probed_at: dict[str, float] = field(default_factory=dict)
+    #: For each job: the furthest step heard of, which a lost host cannot say again.
+    reached: dict[str, int] = field(default_factory=dict)
     #: For each job: since when each of its hosts has looked slow.
     slow_since: dict[str, dict[str, float]] = field(default_factory=dict)
 
@@ -42,6 +44,8 @@ class Moment:
     def emit(self, event: events.Event) -> None:
         self.state.apply(event)
         self.turn.events.append(event)
+        if isinstance(event, events.Forgotten):
+            self.view.reached.pop(event.job_id, None)
 
     def warn(self, job: Job, topic: str, text: str) -> None:
         if job.warnings.get(topic, "") != text:

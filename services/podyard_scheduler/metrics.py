@@ -100,7 +100,9 @@ def _longest_waits(board: Board, names: list[str], now: float) -> Metric:
         if job.wants_room:
             longest[job.spec.queue] = max(longest.get(job.spec.queue, 0), now - job.since)
     family = GaugeMetricFamily(
-        "podyard_queue_longest_wait_seconds", "Of the jobs that wait now.", labels=["queue"]
+        "podyard_queue_longest_wait_seconds",
+        "The longest wait so far of those that wait now.",
+        labels=["queue"],
     )
     for name, seconds in longest.items():
         family.add_metric([name], seconds)

@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import msgspec
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 
 from podyard_proto.parsing import InvalidInput
 
@@ -21,6 +27,7 @@ class _Collector:
 
 
 def new_registry(collect: Callable[[], Iterable[Metric]]) -> CollectorRegistry:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     ProcessCollector(namespace="podyard", registry=registry)
     registry.register(_Collector(collect))

@@ -43,7 +43,8 @@ def test_a_job_from_submit_to_logs(cli, tmp_path):
     ]
     lines = json.loads(cli("logs", job, "--rank", "1", "--json")[1])
     assert [line["text"] for line in lines] == ["hello 1/2"]
-    assert re.search(rf"scheduler +Submitted +{job}", cli("events")[1])
+    assert re.search(rf"scheduler +Submitted +{job}", cli("events", "--all")[1])
+    assert f"{job} submitted by admin" in cli("events")[1]
     assert json.loads(cli("events", job, "--json")[1])[0]["type"] == "Submitted"
 
 

@@ -1,13 +1,22 @@
 import time
-from typing import Any
+from typing import Annotated, Any
 
+from cyclopts import Parameter
+
+from podyard.cli.news import headline
 from podyard.cli.options import Follow, Json, Url
 from podyard.cli.output import print_json, say
 from podyard.client import AsyncClient
 
 
 async def command(
-    job: str | None = None, /, *, follow: Follow = False, url: Url = None, json: Json = False
+    job: str | None = None,
+    /,
+    *,
+    follow: Follow = False,
+    all: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
+    url: Url = None,
+    json: Json = False,
 ) -> None:
     """Show what the services decided about hosts and your jobs, and why.
 
@@ -15,6 +24,8 @@ async def command(
     ----------
     job
         Only this job's events.
+    all
+        Every event in the services' logs, with its fields; --json always has them all.
     """
     async with AsyncClient(url) as client:
         events = client.events(job, follow)
@@ -23,14 +34,20 @@ async def command(
         async for event in events:
             if json:
                 print_json(event)
-            else:
+            elif all:
                 say(_line(event))
+            elif text := headline(event):
+                say(f"{_clock(event['time'])}  {text}")
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def _line(event: dict[str, Any]) -> str:
     """The short fields, then the reason; --json has everything."""
     fields = event.get("placement", {}) | event
-    clock = time.strftime("%m-%d %H:%M:%S", time.localtime(fields.pop("time")))
+    clock = _clock(fields.pop("time"))
     head = f"{clock}  {fields.pop('service'):<10}  {fields.pop('type'):<19}"
     subject = fields.pop("job_id", None) or fields.pop("host", None) or fields["info"]["name"]
     reason = str(fields.pop("reason", "")).partition("\n")[0]

@@ -1,6 +1,6 @@
 from podyard.cli.describe import metrics_line, run_time, steps_done
 from podyard.cli.options import Json, Url
-from podyard.cli.output import print_json, print_table
+from podyard.cli.output import note, print_json, print_table
 from podyard.client import AsyncClient
 from podyard_proto.states import JobState
 
@@ -17,6 +17,9 @@ async def command(*, state: JobState | None = None, url: Url = None, json: Json 
         jobs = [job for job in await client.jobs() if state in (None, job.state)]
     if json:
         print_json(jobs)
+        return
+    if not jobs:
+        note(f"No job is {state}." if state else "There are no jobs.")
         return
     print_table(
         ("job", "name", "state", "workers", "step", "metrics", "run time", "reason"),

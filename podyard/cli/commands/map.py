@@ -6,8 +6,8 @@ from cyclopts import Parameter
 from podyard.cli.drawing.picture import By, compose
 from podyard.cli.options import Json, Url
 from podyard.cli.output import console, note, print_json, say
+from podyard.cli.overview import read_map
 from podyard.client import AsyncClient
-from podyard_proto.layout_verbs import GetMap, MapPage, MappedHost, PodStatistics
 from podyard_proto.parsing import InvalidInput, suggest
 
 #: Where the output is not a terminal.
@@ -23,7 +23,8 @@ async def command(
     json: Json = False,
 ) -> None:
     """Draw the pods: who holds each chip, which hosts are healthy, or how warm they are."""
-    pods, hosts = await _fetch(url)
+    async with AsyncClient(url) as client:
+        pods, hosts = await read_map(client)
     if pod is not None:
         if pod not in (names := {entry.pod for entry in pods}):
             raise InvalidInput(f"there is no pod {pod!r}; {suggest(pod, names)}")
@@ -49,16 +50,3 @@ async def command(
                 screen.print(line)
             else:
                 say(line.plain.rstrip())
-
-
-async def _fetch(url: str | None) -> tuple[list[PodStatistics], list[MappedHost]]:
-    pods: list[PodStatistics] = []
-    hosts: list[MappedHost] = []
-    cursor: int | None = 0
-    async with AsyncClient(url) as client:
-        while cursor is not None:
-            page = await client.request("map", GetMap(cursor), MapPage)
-            pods += page.pods
-            hosts += page.hosts
-            cursor = page.cursor
-    return pods, hosts

@@ -7,7 +7,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from podyard_executor import protocol
@@ -49,6 +49,7 @@ class Link:
         #: Not called before the first step, which it would hold up.
         self.step_flops: Callable[[], float] = float
         self._account_so_far: Spent | None = None
+        self.devices: Sequence[str] = ()
         self.tracker: Tracker | None = None
         self.warnings: Mapping[str, str] = {}
         self._launch = launch
@@ -63,6 +64,8 @@ class Link:
         self._stepping_s = 0.0
         self._tracked_at = time.monotonic()
         self._by_device: collections.Counter[str] = collections.Counter()
+        #: The steps since the last pulse, by their shares: no step should loop over all devices.
+        self._dealt: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._times: collections.deque[tuple[float, float]] = collections.deque(
             maxlen=_RECENT_STEPS
         )
@@ -93,8 +96,9 @@ class Link:
         step_s: float,
         partition_s: float,
         outcome: Outcome,
-        shares: Mapping[str, int],
+        shares: Sequence[int],
     ) -> None:
+        """`shares` has the number of partitions of each of `devices`."""
         with self._lock:
             self._step += 1
             self._steps_taken += 1
@@ -106,7 +110,7 @@ class Link:
             if self._launch.rank == 0:
                 number = self._launch.generation.number
                 self._rows.append(Row(self._step, time.time(), number, metrics, outcome))
-                self._by_device.update(shares)
+                self._dealt[tuple(shares)] += 1
         if self._steps_taken == 1:
             self._pulse()
             self._account()
@@ -133,6 +137,10 @@ class Link:
             medians = [statistics.median(column) for column in zip(*self._times, strict=True)]
             step_s, partition_s = medians or (0.0, 0.0)
             rows, self._rows = self._rows, []
+            for shares, steps in self._dealt.items():
+                for device, count in zip(self.devices, shares, strict=True):
+                    self._by_device[device] += steps * count
+            self._dealt.clear()
             self.channel.send(
                 Pulse(
                     phase,

@@ -89,7 +89,7 @@ class Worker:
         Restorer(context, gang, plan, self._snapshotter).restore(
             launch.generation.source, self._start
         )
-        self._devices = device_names(gang.devices, gang.peers)
+        link.devices = device_names(gang.devices, gang.peers)
         self._board = None
         if context.spec.tensorboard and gang.rank == 0:
             folder = os.environ["PODYARD_CHECKPOINT_DIR"]
@@ -158,8 +158,7 @@ class Worker:
 
     def _report(self, metrics: Metrics, step_s: float, computing_s: float) -> None:
         runner = self._runner
-        counts = runner.shares or [runner.partitions] * len(self._devices)
-        shares = dict(zip(self._devices, counts, strict=True))
+        shares = runner.shares or [runner.partitions] * len(self._link.devices)
         partition_s = (
             computing_s / runner.depth if runner.partition_s is None else runner.partition_s
         )

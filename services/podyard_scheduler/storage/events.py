@@ -10,7 +10,7 @@ from podyard_proto import limits, subjects
 from podyard_proto.records import Record, decode_record
 from podyard_proto.storage_verbs import EventGroup, EventPage, Events
 from podyard_shared.eventlog import is_stray
-from podyard_shared.streams import next_stored
+from podyard_shared.streams import last_stored, next_stored
 
 #: A page ends after this many records, so that no request takes long.
 _PAGE_RECORDS = 500
@@ -32,6 +32,9 @@ async def read_events(
         return request.job_id is None and ("host" in event or "info" in event)
 
     cursor = dict.fromkeys(subjects.SERVICES, 0) | request.cursor
+    for name in subjects.SERVICES if request.recent is not None else ():
+        if last := await last_stored(client, subjects.log_stream(name), subjects.log(name)):
+            cursor[name] = max(cursor[name], last.sequence - (request.recent or 0))
     heads = {
         service: head
         for service in subjects.SERVICES

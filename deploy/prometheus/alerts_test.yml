@@ -1,0 +1,107 @@
+# promtool test rules alerts_test.yml
+rule_files: [alerts.yml]
+
+tests:
+  - name: PodyardJobStalled
+    interval: 1m
+    input_series:
+      - { series: 'podyard_job_step_age_seconds{job_id="j-stuck"}', values: 0+60x30 }
+      - { series: 'podyard_job_step_seconds{job_id="j-stuck"}', values: 1x30 }
+      - { series: 'podyard_job_step_age_seconds{job_id="j-fine"}', values: 1x30 }
+      - { series: 'podyard_job_step_age_seconds{job_id="j-long-steps"}', values: 0+60x30 }
+      - { series: 'podyard_job_step_seconds{job_id="j-long-steps"}', values: 1500x30 }
+    alert_rule_test:
+      - { eval_time: 15m, alertname: PodyardJobStalled, exp_alerts: [] }
+      - eval_time: 17m
+        alertname: PodyardJobStalled
+        exp_alerts:
+          - exp_labels: { severity: warning, job_id: j-stuck }
+            exp_annotations:
+              summary: "j-stuck holds devices and finishes no step."
+              action: "Read `podyard status` and `podyard logs` for the job; cancel it if it cannot go on."
+
+  - name: PodyardHostLost
+    interval: 1m
+    input_series:
+      - { series: 'podyard_host_unready{host="gone",state="lost"}', values: 1x10 }
+      - { series: 'podyard_host_unready{host="rebooted",state="lost"}', values: 1 stale }
+      - { series: 'podyard_host_unready{host="drained",state="draining"}', values: 1x10 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: PodyardHostLost, exp_alerts: [] }
+      - eval_time: 3m
+        alertname: PodyardHostLost
+        exp_alerts:
+          - exp_labels: { severity: warning, host: gone }
+            exp_annotations:
+              summary: "gone is lost."
+              action: "Check the machine and restart its executor; `podyard hosts` says how it was lost."
+
+  - name: PodyardZoneHot
+    interval: 1m
+    input_series:
+      - { series: 'podyard_zone_heat{zone="east",heat="critical"}', values: 1x10 }
+      - { series: 'podyard_zone_heat{zone="west",heat="warm"}', values: 1x10 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: PodyardZoneHot, exp_alerts: [] }
+      - eval_time: 3m
+        alertname: PodyardZoneHot
+        exp_alerts:
+          - exp_labels: { severity: critical, zone: east }
+            exp_annotations:
+              summary: "east is at its critical temperature or throttling."
+              action: "Check the zone's cooling; `podyard map --by temperature` shows its hosts."
+
+  - name: PodyardNoLeader
+    interval: 1m
+    input_series:
+      - { series: 'podyard_leader{service="scheduler",instance="a"}', values: 1 1 0x10 }
+      - { series: 'podyard_leader{service="scheduler",instance="b"}', values: 0 0 1x10 }
+      - { series: 'podyard_leader{service="layout"}', values: 1 1 0x10 }
+      - { series: 'podyard_leader{service="membership"}', values: 1 1 stale }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: PodyardNoLeader, exp_alerts: [] }
+      - eval_time: 4m
+        alertname: PodyardNoLeader
+        exp_alerts:
+          - exp_labels: { severity: critical, service: layout }
+            exp_annotations:
+              summary: "layout has no leader; running jobs go on, but none starts or recovers."
+              action: "Run `podyard doctor`, then check NATS and the service's /healthz and log."
+          - exp_labels: { severity: critical, service: membership }
+            exp_annotations:
+              summary: "membership has no leader; running jobs go on, but none starts or recovers."
+              action: "Run `podyard doctor`, then check NATS and the service's /healthz and log."
+
+  - name: PodyardCheckpointStale
+    interval: 1m
+    input_series:
+      - { series: 'podyard_job_checkpoint_age_seconds{job_id="j-full-disk"}', values: 0+60x60 }
+      - { series: 'podyard_job_checkpoint_interval_seconds{job_id="j-full-disk"}', values: 600x60 }
+      - { series: 'podyard_job_checkpoint_age_seconds{job_id="j-hourly"}', values: 0+60x60 }
+      - { series: 'podyard_job_checkpoint_interval_seconds{job_id="j-hourly"}', values: 3600x60 }
+    alert_rule_test:
+      - { eval_time: 39m, alertname: PodyardCheckpointStale, exp_alerts: [] }
+      - eval_time: 42m
+        alertname: PodyardCheckpointStale
+        exp_alerts:
+          - exp_labels: { severity: warning, job_id: j-full-disk }
+            exp_annotations:
+              summary: "j-full-disk has missed three checkpoints."
+              action: "See the warning in `podyard status`; check room and permissions in the checkpoint folder."
+
+  - name: PodyardQueueStarved
+    interval: 1m
+    input_series:
+      - { series: 'podyard_queue_longest_wait_seconds{queue="starved"}', values: 21000+60x30 }
+      - { series: 'podyard_queue_running_jobs{queue="starved"}', values: 0x30 }
+      - { series: 'podyard_queue_longest_wait_seconds{queue="busy"}', values: 21000+60x30 }
+      - { series: 'podyard_queue_running_jobs{queue="busy"}', values: 3x30 }
+    alert_rule_test:
+      - { eval_time: 19m, alertname: PodyardQueueStarved, exp_alerts: [] }
+      - eval_time: 22m
+        alertname: PodyardQueueStarved
+        exp_alerts:
+          - exp_labels: { severity: warning, queue: starved }
+            exp_annotations:
+              summary: "starved has a job that has waited six hours, and has run none for an hour."
+              action: "`podyard jobs --state pending` gives the reason; raise the queue's quota, or add hosts."
