@@ -5,9 +5,9 @@ from pydoc_data.topics import topics
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
-from tokenizers import Tokenizer
 
 MODEL = "distilbert/distilgpt2"
 HEAD_WIDTH = 64  # In every size of GPT-2.
@@ -20,8 +20,9 @@ def load_weights(model=MODEL):
 
 def load_text(context, model=MODEL):
     """The English that ships with Python, as rows of `context + 1` tokens."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
     if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizers.set_max_threads(1)  # A thread left running would make recovery slower.
         tokenizer = tokenizer.compile()
     tokens = tokenizer.encode(" ".join(" ".join(topics.values()).split())).ids
     rows = len(tokens) // (context + 1)

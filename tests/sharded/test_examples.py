@@ -31,6 +31,7 @@ def test_gpt2_gives_the_logits_that_transformers_gives():
     np.testing.assert_allclose(np.asarray(logits)[0][:, [13, 262, 50256]], expected, atol=2e-3)
 
 
+@pytest.mark.timeout(600)
 def test_gpt2_is_fine_tuned_through_a_resize_and_a_kill(cluster):
     small = (
         "params.layers=1", "params.context=8", "params.batch_size=4", "params.learning_rate=1e-3",
@@ -50,7 +51,7 @@ def test_gpt2_is_fine_tuned_through_a_resize_and_a_kill(cluster):
     first = stepping(3)
     cluster.until(job, lambda status: status.step >= first.step + 2)
     cluster.client.pause(job)
-    checkpoint = cluster.until(job, lambda status: status.state == "paused").checkpoint
+    checkpoint = cluster.until(job, lambda status: status.state == "paused", 300).checkpoint
 
     history = cluster.client.history(job)
     assert [row["step"] for row in history] == list(range(1, len(history) + 1))

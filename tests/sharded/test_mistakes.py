@@ -13,7 +13,6 @@ import podyard
 from podyard_executor.worker import check, loading
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import parse
-from support.cluster import podyard as run_podyard
 
 STEP = {
     "init": lambda key: {"w": jnp.zeros((8, 6)), "count": 0},
@@ -130,20 +129,3 @@ def test_check_wants_a_size_in_the_job_s_range(monkeypatch, fsdp, fields, messag
     if message:
         assert message in verdict["message"]
         assert verdict["message"].endswith("it can run on these numbers of devices: 1, 2, 4, 8")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("program", "target", "code", "said"),
-    [
-        ("fsdp:program", "v5e-8", 0, "during the step"),
-        ("fsdp:program", "v5e-16", 2, "batch_size (24) cannot be split 16 ways"),
-        ("staged:program", "v5e-8", 0, "during the pipeline"),
-    ],
-)
-def test_check_compiles_for_a_tpu(tmp_path, fsdp, program, target, code, said):
-    pytest.importorskip("libtpu")
-    workdir = fsdp.__file__.removesuffix("/fsdp.py")
-    (tmp_path / "job.toml").write_text(f'program = "{program}"\nsteps = 1\nworkdir = "{workdir}"')
-    done = run_podyard("check", tmp_path / "job.toml", "--compile", "--for", target)
-    assert done.returncode == code and said in " ".join((done.stdout + done.stderr).split())

@@ -87,6 +87,13 @@ class PipelinePlan(Plan):
     def groups(self, devices: Sequence[Any]) -> list[Group]:
         """With fewer devices than stages, neighbours share one."""
         self.check_devices(len(devices))
+        if (
+            devices[0].platform == "tpu"
+            and len({getattr(d, "slice_index", 0) for d in devices}) > 1
+        ):
+            raise InvalidInput(
+                "a Pipeline needs a single slice, since a TPU program cannot leave a slice out"
+            )
         stages = len(self.params)
         count = min(len(devices), stages)
         width, edges = len(devices) // count, [i * stages // count for i in range(count + 1)]
