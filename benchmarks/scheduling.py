@@ -3,7 +3,7 @@
     python benchmarks/scheduling.py --traces FOLDER [--only PART...] [--match TEXT]
 
 The folder's README.md has the table of reference results, which also names each trace and the
-size of its pool. All parts together take about half an hour; `estimates` is most of that.
+size of its pool. All parts together take about 25 minutes; `estimates` is most of that.
 """
 
 import argparse
@@ -95,7 +95,7 @@ def estimates(jobs, devices, expected):
     oldest, rule = (fmean(errors) for errors in zip(*naive_errors(result), strict=True))
     error = summary["eta_mean_abs_error_s"]
     yield (
-        f"error {error:.0f} s, {error / oldest:.2f} times that of the oldest job's age "
+        f"error {error:.0f} s, {error / max(oldest, 1):.2f} times that of the oldest job's age "
         f"({oldest:.0f} s); adjust_eta {rule:.0f} s; {summary['eta_coverage']:.0%} inside; {took}"
     )
 
