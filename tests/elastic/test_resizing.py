@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from podyard import PodyardError
-from support import Cluster, is_gone, wait_until
+from support import Cluster, flush, is_gone, wait_until
 from support.toy import Toys
 
 
@@ -121,7 +121,7 @@ async def test_progress_comes_at_once_and_then_at_most_ten_times_a_second(cluste
         seen.append(json.loads(message.data))
 
     await bus.subscribe("podyard.v1.progress.admin.*", cb=note)
-    await bus.flush()
+    await flush(bus)
     job = toys.submit(200, {"pace": 0.001})
     await asyncio.to_thread(cluster.completed, job)
     await bus.drain()

@@ -80,7 +80,7 @@ async def test_bad_requests_are_refused_and_stop_no_service(cluster, plain):
     pids, job = cluster.pids, {"command": ["true"]}
     for subject, body, code, cause in [
         (SUBMIT, {"job": job | {"step": 3}}, "invalid", "did you mean 'steps'?"),
-        (SUBMIT, {"job": job | {"steps": "3"}}, "invalid", "steps: Expected `int"),
+        (SUBMIT, {"job": job | {"steps": "3"}}, "invalid", "steps: '3' is text"),
         (SUBMIT, {"job": job | {"name": "a.>"}}, "invalid", "'a.>' is not allowed"),
         (SUBMIT, {"job": job | {"workdir": "relative"}}, "invalid", "absolute"),
         (SUBMIT, {"job": [job]}, "invalid", "Expected `object`"),

@@ -1,3 +1,4 @@
+import os
 import signal
 import socket
 import subprocess
@@ -7,6 +8,12 @@ from podyard.local.nats_server import find_nats_server
 from support.waiting import free_port, wait_until
 
 program = cache(find_nats_server)
+
+
+async def flush(client):
+    """The server has all that was sent. nats-py's first ping overtakes its own buffer."""
+    await client.flush()
+    await client.flush()
 
 
 class NatsServer:
@@ -38,6 +45,7 @@ class NatsServer:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)  # Its threads stop one by one.
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
