@@ -73,7 +73,7 @@ class Leader:
             intake = Intake(self._client, self._service, self._offer)
             stack.push_async_callback(intake.close)
             await intake.open()
-            await lease.patiently(self._client.flush)
+            await lease.patiently(lambda: bus.flush(self._client))
             self.ready = True
             log.info("ready", extra={"sequence": self._writer.sequence})
             await process.race(

@@ -23,7 +23,7 @@ from podyard_proto.layout_verbs import GetMap, MapPage
 from podyard_proto.output import Line, Lines, Progress
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import bundles, bus
-from support import eventually, flush, podyard, wait_until, write_files
+from support import eventually, podyard, wait_until, write_files
 from support.secured import Secured, http_get
 
 SECRET = "hunter2-" + secrets.token_hex(8)
@@ -139,12 +139,12 @@ def test_any_admin_drains_and_sees_all_under_the_name_admin(secured, clients, jo
 async def test_a_host_reports_progress_only_of_its_own_jobs(login, job):
     subject = subjects.progress("alice", job.job_id)
     heard = await (alice := await login("alice")).subscribe(subject)
-    await flush(alice)
+    await bus.flush(alice)
     for step, name in enumerate(["idle", job.workers[0].host]):
         host = await login(name)
         progress = Progress(job.job_id, step, 9, time.time(), 1, {}, 0, 0, 0.1)
         await host.publish(subject, bus.encode(progress))
-        await flush(host)
+        await bus.flush(host)
     assert json.loads((await heard.next_msg(10)).data)["step"] == 1
 
 
@@ -170,7 +170,7 @@ async def test_a_host_cannot_pass_for_another_in_its_heartbeat(secured, login, c
     beat = json.loads((await (await admin.subscribe(subjects.heartbeat("h0"))).next_msg(10)).data)
     idle = await login("idle")
     await idle.publish(subjects.heartbeat("idle"), bus.encode(beat | {"fault": "forged"}))
-    await flush(idle)
+    await bus.flush(idle)
     hosts = await asyncio.to_thread(clients["admin"].hosts)
     assert {host.host: host.state for host in hosts} == {"h0": "ready", "h1": "ready"}
 

@@ -7,7 +7,7 @@ import pytest
 
 from podyard_proto import subjects
 from podyard_shared import bus, lease
-from support import eventually, flush
+from support import eventually
 from support.secured import Secured
 
 V1 = subjects.ROOT
@@ -69,14 +69,14 @@ async def listen(client, *filters):
 
     for subject in filters:
         await client.subscribe(subject, cb=on_message)
-    await flush(client)
+    await bus.flush(client)
     return heard
 
 
 async def settle(*clients):
     """The server has dealt with all that these sent, and they with all that it sent them."""
     for client in clients * 2:
-        await flush(client)
+        await bus.flush(client)
     await asyncio.sleep(0.02)
 
 

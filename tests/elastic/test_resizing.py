@@ -7,7 +7,8 @@ import signal
 import pytest
 
 from podyard import PodyardError
-from support import Cluster, flush, is_gone, wait_until
+from podyard_shared.bus import flush
+from support import Cluster, is_gone, wait_until
 from support.toy import Toys
 
 

@@ -29,7 +29,7 @@ from msgspec.structs import astuple
 from podyard_proto import subjects
 from podyard_proto.telemetry import ZoneReading
 from podyard_shared import bus
-from support import PODYARD, Cluster, flush, wait_until
+from support import PODYARD, Cluster, wait_until
 from support.prometheus import Prometheus, fetch, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -90,7 +90,7 @@ def spare_host(cluster, folder):
 async def overheat(url, zone):
     client = await bus.connect(url, name="sensor")
     await bus.send(client, subjects.thermal(zone), ZoneReading(celsius=95))
-    await flush(client)
+    await bus.flush(client)
     await bus.close(client)
 
 

@@ -14,7 +14,8 @@ import pytest
 from generate_schemas import documents
 from podyard import AsyncClient, Client
 from podyard_proto.subjects import SERVICES
-from support import eventually, flush
+from podyard_shared import bus
+from support import eventually
 from support.secured import Secured
 from support.tools import ROOT, tool
 
@@ -41,7 +42,7 @@ async def test_all_that_a_job_causes_on_the_bus_is_as_documented(secured, tmp_pa
         connection = await admin.bus()
         for subject in ("podyard.v1.>", "_R_.>"):
             await connection.subscribe(subject, cb=on_message)
-        await flush(connection)
+        await bus.flush(connection)
         job = await alice.submit({"command": ["echo", "hi"], "workdir": tmp_path, "grace": "1m"})
         await alice.wait(job, 60)
         await asyncio.gather(alice.jobs(), alice.hosts(), alice.history(job))

@@ -1,7 +1,7 @@
 """What tests share: real servers and clusters, and ways to wait for them."""
 
 from support.cluster import PODYARD, Cluster, is_gone, podyard, write_files
-from support.nats import NatsServer, flush
+from support.nats import NatsServer
 from support.waiting import eventually, free_port, wait_until
 
 __all__ = [
@@ -9,7 +9,6 @@ __all__ = [
     "Cluster",
     "NatsServer",
     "eventually",
-    "flush",
     "free_port",
     "is_gone",
     "podyard",

@@ -10,12 +10,6 @@ from support.waiting import free_port, wait_until
 program = cache(find_nats_server)
 
 
-async def flush(client):
-    """The server has all that was sent. nats-py's first ping overtakes its own buffer."""
-    await client.flush()
-    await client.flush()
-
-
 class NatsServer:
     """A real server with JetStream. It keeps its port and its store across restarts."""
 
