@@ -31,6 +31,9 @@ from podyard_proto.states import ENDED
 from podyard_shared import streams
 from podyard_shared.lease import patiently
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.nats import form_streams
+
 NO_NAMESPACES = 77
 PODYARD = (sys.executable, "-P", "-m", "podyard")
 PROGRAMS = Path(__file__).parents[1] / "tests/elastic/programs"
@@ -117,6 +120,12 @@ class Yard:
             for member in [process, *process.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
                     member.send_signal(number)
+
+    def restart(self, *names):
+        for name in names:
+            self.signal(name, signal.SIGKILL)
+            self.processes[name].wait()
+        self.start(*names)
 
     def move(self, nodes, bridge):
         for node in nodes:
@@ -275,6 +284,7 @@ async def main(options, folder):
     began = time.monotonic()
     with contextlib.closing(Yard(folder, os.environ["CHAOS_NATS_SERVER"])) as yard:
         yard.start()
+        await form_streams(URL, lambda: yard.restart(*SERVERS))
         async with podyard.AsyncClient(URL, user="admin", timeout=300) as client:
             chaos = Chaos(yard, client, options)
             supervising = asyncio.create_task(chaos.supervise())

@@ -38,7 +38,7 @@ async def _reload(folder: AccessFolder, roster: Roster, number: int) -> str:
         if roster.tag not in msgspec.json.decode(answer.data)["data"].get("tags", ()):
             return f"it has an old {ACCOUNTS_FILE}; copy {folder.server(number) / ACCOUNTS_FILE}"
     except bus.BUS_ERRORS as error:
-        return f"it did not answer: {error!r}"
+        return f"it did not answer: {bus.describe(error)}"
     finally:
         await bus.close(client)
     return ""

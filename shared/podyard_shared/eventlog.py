@@ -19,7 +19,7 @@ from podyard_proto import limits, records, subjects
 from podyard_proto.base import Message
 from podyard_proto.records import Record, UnreadableLog
 from podyard_shared import streams
-from podyard_shared.bus import BUS_ERRORS, encode
+from podyard_shared.bus import BUS_ERRORS, describe, encode
 from podyard_shared.streams import Stored
 
 log = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ class Writer:
             except BUS_ERRORS as error:
                 # A timeout means "unknown", so the only safe course is the same append again.
                 if not complained:
-                    log.warning("cannot append; retrying", extra={"error": repr(error)})
+                    log.warning("cannot append; retrying", extra={"error": describe(error)})
                 complained = True
                 await asyncio.sleep(_RETRY_S)
 

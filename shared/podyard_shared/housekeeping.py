@@ -58,7 +58,7 @@ class Housekeeper:
             except (InvalidInput, UnreadableLog) as error:
                 log.error("cannot tidy the store", extra={"error": str(error)})
             except bus.BUS_ERRORS as error:
-                log.warning("cannot tidy the store yet", extra={"error": repr(error)})
+                log.warning("cannot tidy the store yet", extra={"error": bus.describe(error)})
                 pause_s = 5.0
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause_s):

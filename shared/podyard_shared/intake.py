@@ -108,7 +108,7 @@ class Intake:
             answer = Refused("invalid", str(error))
         except Exception as error:
             log.exception("a handler failed", extra={"request": type(request).__name__})
-            answer = Refused("unavailable", f"the request failed: {error!r}")
+            answer = Refused("unavailable", f"the request failed: {bus.describe(error)}")
         await self._reply(reply_to, answer)
 
     async def _reply(self, reply_to: str, answer: Message) -> None:

@@ -97,5 +97,5 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
 
 
 async def _wait_for_bus(error: Exception) -> None:
-    log.warning("waiting for the bus", extra={"error": repr(error)})
+    log.warning("waiting for the bus", extra={"error": bus.describe(error)})
     await asyncio.sleep(_POLL_S)

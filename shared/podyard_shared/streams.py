@@ -23,6 +23,7 @@ TIMEOUT_S = 2.0
 _NO_MESSAGE = 10037
 _NOT_CLUSTERED = 10074
 _NO_ROOM = 10047
+_NO_PEERS = 10005
 _WINDOW_MESSAGES = 32
 _WINDOW_BYTES = 2 * limits.MIB
 _DUPLICATE_WINDOW_S = 120.0
@@ -118,6 +119,11 @@ def _explained(error: APIError, config: StreamConfig) -> Exception:
         return InvalidInput(f"replicas = {config.num_replicas} needs a cluster of NATS servers")
     if error.err_code == _NO_ROOM:
         return InvalidInput("the NATS server has no room for retention.output_size; lower it")
+    if error.err_code == _NO_PEERS:  # Not final: a server may only be late.
+        error.description = (
+            f"NATS knows fewer than {config.num_replicas} servers with room; "
+            "if all of them are running, restart them"
+        )
     return error
 
 

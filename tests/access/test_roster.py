@@ -1,5 +1,6 @@
 """`podyard access`, against running servers."""
 
+import asyncio
 import json
 import shutil
 import signal
@@ -13,6 +14,7 @@ from podyard.cli import main
 from podyard_proto import subjects
 from podyard_shared import bus
 from support import eventually, podyard
+from support.nats import form_streams
 from support.secured import Secured
 
 
@@ -78,6 +80,7 @@ async def test_a_server_that_has_an_old_copy_or_is_down_is_named(tmp_path):
 def test_jobs_run_on_three_servers_while_each_in_turn_is_down(tmp_path):
     with Secured(tmp_path, servers=3, user=["alice"], host=["h0"]) as secured:
         secured.config.write_text(secured.config.read_text() + "replicas = 3\n")
+        asyncio.run(form_streams(secured.url("admin"), secured.restart_servers))
         secured.start(*subjects.SERVICES, "h0")
         (code := tmp_path / "code").mkdir()
         with Client(secured.url("alice"), timeout=90) as alice:

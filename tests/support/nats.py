@@ -1,13 +1,37 @@
+import asyncio
 import os
 import signal
 import socket
 import subprocess
+import time
 from functools import cache
 
 from podyard.local.nats_server import find_nats_server
+from podyard_shared import bus, streams
+from podyard_shared.settings import ClusterSettings
 from support.waiting import free_port, wait_until
 
 program = cache(find_nats_server)
+
+
+async def form_streams(url, restart):
+    """Make the streams on three new servers. NATS 2.10 now and then leaves one out of its first
+    election for good, and only a restart of all mends that."""
+    client, errors = await bus.connect(url, name="admin"), []
+    try:
+        for _ in range(5):
+            deadline = time.monotonic() + 15
+            while time.monotonic() < deadline:
+                try:
+                    js = client.jetstream(timeout=1)
+                    return await streams.ensure_streams(js, ClusterSettings(replicas=3))
+                except bus.BUS_ERRORS as error:
+                    errors.append(error)
+                    await asyncio.sleep(0.1)
+            restart()
+    finally:
+        await bus.close(client)
+    raise AssertionError(f"the three NATS servers formed no group: {errors[-1]}")
 
 
 class NatsServer:

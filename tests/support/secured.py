@@ -106,6 +106,12 @@ class Secured(Processes):
         self.spawn(name, [program(), "-c", "nats.conf"], cwd=self.access.server(number))
         self.until(name, lambda: "Server is ready" in self.log(name))
 
+    def restart_servers(self):
+        for number in range(len(self.servers)):
+            self.stop(f"nats-{number}")
+        for number in range(len(self.servers)):
+            self.start_server(number)
+
     def credentials(self, name):
         return self.access.credentials(self.access.read().principals[name].role, name)
 
