@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import os
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -39,7 +40,10 @@ class Workspace:
             "PODYARD_ADDRESS": self._host.address,
             "PODYARD_CHECKPOINT_DIR": os.fspath(folders.locate(job.folder)),
         }
-        return job_environment(os.environ, job.spec.env | own)
+        # JAX 0.12's collectives hang on CPU if the paths in the ranks' programs differ.
+        local = f"^(.*/site-packages|{re.escape(os.path.realpath(self._root))})/"
+        usual = {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": local}
+        return job_environment(os.environ, usual | job.spec.env | own)
 
     async def prepare(self, client: Client, output: Output) -> Place:
         """Raises `InvalidInput` for what is wrong with the job, and `OSError` for the host."""

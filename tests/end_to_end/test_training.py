@@ -130,6 +130,14 @@ def test_an_existing_script_runs_unchanged(cluster):
         assert {(rank, f"process {rank} of 2"), (rank, "weights: [ 3. -2.]")} <= lines
 
 
+def test_ranks_in_different_folders_lower_the_same_program(cluster):
+    source = "import jax\nprint(repr(jax.jit(lambda x: 2 * x).lower(1.0).as_text(debug_info=True)))"
+    spec = {"command": ["python", "main.py"], "resources": {"workers": 2}}
+    cluster.completed(job := cluster.submit(spec, {"main.py": source}))
+    first, second = (line.text for line in cluster.client.logs(job) if "main.py" in line.text)
+    assert first == second
+
+
 def test_jobs_share_the_cluster_in_order_of_arrival(cluster):
     sleeper = {"command": ["sleep", "600"]}
     one, two, waiting = (
