@@ -30,11 +30,17 @@ from support import PODYARD, Cluster, wait_until
 
 ROUNDS = 5
 FOR_EVER = 10**8
+#: Steps before a job is disturbed, in which it also compiles for the sizes next to its own.
+SETTLE = 30
 
 
 @contextlib.contextmanager
 def new_cluster(hosts):
-    with tempfile.TemporaryDirectory() as path, Cluster(Path(path), hosts=hosts) as cluster:
+    config = "quarantine_after = 100"  # The hosts are not to blame for these kills.
+    with (
+        tempfile.TemporaryDirectory() as path,
+        Cluster(Path(path), hosts=hosts, config=config) as cluster,
+    ):
         yield cluster
 
 
@@ -113,29 +119,21 @@ def show(name, accounts):
 
 
 def recovery(options):
-    def forget_sizes():
-        """So that the next size is as new to the job as the first time. The three oldest
-        executables are the model's, and the rest are reductions."""
-        for folder in cluster.folder.path.glob(f"**/{job.id}/executables"):
-            for file in sorted(folder.iterdir(), key=os.path.getmtime)[3:]:
-                file.unlink()
-
+    """Each change of size gets a new job, which has never run at the size that it goes to."""
     killed, lost, grown, shrunk = [], [], [], []
-    with new_cluster(3) as cluster, Job(cluster, 2) as job:
-        job.steady()
+    with new_cluster(3) as cluster:
         for turn in range(ROUNDS):
-            killed.append(job.disturb(job.kill_worker(turn)))
-        for turn in range(ROUNDS):
-            forget_sizes()
-            grown.append(job.resize(3))
-            forget_sizes()
-            host = job.status().workers[turn % 3].host
-            lost.append(job.disturb(lambda _, host=host: cluster.kill_host(host)))
-            generation = job.status().generation
+            with Job(cluster, 2) as job:
+                job.steady(steps=SETTLE)
+                killed.append(job.disturb(job.kill_worker(turn)))
+                grown.append(job.resize(3))
+            with Job(cluster, 3) as job:
+                job.steady(steps=SETTLE)
+                shrunk.append(job.resize(2))
+            with Job(cluster, 3) as job:
+                host = job.steady(steps=SETTLE).workers[turn % 3].host
+                lost.append(job.disturb(lambda _, host=host: cluster.kill_host(host)))
             cluster.up()
-            job.steady(generation)
-            forget_sizes()
-            shrunk.append(job.resize(2))
     base = show("worker killed, 2 workers", killed)
     for name, accounts in {
         "host killed, 3 to 2 workers": lost,
@@ -149,7 +147,7 @@ def recovery(options):
 
 
 def overhead(_):
-    params, warm_up, window = {"batch_size": 120}, 8, 16
+    params, warm_up, window = {"batch_size": 240}, 8, 16
     steps = warm_up + ROUNDS * window + 1
 
     def step_s(times):

@@ -13,9 +13,8 @@ import baselines
 import jax
 
 import elastic
-from elastic import FOR_EVER, new_cluster, peak, private_bytes, show, slot_bytes
+from elastic import FOR_EVER, ROUNDS, new_cluster, peak, private_bytes, show, slot_bytes
 
-ROUNDS = 3
 PIPELINE = Path(__file__).parents[1] / "examples" / "pipeline"
 
 

@@ -1,4 +1,4 @@
-"""Compiling a sharded program for the next size down and up, while it runs at this one.
+"""Compiling a program for the next size down and up, while it runs at this one.
 
 Only XLA for CPU can compile for devices that a process does not have while another process runs
 the job. On TPU and GPU a size is compiled when it is first used, and kept from then on.
@@ -7,10 +7,9 @@ the job. On TPU and GPU a size is compiled when it is first used, and kept from 
 import asyncio
 import logging
 import signal
-from collections.abc import Sequence
 
 from podyard_executor.output import Pipes
-from podyard_executor.protocol import Compile
+from podyard_executor.protocol import Compile, Loaded
 from podyard_executor.templates import Template
 from podyard_executor.workers import Worker
 from podyard_proto.inventory import HostInfo
@@ -26,12 +25,14 @@ class Foresight:
         self._tried: set[int] = set()
         self._waiting: asyncio.Queue[tuple[Template, Compile]] = asyncio.Queue()
 
-    def consider(self, worker: Worker, template: Template, counts: Sequence[int]) -> None:
+    def consider(self, worker: Worker, template: Template, loaded: Loaded) -> None:
         elastic, generation = self._elastic, worker.generation
         if not elastic or self._host.platform != "cpu" or generation.number == self._generation:
             return
         self._generation, size = generation.number, len(generation.members)
         each = len(worker.share.chips) * self._host.devices_per_chip
+        most = min(loaded.max_devices or 0, (size + 1) * each)
+        counts = loaded.device_counts or range(2, most + 1)  # One device reduces nothing.
         sizes = [count // each for count in counts if count % each == 0]
         smaller = [other for other in sizes if elastic.min_workers <= other < size][-1:]
         larger = [other for other in sizes if size < other <= elastic.max_workers][:1]

@@ -323,7 +323,7 @@ class HostedJob:
         if pulse.rows:
             self._output.rows(pulse.rows)
         if pulse.steps_taken and self._template and self._loaded:
-            self._foresight.consider(self.worker, self._template, self._loaded.device_counts)
+            self._foresight.consider(self.worker, self._template, self._loaded)
 
     def _unpinned(self, slot: int) -> None:
         if isinstance(self.worker, ProgramWorker):

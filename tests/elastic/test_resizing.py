@@ -27,6 +27,8 @@ def test_scale_drain_sigterm_pause_and_resume(cluster, toys):
     job = toys.submit(elastic={"initial_workers": 1}, params={"pace": 0.01})
     status = toys.stepping(job, 1)
     for workers in (2, 3):
+        ahead, first = f'"devices":{workers},"outcome":"finished"', status.workers[0].host
+        wait_until(lambda: ahead in cluster.log(first), what="compiling ahead")  # noqa: B023
         client.scale(job, workers)
         status = toys.stepping(job, workers, after=status.generation)
     cluster.until(job, lambda status: status.checkpoint)  # checkpoint_on_scale

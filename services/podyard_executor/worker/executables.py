@@ -91,15 +91,17 @@ class Executables:
         places = [(device.id, getattr(device, "coords", None)) for device in devices]
         key = xxhash.xxh3_128_hexdigest(repr((name, places, _target(gang.local[0]))).encode())
         data = self._read(key)
+        # Two compilations of one program can differ, and JAX 0.12's collectives then hang.
+        if shared and gang.rank and gang.hear(f"compiled/{name}") != _digest(data):
+            data = None
+            (self._folder / key).unlink(missing_ok=True)
         if data is None and (shared or not devices):
-            if shared and gang.rank:
-                gang.hear(f"compiled/{name}")
             data = self._fetch(key)
         if data is None:
             data = _dump(build())
         self._keep(key, data)
         if shared and gang.rank == 0:
-            gang.tell(f"compiled/{name}")
+            gang.tell(f"compiled/{name}", _digest(data))
         return data
 
     def _read(self, key: str) -> bytes | None:
@@ -124,6 +126,10 @@ class Executables:
                 partial = self._folder / f"partial-{os.getpid()}"
                 partial.write_bytes(data)
                 partial.rename(self._folder / key)
+
+
+def _digest(data: bytes | None) -> str:
+    return "none" if data is None else xxhash.xxh3_128_hexdigest(data)
 
 
 @functools.cache

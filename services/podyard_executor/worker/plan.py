@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from podyard_executor.worker import evaluation, flops, mutable, tracing
+from podyard_executor.worker import evaluation, flops, mutable, tracing, tree
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executables
-from podyard_executor.worker.forms import Plan, Runner
+from podyard_executor.worker.forms import VOTES, Plan, Runner
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.initial import Initializer
-from podyard_executor.worker.reduction import Buckets
+from podyard_executor.worker.reduction import Buckets, Reduction
 from podyard_executor.worker.train import Trainer
 from podyard_executor.worker.wholes import Wholes
 from podyard_proto.job import JobSpec
@@ -74,8 +74,7 @@ class TrainPlan(Plan):
         """The state before the first step, from `init` or from given parameters."""
 
         def complete(arrays: Sequence[Any]) -> list[Any]:
-            tree = states.from_arrays(self._params, arrays)
-            return states.to_arrays(self._optimizer.init(tree))
+            return states.to_arrays(self._optimizer.init(states.from_arrays(self._params, arrays)))
 
         count = len(self.param_leaves)
         needs_init = params is None or self.model_size > count
@@ -94,6 +93,10 @@ class TrainPlan(Plan):
 
     def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
         return Trainer(self, spec, gang, executables, votes)
+
+    def compile_ahead(self, executables: Executables) -> None:
+        runs = tree.deal(self.program.partitions, len(executables.gang.devices))
+        Reduction(executables.gang, executables, runs, self.buckets, VOTES + 1)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.load(0, range(self.program.partitions))

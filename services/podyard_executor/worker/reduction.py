@@ -79,8 +79,9 @@ class Reduction:
         self._width = max(len(tree.subtrees(range(partitions), run)) for run in runs)
         self._sharding = _sharding(gang.devices)
         if len(gang.devices) > 1:
-            self._reduce = executables.for_all_devices(
+            self._reduce = executables.for_mesh(
                 f"reduction-{xxhash.xxh3_64_hexdigest(repr(list(runs)).encode())}",
+                self._sharding.mesh,
                 lambda: lower(gang.devices, partitions, buckets, votes, runs).compile(),
             )
 
