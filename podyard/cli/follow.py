@@ -64,7 +64,7 @@ class Display:
             note(text)
 
     def status(self, status: JobStatus) -> None:
-        eta = start_time(status) if status.state == "pending" else ""
+        eta = start_time(status) if status.state == "pending" and status.start_eta_s else ""
         starts = f"; starts in {eta}" if eta else ""
         self._bar.update(self._task, description=status.state + starts)
         if status.state in ENDED:

@@ -158,7 +158,7 @@ class Forker:
             os._exit(0)
 
     def _compile(self, order: Compile) -> None:
-        os.nice(19)
+        _give_way(19)
         os.environ.setdefault("PJRT_NPROC", str(order.threads))
         jax.config.update("jax_num_cpu_devices", order.devices)
         jax.config.update("jax_enable_compilation_cache", False)
@@ -167,9 +167,7 @@ class Forker:
         plan.compile_ahead(Executables(context, Alone()))
 
     def _write(self, order: Write) -> Exit:
-        os.nice(10)
-        with contextlib.suppress(OSError):
-            Path("/proc/self/autogroup").write_text("10")  # Linux may weigh a session as a whole.
+        _give_way(10)
         slot = Slot(self._context.slots[order.slot])
         try:
             if order.cut:
@@ -180,6 +178,12 @@ class Forker:
         except Exception as error:
             return Exit("error", _first_cause(error), time.time())
         return Exit("finished", time=time.time())
+
+
+def _give_way(niceness: int) -> None:
+    os.nice(niceness)
+    with contextlib.suppress(OSError):  # Linux may weigh a session as a whole.
+        Path("/proc/self/autogroup").write_text(str(niceness))
 
 
 def _file_offsets() -> dict[int, int]:
