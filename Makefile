@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 TPU_VENV := .venv-tpu
+RAY_VENV := .venv-ray
 NEWEST_VENV := .venv-newest
 NEWEST_PYTHON ?= $(shell .ci/newest-python)
 # uv trusts only its own certificates unless told to use the system's.
@@ -13,7 +14,7 @@ JAX_TESTS := tests/worker tests/executor tests/programs tests/sharded \
 	tests/elastic/test_recovery.py::test_several_devices_on_a_host_give_the_bits_of_one
 
 .PHONY: help install demo test test-slow test-tpu test-newest simulate-faults lint format lock clean
-.PHONY: schemas check-schemas release-schemas
+.PHONY: install-ray schemas check-schemas release-schemas generate
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -54,6 +55,14 @@ test-newest: | $(BIN)/uv ## Run the JAX-facing tests on the newest JAX; needs Py
 		--group dev -e .
 	$(NEWEST_VENV)/bin/pytest $(PYTEST) -m "not slow and not tpu" $(JAX_TESTS)
 
+$(RAY_VENV)/installed: pyproject.toml requirements.lock | $(BIN)/uv
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(RAY_VENV)
+	$(UV) pip install --quiet --python $(RAY_VENV)/bin/python --compile-bytecode \
+		-c requirements.lock 'ray[train]==2.61.0' -e .
+	touch $@
+
+install-ray: $(RAY_VENV)/installed ## Install the benchmarks' baseline, Ray Train, into .venv-ray
+
 benchmark-%: install
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
@@ -75,7 +84,6 @@ check-schemas: install ## Fail if proto/schemas is stale, or breaks what was rel
 release-schemas: install ## Record today's schemas as released
 	$(BIN)/python -m generate_schemas release
 
-.PHONY: generate
 generate: install ## Write the dashboards and the reference of metrics
 	$(BIN)/python deploy/grafana/generate.py
 	$(BIN)/python docs/generate.py
@@ -91,4 +99,4 @@ lock: | $(BIN)/uv ## Pin the dependencies again
 		-c requirements.lock --extra tpu --group test-tpu pyproject.toml -o requirements-tpu.lock
 
 clean: ## Remove the environment and caches
-	rm -rf $(VENV) $(TPU_VENV) $(NEWEST_VENV) dist .mypy_cache .ruff_cache .pytest_cache .hypothesis
+	rm -rf $(VENV) $(VENV)-* dist .mypy_cache .ruff_cache .pytest_cache .hypothesis

@@ -167,18 +167,20 @@ def overhead(_):
 
 
 def kills(_):
-    def steps_per_s(seconds, act):
+    """Calm and disturbed half minutes take turns, since a machine's speed drifts."""
+
+    def steps_per_s(act):
         before, began = job.status(), time.time()
         act(before)
-        time.sleep(seconds)
+        time.sleep(30)
         return (job.status().step - before.step) / (time.time() - began)
 
     calm, disturbed = [], []
     with new_cluster(2) as cluster, Job(cluster, 2) as job:
         job.steady()
         for turn in range(ROUNDS):
-            calm.append(steps_per_s(4, lambda _: None))
-            disturbed.append(steps_per_s(30, job.kill_worker(turn)))
+            calm.append(steps_per_s(lambda _: None))
+            disturbed.append(steps_per_s(job.kill_worker(turn)))
     print(f"a kill every 30 s: {median(disturbed):.1f} useful steps/s against {median(calm):.1f}")
     print(f"  {median(disturbed) / median(calm):.1%} (target: at least 90%)")
 

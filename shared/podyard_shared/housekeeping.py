@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import time
 
@@ -67,6 +68,7 @@ class Housekeeper:
     async def _round(self) -> None:
         client, service, settings = self._client, self._service, self._file.settings
         await self._save()
+        _return_free_memory()
         await statestore.purge(client, service.name, in_bytes(settings.retention.events_size))
         if service.upkeep:
             await service.upkeep(client, settings)
@@ -84,3 +86,9 @@ class Housekeeper:
                 log.info("stored a snapshot", extra=extra)
             if self._taken is taken:
                 self._taken = None
+
+
+def _return_free_memory() -> None:
+    """Storing a snapshot takes several times its size for a moment, and glibc would keep that."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
