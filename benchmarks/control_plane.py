@@ -291,11 +291,14 @@ async def history(jobs):
         async def queues():
             return (await ask(plane.client, "queue", {}))["queues"]
 
-        small, large = await finish(jobs), await finish(9 * jobs)
+        sizes = [await finish(jobs) for _ in range(10)]
+        small, large = sizes[0], sizes[-1]
         growth = {name: large[name] / small[name] for name in SERVICES}
         figure = ", ".join(f"{name} {small[name]:.0f} to {large[name]:.0f} MB" for name in SERVICES)
         measure = f"From {jobs:,} finished jobs to {10 * jobs:,}"
         row(measure, "memory flat (within 20%)", figure, max(growth.values()) < 1.2)
+        series = ", ".join(f"{size['scheduler']:.0f}" for size in sizes)
+        row(f"The scheduler after each {jobs:,}", "", f"{series} MB")
         events = {n: await r.metric("podyard_events_total") for n, r in plane.services.items()}
         took = {}
         for service, old in plane.services.items():
