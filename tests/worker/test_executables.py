@@ -28,3 +28,14 @@ def test_every_rank_runs_the_copy_of_rank_0_even_if_it_has_its_own(tmp_path, mon
     )
     assert (obtain("a", member(0), 4), obtain("b", member(1), 4)) == (2, 2)
     assert obtain("b", Alone(), 4) == 2
+
+
+def test_rank_0_takes_what_was_compiled_ahead_while_it_compiled(tmp_path):
+    executables = Executables(Context("j-1", None, "a", "", (), str(tmp_path)), Alone())
+
+    def lower_slowly():
+        executables.for_each_device("scale", jax.jit(lambda x: 2 * x).trace(1.0))
+        return jax.jit(lambda x: 3 * x).lower(1.0)
+
+    (run,) = executables.for_each_device("scale", SimpleNamespace(lower=lower_slowly))
+    assert run(1.0) == 2

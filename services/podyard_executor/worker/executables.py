@@ -95,11 +95,12 @@ class Executables:
         if shared and gang.rank and gang.hear(f"compiled/{name}") != _digest(data):
             data = None
             (self._folder / key).unlink(missing_ok=True)
-        if data is None and (shared or not devices):
-            data = self._fetch(key)
         if data is None:
-            data = _dump(build())
-        self._keep(key, data)
+            data = self._fetch(key) if shared or not devices else None
+            data = _dump(build()) if data is None else data
+            self._keep(key, data)
+            if gang.rank == 0:  # Compiling ahead may have come first, and the file is what counts.
+                data = self._read(key) or data
         if shared and gang.rank == 0:
             gang.tell(f"compiled/{name}", _digest(data))
         return data

@@ -158,7 +158,7 @@ class Forker:
             os._exit(0)
 
     def _compile(self, order: Compile) -> None:
-        _give_way(19)
+        _give_way()
         os.environ.setdefault("PJRT_NPROC", str(order.threads))
         jax.config.update("jax_num_cpu_devices", order.devices)
         jax.config.update("jax_enable_compilation_cache", False)
@@ -167,7 +167,7 @@ class Forker:
         plan.compile_ahead(Executables(context, Alone()))
 
     def _write(self, order: Write) -> Exit:
-        _give_way(10)
+        _give_way()
         slot = Slot(self._context.slots[order.slot])
         try:
             if order.cut:
@@ -180,10 +180,11 @@ class Forker:
         return Exit("finished", time=time.time())
 
 
-def _give_way(niceness: int) -> None:
-    os.nice(niceness)
+def _give_way() -> None:
+    """To the workers, though not so far as to starve on a busy host."""
+    os.nice(10)
     with contextlib.suppress(OSError):  # Linux may weigh a session as a whole.
-        Path("/proc/self/autogroup").write_text(str(niceness))
+        Path("/proc/self/autogroup").write_text("10")
 
 
 def _file_offsets() -> dict[int, int]:
