@@ -37,5 +37,5 @@ def test_rank_0_takes_what_was_compiled_ahead_while_it_compiled(tmp_path):
         executables.for_each_device("scale", jax.jit(lambda x: 2 * x).trace(1.0))
         return jax.jit(lambda x: 3 * x).lower(1.0)
 
-    (run,) = executables.for_each_device("scale", SimpleNamespace(lower=lower_slowly))
-    assert run(1.0) == 2
+    runs = executables.for_each_device("scale", SimpleNamespace(lower=lower_slowly))
+    assert {float(run(1.0)) for run in runs} == {2}
