@@ -134,14 +134,14 @@ async def test_only_an_interrupted_restore_may_be_repeated(pair, tmp_path):
 
 
 HEADER = b'{"type": "PodyardBackup", "format": %d, "time": 0}\n'
-WHOLE = gzip.compress(HEADER % 1 + b'{"type": "End"}\n')
+WHOLE = gzip.compress(HEADER % 1 + b'{"type": "End"}\n', mtime=0)
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (gzip.compress(HEADER % 999), "has format 999; this Podyard reads up to"),
-        (gzip.compress(HEADER % 1), "it has no end"),
+        (gzip.compress(HEADER % 999, mtime=0), "has format 999; this Podyard reads up to"),
+        (gzip.compress(HEADER % 1, mtime=0), "it has no end"),
         (WHOLE[:-6], "is damaged"),
         (WHOLE[:-8] + b"\0\0\0\0" + WHOLE[-4:], "CRC check failed"),
         (b"name = 'a job file'", "is not a Podyard backup"),

@@ -24,7 +24,7 @@ def read(tmp_path, data, name="trace.csv"):
         PLAIN.replace("\n", "\r").encode("cp1252"),
         PLAIN.replace(",", "\t").encode("utf-16"),
         PLAIN.replace("\n2,", "\n2.0,") + "Total,3000,1260.5,9,\n",
-        gzip.compress(PLAIN.encode()),
+        gzip.compress(PLAIN.encode(), mtime=0),
         "sep=;\nJob ID;Submit (s);Runtime S;DEVICES;User\n1;0;1.200,5;8;zoë\n2;3.000;60;1,0;\n",
         'Jobs,,\n\nuser,devices,runtime_s,submit_s,job_id,\n,1,1m,3E+03,2,\nzoë,8,"1,200.5",0,1,\n,,,',
     ],
