@@ -108,7 +108,8 @@ class Intake:
             answer = Refused("invalid", str(error))
         except Exception as error:
             log.exception("a handler failed", extra={"request": type(request).__name__})
-            answer = Refused("unavailable", f"the request failed: {bus.describe(error)}")
+            why = bus.describe(error) if isinstance(error, bus.BUS_ERRORS) else repr(error)
+            answer = Refused("unavailable", f"the request failed: {why}")
         await self._reply(reply_to, answer)
 
     async def _reply(self, reply_to: str, answer: Message) -> None:
