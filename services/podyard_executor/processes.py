@@ -20,6 +20,7 @@ UNKILLABLE_S = 30.0
 
 _OWN = ("PODYARD_", "NATS_", "CREDENTIALS_DIRECTORY")
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_PF_EXITING = 0x4
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ def exit_by_code(code: int) -> Exit:
     if -code in _FROM_OUTSIDE:
         return Exit("killed", f"was killed by {name}", time.time())
     return Exit("crashed", f"crashed with {name}", time.time())
+
+
+def has_died(pid: int) -> bool:
+    """True from before its sockets close, which is long before its parent can tell of it."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return sys.platform == "linux"
+    return fields[0] in (b"Z", b"X") or bool(int(fields[6]) & _PF_EXITING)
 
 
 async def socket_pair() -> tuple[asyncio.StreamReader, asyncio.StreamWriter, socket.socket]:

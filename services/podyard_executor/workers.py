@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from podyard_executor.output import Output, Pipes, Stream
-from podyard_executor.processes import Guarded, Place, exit_by_code
+from podyard_executor.processes import Guarded, Place, exit_by_code, has_died
 from podyard_executor.protocol import Launch, Pinned, Pulse, Started, Stop, Unpin
 from podyard_executor.templates import Child, Template
 from podyard_proto.hosts import Ending, Exit, Generation, WorkerReport
@@ -40,6 +40,8 @@ class Worker(ABC):
         self.exit: Exit | None = None
         #: When SIGKILL was sent.
         self.killed_at: float | None = None
+        #: It was dead when the order to kill it came: a peer felt that, and reported sooner.
+        self._died_first = False
         self._spec, self._changed = spec, changed
         self._output = output
         self._tail: collections.deque[str] = collections.deque(maxlen=40)
@@ -47,6 +49,7 @@ class Worker(ABC):
 
     def end(self, ending: Ending, *, dump: bool = False) -> None:
         if self.exit is None and self.ending not in (ending, "kill"):
+            self._died_first = ending == "kill" and self._died_unasked()
             self.ending = ending
             self._end(dump=dump)
 
@@ -62,6 +65,9 @@ class Worker(ABC):
 
     @abstractmethod
     def report(self) -> WorkerReport: ...
+
+    @abstractmethod
+    def _died_unasked(self) -> bool: ...
 
     @abstractmethod
     def _end(self, *, dump: bool) -> None: ...
@@ -110,7 +116,7 @@ class CommandWorker(Worker):
                 self.kill()
             self._changed()
             exit = exit_by_code(await process.code())
-            asked = self.ending is not None
+            asked = self.ending is not None and not self._died_first
             await process.gone()
         finally:
             process.kill()
@@ -125,6 +131,10 @@ class CommandWorker(Worker):
     def report(self) -> WorkerReport:
         pid = self._process.pid if self._process else None
         return WorkerReport(self.generation.number, pid, "computing", exit=self.exit)
+
+    def _died_unasked(self) -> bool:
+        pid = self._process.pid if self._process else None
+        return pid is not None and not self.ending and has_died(pid)
 
     def _end(self, *, dump: bool) -> None:
         if self._process and not self._timers:
@@ -175,7 +185,7 @@ class ProgramWorker(Worker):
             await template.close()  # Else the next generation might be promised a dying template.
         if child.said:
             return child.said
-        if self.killed_at and child.code == -signal.SIGKILL:
+        if self.killed_at and child.code == -signal.SIGKILL and not self._died_first:
             return Exit("stopped", time=time.time())
         exit = exit_by_code(child.code)
         return self._explain(Exit("error", exit.detail, exit.time) if child.code == 0 else exit)
@@ -201,6 +211,10 @@ class ProgramWorker(Worker):
             self.exit,
             spent=pulse.spent,
         )
+
+    def _died_unasked(self) -> bool:
+        pid = self._child.pid if self._child else None
+        return pid is not None and not self.killed_at and has_died(pid)
 
     def _end(self, *, dump: bool) -> None:
         if self._child is None:
