@@ -89,8 +89,11 @@ def main(lifeline: int, command: list[str]) -> None:
     ended = watch_children()
     # A service manager signals every process; it is for the executor to end the job.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    started, closed_by_exec = os.pipe()
     if (pid := os.fork()) == 0:
         _become(command)
+    os.close(closed_by_exec)
+    os.read(started, 1)  # Until then it has no group, and our handler: SIGTERM would be lost.
     try:
         os.write(lifeline, b"%d\n" % pid)
         _watch(pid, lifeline, ended)
