@@ -29,7 +29,7 @@ class Host:
     version: int = 0
     #: The jobs that have an assignment on it.
     jobs: set[str] = field(default_factory=set)
-    #: The jobs that it alone has failed since it last completed one.
+    #: The jobs that it alone has failed since one last completed on it, or ran until stopped.
     failed: list[str] = field(default_factory=list)
 
     @property
@@ -241,9 +241,12 @@ class State:
 
     def _end_generation(self, job: Job, event: GenerationEnded) -> None:
         self._touch(job.members)
+        lasted = not job.is_program and event.time - job.started_at >= _COMMAND_PROGRESS_S
+        if event.cause == "stopped" and (event.stepped or lasted):
+            for name in job.members.keys() & self.hosts.keys():
+                self.hosts[name].failed.clear()
         job.last, job.generation, job.stopping = event, None, None
         job.members, job.gone = {}, set()
-        lasted = not job.is_program and event.time - job.started_at >= _COMMAND_PROGRESS_S
         if event.step > job.best_step or lasted:
             job.best_step, job.stalls = max(job.best_step, event.step), 0
         elif event.cause in DEATHS:

@@ -169,6 +169,17 @@ def test_a_job_that_keeps_dying_backs_off_and_then_fails():
     )
 
 
+@pytest.mark.parametrize(("steps", "state"), [(0, "quarantined"), (5, "ready")])
+def test_a_job_that_steps_until_it_is_stopped_breaks_a_hosts_row_of_failures(steps, state):
+    world = World("ab")
+    host = world.core.state.hosts["a"]
+    host.failed += ["earlier", "later"]
+    world.work("ab", step=steps, exit=Exit("stopped"))
+    world.work("b", exit=Exit("collective"))
+    world.work("a", exit=Exit("crashed", "crashed with SIGSEGV"))
+    assert host.state == state
+
+
 def test_one_slow_worker_is_named_and_none_is_when_all_are_slow():
     world = World()
     world.work("abc", step=20, partition_s=0.3)
