@@ -35,6 +35,7 @@ def test_a_job_from_submit_to_logs(cli, tmp_path):
         *("metrics", "checkpoint", "start_eta_s", "finish_eta_s"),
     }
     assert re.search(r"^state +completed$", cli("status", job)[1], re.MULTILINE)
+    assert "only a program that is taking steps" in cli("partitions", job)[2]
     assert re.search(rf"{job} +greet +completed", cli("jobs")[1])
     assert job in [status["job_id"] for status in json.loads(cli("jobs", "--json")[1])]
     assert sorted(cli("logs", job, "-f")[1].splitlines()) == [

@@ -1,5 +1,5 @@
 from podyard.cli.options import JobId, Json, Url
-from podyard.cli.output import print_json, print_table
+from podyard.cli.output import note, print_json, print_table
 from podyard.client import AsyncClient
 from podyard_proto.output import Partition
 
@@ -15,6 +15,8 @@ async def command(job: JobId, /, *, url: Url = None, json: Json = False) -> None
     else:
         headers = "step", "partition", "state", "device", "took", "after", "samples"
         print_table(headers, map(_row, partitions))
+        if not partitions:
+            note("only a program that is taking steps has partitions")
 
 
 def _row(partition: Partition) -> tuple[object, ...]:
