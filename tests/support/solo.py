@@ -78,5 +78,5 @@ class Solo:
         gang.devices = gang.local = jax.devices()[:devices]
         assert len(gang.devices) == devices
         context = Context("j-solo", self.spec, "solo", "", (), str(self.folder / "executables"))
-        self.runner = self.plan.runner(self.spec, gang, Executables(context, gang), VOTES)
+        self.runner = self.plan.runner(self.spec, gang, Executables(context, gang))
         self.runner.start(arrays, range(len(self.history), self.steps))

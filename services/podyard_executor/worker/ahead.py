@@ -20,7 +20,7 @@ from jax.experimental import topologies
 
 from podyard_executor.worker import reduction, stages, tree
 from podyard_executor.worker.faults import exit_for
-from podyard_executor.worker.forms import Ballot
+from podyard_executor.worker.forms import TIMED_VOTES
 from podyard_executor.worker.loading import load_plan
 from podyard_executor.worker.pipeline_plan import PipelinePlan
 from podyard_executor.worker.plan import TrainPlan
@@ -67,9 +67,8 @@ def compile_plan(plan: TrainPlan, devices: Sequence[Any]) -> dict[str, Any]:
     with jax.default_device(devices[0]):
         compiled = {name: _compile(name, lower) for name, lower in lowerings.items()}
     if len(devices) > 1:
-        votes = len(Ballot._fields) + 1  # And the time for a partition.
         compiled["reduction"] = _compile(
-            "reduction", lambda: reduction.lower(devices, partitions, plan.buckets, votes)
+            "reduction", lambda: reduction.lower(devices, partitions, plan.buckets, TIMED_VOTES)
         )
     return compiled
 

@@ -31,6 +31,8 @@ class Ballot(NamedTuple):
 
 
 VOTES = len(Ballot._fields)
+#: In `Train`, each device adds its time for a partition.
+TIMED_VOTES = VOTES + 1
 
 
 class Runner(ABC):
@@ -103,7 +105,7 @@ class Plan(ABC):
         """The state before the first step, from `init` or from given parameters."""
 
     @abstractmethod
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner: ...
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner: ...
 
     @abstractmethod
     def check(self, spec: JobSpec) -> dict[str, object]:

@@ -18,7 +18,7 @@ from podyard_executor.protocol import Context, Launch
 from podyard_executor.snapshots import Slot
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault, exit_for
-from podyard_executor.worker.forms import VOTES, Ballot, Metrics, Plan
+from podyard_executor.worker.forms import Ballot, Metrics, Plan
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.link import Channel, Link
 from podyard_executor.worker.loading import load_plan
@@ -85,7 +85,7 @@ class Worker:
         if context.cache:
             Samples.cache = SampleCache(context.cache, context.spec.cache.policy)
         executables = Executables(context, gang)
-        self._runner = plan.runner(context.spec, gang, executables, VOTES)
+        self._runner = plan.runner(context.spec, gang, executables)
         Restorer(context, gang, plan, self._snapshotter).restore(
             launch.generation.source, self._start
         )

@@ -68,7 +68,7 @@ class MapPlan(_AnyMapPlan):
         ]
         return [*params, *self._no_result()]
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
         def place(arrays: Sequence[Any]) -> list[list[Any]]:
             return [jax.device_put(list(arrays), device) for device in gang.local]
 
@@ -95,7 +95,7 @@ class ShardedMapPlan(_AnyMapPlan):
         """`None` stands for an array that the runner takes from `init`."""
         return [*(params or [None] * len(self.param_leaves)), *self._no_result()]
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
         layout = self._arrangement.bind(gang)
 
         def place(arrays: Sequence[Any]) -> list[list[Any]]:

@@ -59,7 +59,7 @@ class PipelinePlan(Plan):
         """`None` stands for an array that the runner makes."""
         return [*(params or ()), *[None] * (len(self.manifest.leaves) - len(params or ()))]
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
         return Pipeliner(self, gang, executables)
 
     def check(self, spec: JobSpec) -> dict[str, object]:

@@ -18,7 +18,7 @@ from podyard_executor.worker import evaluation, flops, mutable, tracing, tree
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.executables import Executables
-from podyard_executor.worker.forms import VOTES, Plan, Runner
+from podyard_executor.worker.forms import TIMED_VOTES, Plan, Runner
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.initial import Initializer
 from podyard_executor.worker.reduction import Buckets, Reduction
@@ -91,12 +91,12 @@ class TrainPlan(Plan):
     def step_flops(self) -> float:
         return flops.count(self.gradient.jaxpr) * self.program.partitions
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
-        return Trainer(self, spec, gang, executables, votes)
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
+        return Trainer(self, spec, gang, executables)
 
     def compile_ahead(self, executables: Executables) -> None:
         runs = tree.deal(self.program.partitions, len(executables.gang.devices))
-        Reduction(executables.gang, executables, runs, self.buckets, VOTES + 1)
+        Reduction(executables.gang, executables, runs, self.buckets, TIMED_VOTES)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.load(0, range(self.program.partitions))

@@ -56,7 +56,7 @@ class StepPlan(Plan):
     def step_flops(self) -> float:
         return flops.count(self._jaxpr)
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables, votes: int) -> Runner:
+    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
         return Stepper(self, spec, gang, executables)
 
     def check(self, spec: JobSpec) -> dict[str, object]:

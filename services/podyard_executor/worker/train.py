@@ -15,7 +15,7 @@ from podyard_executor.worker.dealer import Dealer, Loaded
 from podyard_executor.worker.evaluation import Evaluator
 from podyard_executor.worker.executables import Executables
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms import Metrics, Runner
+from podyard_executor.worker.forms import TIMED_VOTES, Metrics, Runner
 from podyard_executor.worker.gang import Gang
 from podyard_executor.worker.passes import DevicePass
 from podyard_executor.worker.prefetch import Priority, reader
@@ -32,7 +32,7 @@ class Trainer(Runner):
     """A step is `compute`, `exchange`, `update`. Only `exchange` waits for the other workers."""
 
     def __init__(
-        self, plan: "TrainPlan", spec: JobSpec, gang: Gang, executables: Executables, votes: int
+        self, plan: "TrainPlan", spec: JobSpec, gang: Gang, executables: Executables
     ) -> None:
         self._plan, self._gang = plan, gang
         self.partitions = plan.program.partitions
@@ -47,9 +47,8 @@ class Trainer(Runner):
         self._gradient = executables.for_each_device("gradient", plan.gradient)
         self._add = executables.for_each_device("add", plan.add)
         self._update = executables.for_each_device("update", plan.update)
-        # Each device adds its time for a partition to the votes.
         self._reduction = functools.partial(
-            Reduction, gang, executables, buckets=plan.buckets, votes=votes + 1
+            Reduction, gang, executables, buckets=plan.buckets, votes=TIMED_VOTES
         )
         self._reduce = self._reduction(self._dealer.runs)
         self._evaluator = Evaluator(
