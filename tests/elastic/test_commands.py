@@ -30,13 +30,21 @@ def lines(cluster, job, word, count=1):
 
 
 def test_a_drained_command_gets_sigterm_and_runs_again_whatever_its_code(cluster):
+    def worker_of(generation):
+        def is_up(status):
+            return status.generation == generation and [w.state for w in status.workers] == [
+                "active"
+            ]
+
+        return cluster.until(job, is_up).workers[0]
+
     job = cluster.submit({"command": ["sh", "-c", POLITE]})
     lines(cluster, job, "started")
-    cluster.client.drain(first := cluster.client.status(job).workers[0].host)
+    cluster.client.drain(first := worker_of(1).host)
     (one, folder), (two, same_folder) = lines(cluster, job, "started", 2)
     assert (one, two, folder) == ("1", "2", same_folder)
     assert lines(cluster, job, "saved") == [["in", "1"]]
-    worker = cluster.client.status(job).workers[0]
+    worker = worker_of(2)
     assert worker.host != first
 
     os.kill(worker.pid, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Real signals against real workers. Whatever happens, the result is an undisturbed run's."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -57,20 +58,23 @@ def test_a_lone_worker_goes_on_from_the_copy_on_another_host(cluster, toys):
     job = toys.submit(params={"pace": 0.005})
     status = toys.stepping(job, 1)
 
+    def is_snapshot(fd):
+        with contextlib.suppress(FileNotFoundError):  # It closed a file while we looked.
+            return "podyard-snapshot" in os.readlink(fd) and os.stat(fd).st_size
+
     def is_copied():
         return any(
-            os.stat(fd).st_size
+            is_snapshot(fd)
             for name, pid in cluster.pids.items()
             if name.startswith("host") and name != status.workers[0].host
             for fd in Path(f"/proc/{pid}/fd").iterdir()
-            if fd.exists() and "podyard-snapshot" in os.readlink(fd)
         )
 
     wait_until(is_copied)
     toys.stepping(job, 1, steps=10)
     cluster.kill_host(status.workers[0].host)
     toys.stepping(job, 1, after=status.generation)
-    assert "snapshot" in cluster.output(job)
+    cluster.logged(job, "restored step .* snapshot")
     assert cluster.client.status(job).checkpoint is None
 
 
@@ -82,7 +86,7 @@ def test_below_its_least_size_a_job_waits_and_loses_nothing(cluster, toys):
     assert before.workers[2].host in waiting.reason
     cluster.up()
     toys.stepping(job, 3, after=before.generation)
-    assert "restored step" in cluster.output(job)
+    cluster.logged(job, "restored step")
 
 
 def test_a_hung_worker_is_named_and_a_long_start_is_not(cluster, toys):
@@ -93,7 +97,7 @@ def test_a_hung_worker_is_named_and_a_long_start_is_not(cluster, toys):
     toys.switch("hang", hung)
     status = cluster.until(job, lambda s: s.generation == 2)
     assert any(f"the worker on {hung} hung" in warning for warning in status.warnings)
-    wait_until(lambda: "in wait_for_ever" in cluster.output(job), what="the stack dump")
+    cluster.logged(job, "in wait_for_ever")
 
     status = toys.stepping(job, 2, after=1)
     frozen = status.workers[0]
@@ -168,6 +172,7 @@ def test_one_slow_worker_is_replaced_and_none_is_when_all_are_slow(cluster, toys
     toys.switch("slow", slow)
     status = cluster.until(job, lambda s: len(s.workers) == 2 and slow not in _hosts(s))
     assert [slow in warning for warning in status.warnings if "straggler" in warning] == [True]
+    cluster.logged(job, "Thread 0x")
     assert any(line.host == slow and "Thread 0x" in line.text for line in toys.client.logs(job))
 
     toys.switch("slow", "all")

@@ -47,7 +47,7 @@ def test_scale_drain_sigterm_pause_and_resume(cluster, toys):
     client.undrain(drained)
     client.resume(job)
     toys.stepping(job, 2, after=paused.generation)
-    assert f"restored step {paused.step} from the checkpoint" in cluster.output(job)
+    cluster.logged(job, f"restored step {paused.step} from the checkpoint")
 
     status = toys.rest(job)
     assert_no_step_was_repeated(toys, job)
@@ -81,6 +81,7 @@ def test_a_job_keeps_within_its_partitions_and_new_workers_can_read_the_checkpoi
 
     cluster.client.drain(status.workers[0].host)
     toys.stepping(job, after=status.generation)
+    cluster.logged(job, "from the checkpoint")
     assert "from host-" not in cluster.output(job)
 
 

@@ -15,7 +15,7 @@ from podyard_shared import backup, bus, statestore, streams
 from podyard_shared.eventlog import Reader, Writer
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.statestore import Snapshot
-from support import Cluster, NatsServer, podyard
+from support import Cluster, NatsServer, eventually, podyard
 
 
 def test_a_cluster_moves_with_its_jobs_bundles_and_output(tmp_path):
@@ -65,10 +65,15 @@ async def test_no_restored_log_has_read_beyond_another_however_busy_they_were(pa
             cursors = {other: w.sequence for other, w in writers.items() if other != service}
             await writers[service].append([Advised("j", "")], cursors, 0)
 
+    async def all_go_on():
+        before = {writer: writer.sequence for writer in writers.values()}
+        await eventually(lambda: all(w.sequence > at + 3 for w, at in before.items()))
+
     chasing = [asyncio.create_task(chase(service)) for service in writers]
-    await asyncio.sleep(0.1)
+    await all_go_on()
     acknowledged = {service: writer.sequence for service, writer in writers.items()}
     await backup.back_up(source, tmp_path / "file")
+    await all_go_on()
     await bus.cancel(*chasing)
 
     contents = backup.survey(tmp_path / "file")

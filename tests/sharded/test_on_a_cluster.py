@@ -58,7 +58,7 @@ def test_a_step_survives_a_lost_host_and_a_resize(cluster, submit, fsdp):
         ),
     )
     status = further(cluster, job, status)
-    wait_until(lambda: f"from snapshots on {survivor}" in cluster.output(job))
+    cluster.logged(job, f"from snapshots on {survivor}")
     sources = re.findall(r"restored step (\d+) from (.*)", cluster.output(job))
     assert all(int(step) > 0 and "snapshot" in source for step, source in sources)
 
@@ -185,4 +185,4 @@ def test_a_pipeline_with_two_devices_a_stage_survives_a_lost_host(tmp_path, subm
         cluster.kill_host(status.workers[1].host)
         further(cluster, job, status)
         assert_like_the_unsplit_model(cluster, job, staged)
-        assert re.search(r"restored step [1-9]\d* from this host's snapshot", cluster.output(job))
+        cluster.logged(job, r"restored step [1-9]\d* from this host's snapshot")

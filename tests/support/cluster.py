@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -147,6 +148,10 @@ class Cluster:
 
     def output(self, job_id):
         return "\n".join(line.text for line in self.client.logs(job_id))
+
+    def logged(self, job_id, pattern):
+        """Wait for words in a log: until a job has ended, its log lags behind its status."""
+        return wait_until(lambda: re.search(pattern, self.output(job_id)), what=repr(pattern))
 
     def cancel_all(self):
         """Leave a shared cluster idle for the next test."""
