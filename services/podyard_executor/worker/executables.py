@@ -61,13 +61,6 @@ class Executables:
         return [_load(data, [d]) if data else compile_on(d) for d in local]
 
     @stopwatch.timing("compile")
-    def for_all_devices(self, name: str, build: Callable[[], Any]) -> Executable:
-        """A program over the whole gang. `name` and the devices must decide what it is."""
-        devices = self.gang.devices
-        data = self._obtain(name, devices, build, shared=True)
-        return _load(data, devices) if data else build()
-
-    @stopwatch.timing("compile")
     def for_mesh(
         self, name: str, mesh: Any, build: Callable[[], Any], *, shared: bool = True
     ) -> Executable:

@@ -9,14 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from podyard_executor.worker import aggregates
 from podyard_executor.worker import state as states
 from podyard_executor.worker.batches import Batches
 from podyard_executor.worker.dealer import Dealer, Loaded
 from podyard_executor.worker.executables import Executables
-from podyard_executor.worker.gang import Gang, collective
+from podyard_executor.worker.gang import Gang
+from podyard_executor.worker.messaging import AllGather
 from podyard_executor.worker.prefetch import Priority
 from podyard_executor.worker.state import Array
 from podyard_executor.worker.tracking import Tracker
@@ -113,7 +113,7 @@ class Pass(ABC):
         self.tracker = Tracker(self.span)
         self._records = aggregates.Records(task.columns, rows)
         self._priority = Priority.NORMAL if task.name else Priority.HIGH
-        self._gathers: dict[int, Any] = {}
+        self._gathers: dict[int, AllGather] = {}
 
     def span(self, step: int, partition: int) -> range:
         return self._task.span(step, partition * self._rows, (partition + 1) * self._rows)
@@ -131,24 +131,11 @@ class Pass(ABC):
 
     def _share(self, messages: Sequence[bytes], size: int) -> Array:
         """From a message of at most `size` bytes on each local device, to all devices' bytes."""
-        gang, words = self._gang, -(-size // 4)
-        mine = [np.frombuffer(m.ljust(4 * words, b"\0"), np.uint32)[None] for m in messages]
-        if gang.size == 1:
-            return np.concatenate(mine).view(np.uint8)
-        mesh = Mesh(np.array(gang.devices), ("devices",))
-        split, shape = NamedSharding(mesh, PartitionSpec("devices")), (len(gang.devices), words)
+        words = -(-size // 4)
         if words not in self._gathers:
-            program = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
-            like = jax.ShapeDtypeStruct(shape, np.uint32, sharding=split)
-            self._gathers[words] = self._executables.for_all_devices(
-                f"gather-{words}", lambda: program.lower(like).compile()
-            )
-        parts = [jax.device_put(m, device) for m, device in zip(mine, gang.local, strict=True)]
-        with collective():
-            whole = self._gathers[words](
-                jax.make_array_from_single_device_arrays(shape, split, parts)
-            )
-            return np.asarray(whole.addressable_data(0)).view(np.uint8)
+            self._gathers[words] = AllGather(self._executables, words, np.uint32)
+        mine = [np.frombuffer(message.ljust(4 * words, b"\0"), np.uint32) for message in messages]
+        return self._gathers[words](mine).view(np.uint8)
 
 
 class DevicePass(Pass):
