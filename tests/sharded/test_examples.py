@@ -54,8 +54,9 @@ def test_gpt2_is_fine_tuned_through_a_resize_and_a_kill(cluster):
     checkpoint = cluster.until(job, lambda status: status.state == "paused", 300).checkpoint
 
     history = cluster.client.history(job)
-    # The kill may take a step's row with it.
-    assert len({*range(1, first.step + 3)} - {row["step"] for row in history}) <= 1
+    steps = [row["step"] for row in history]
+    assert steps == sorted(set(steps)) and steps[-1] >= first.step + 2
+    assert steps[-1] - len(steps) <= 1, "the kill can take one step's row with it, and no more"
     losses = [row["metrics"]["loss"] for row in history]
     assert np.mean(losses[-3:]) < np.mean(losses[:2])
     state = podyard.load(checkpoint)["state"]
