@@ -104,7 +104,7 @@ def waits_for(path):
 def test_a_held_chip_delays_the_next_job_then_quarantines_the_host(cluster, host, tmp_path):
     with host.running(patience=0.5):
         first = cluster.submit(waits_for(tmp_path / "never") | {"grace": 0})
-        wait_until(lambda: "up" in cluster.output(first))
+        cluster.logged(first, "up")
         second = cluster.submit({"command": ["touch", str(tmp_path / "started")]})
         # No child of a job outlives it, so the holder is one that is none of its descendants.
         with host.nodes[2].open():
@@ -144,7 +144,7 @@ def test_a_tpu_hosts_life_from_first_job_to_preemption(cluster, host, metadata, 
 
         script = f"trap 'touch {tmp_path}/warned; exit' TERM; echo up; sleep 600 & wait"
         job = cluster.submit({"command": ["sh", "-c", script]})
-        wait_until(lambda: "up" in cluster.output(job))
+        cluster.logged(job, "up")
         metadata.values["preempted"] = "TRUE"
         assert host.process.wait(60) == 0
         assert (tmp_path / "warned").exists()

@@ -29,22 +29,14 @@ def lines(cluster, job, word, count=1):
     return wait_until(found, what=f"{count} lines with {word!r}")
 
 
-def test_a_drained_command_gets_sigterm_and_runs_again_whatever_its_code(cluster):
-    def worker_of(generation):
-        def is_up(status):
-            return status.generation == generation and [w.state for w in status.workers] == [
-                "active"
-            ]
-
-        return cluster.until(job, is_up).workers[0]
-
+def test_a_drained_command_gets_sigterm_and_runs_again_whatever_its_code(cluster, toys):
     job = cluster.submit({"command": ["sh", "-c", POLITE]})
     lines(cluster, job, "started")
-    cluster.client.drain(first := worker_of(1).host)
+    cluster.client.drain(first := toys.stepping(job, 1, steps=0).workers[0].host)
     (one, folder), (two, same_folder) = lines(cluster, job, "started", 2)
     assert (one, two, folder) == ("1", "2", same_folder)
     assert lines(cluster, job, "saved") == [["in", "1"]]
-    worker = worker_of(2)
+    worker = toys.stepping(job, 1, after=1, steps=0).workers[0]
     assert worker.host != first
 
     os.kill(worker.pid, signal.SIGKILL)
