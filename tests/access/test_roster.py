@@ -89,7 +89,7 @@ def test_jobs_run_on_three_servers_while_each_in_turn_is_down(tmp_path):
                 (code / "note").write_text(f"without {number}")
                 job = alice.submit({"command": ["cat", "note"], "workdir": code})
                 assert alice.wait(job, 90).state == "completed"
-                secured.start_server(number)
+                secured.bring_back_server(number)
 
 
 def test_init_again_keeps_every_key_and_no_file_is_open_to_others(tmp_path, capsys):

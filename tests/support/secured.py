@@ -100,11 +100,16 @@ class Secured(Processes):
             stack.pop_all()
         return self
 
-    def start_server(self, number):
+    def start_server(self, number, *flags):
         name = f"nats-{number}"
         (self.folder / f"{name}.log").write_text("")
-        self.spawn(name, [program(), "-c", "nats.conf"], cwd=self.access.server(number))
+        self.spawn(name, [program(), "-c", "nats.conf", *flags], cwd=self.access.server(number))
         self.until(name, lambda: "Server is ready" in self.log(name))
+
+    def bring_back_server(self, number):
+        """Returns once it has caught up. Until then, to lose another is to lose two."""
+        self.start_server(number, "--http_port", port := free_port())
+        self.until(f"nats-{number}", lambda: http_get(f"http://127.0.0.1:{port}/healthz"))
 
     def restart_servers(self):
         for number in range(len(self.servers)):
