@@ -9,9 +9,8 @@ NEWEST_PYTHON ?= $(shell .ci/newest-python)
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
 # Two files at a time: a test on a cluster spends much of its time waiting.
 PYTEST := -q -n 2 --dist loadfile --durations 10
-JAX_TESTS := tests/worker tests/executor tests/programs tests/sharded \
-	tests/end_to_end/test_training.py \
-	tests/elastic/test_recovery.py::test_several_devices_on_a_host_give_the_bits_of_one
+JAX_TESTS := tests/executor/worker tests/executor/tools tests/system/programs \
+	tests/system/elastic/test_recovery.py::test_several_devices_on_a_host_give_the_bits_of_one
 
 .PHONY: help install demo test test-slow test-tpu test-newest simulate-faults lint format lock clean
 .PHONY: install-ray schemas check-schemas release-schemas generate
@@ -47,7 +46,7 @@ $(TPU_VENV)/installed: pyproject.toml requirements.lock requirements-tpu.lock | 
 	touch $@
 
 test-tpu: $(TPU_VENV)/installed ## Test against the real TPU compiler; needs x86-64 Linux, but no TPU
-	TPU_SKIP_MDS_QUERY=1 $(TPU_VENV)/bin/pytest -q -m tpu tests/accelerators/libtpu
+	TPU_SKIP_MDS_QUERY=1 $(TPU_VENV)/bin/pytest -q -m tpu tests/executor/tools/libtpu
 
 test-newest: | $(BIN)/uv ## Run the JAX-facing tests on the newest JAX; needs Python 3.12 or later
 	$(UV) venv --quiet --allow-existing --python "$(NEWEST_PYTHON)" $(NEWEST_VENV)
@@ -67,7 +66,7 @@ benchmark-%: install
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 simulate-faults: install ## Run the cores under 10,000 seeds of faults, or replay SEED=n
-	PYTHONPATH=tests $(BIN)/python -m faults.simulation $(if $(SEED),--seed $(SEED))
+	PYTHONPATH=tests $(BIN)/python -m fault_simulation $(if $(SEED),--seed $(SEED))
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check

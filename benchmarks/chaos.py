@@ -28,15 +28,15 @@ from podyard.local.nats_server import find_nats_server
 from podyard_proto import subjects
 from podyard_proto.records import decode_record
 from podyard_proto.states import ENDED
-from podyard_shared import streams
-from podyard_shared.lease import patiently
+from podyard_shared.bus import streams
+from podyard_shared.shell.lease import patiently
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.nats import form_streams
 
 NO_NAMESPACES = 77
 PODYARD = (sys.executable, "-P", "-m", "podyard")
-PROGRAMS = Path(__file__).parents[1] / "tests/elastic/programs"
+PROGRAMS = Path(__file__).parents[1] / "tests/programs"
 SERVERS = [f"nats-{n}" for n in range(3)]
 CONTROLS = [f"control-{n}" for n in range(2)]
 HOSTS = [f"host-{n}" for n in range(3)]

@@ -16,9 +16,9 @@ import numpy as np
 import psutil
 
 import podyard
-from podyard_executor import cache
-from podyard_executor.worker.batches import Batches
-from podyard_executor.worker.samples import Samples
+from podyard_executor.common import sample_cache
+from podyard_executor.worker.data.batches import Batches
+from podyard_executor.worker.data.samples import Samples
 from podyard_proto.job import Cache
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -42,11 +42,11 @@ def hit_rates():
     print(f"{EPOCHS} shuffled epochs of twice the cache's size (target: adaptive at least 45%)")
     for policy in "adaptive", "lru":
         batches = Batches(program, 0, 1)
-        fd = cache.create(Cache(policy, SAMPLES * SAMPLE_BYTES / 2 / 1e9))
-        Samples.cache = cache.SampleCache(fd, policy)
+        fd = sample_cache.create(Cache(policy, SAMPLES * SAMPLE_BYTES / 2 / 1e9))
+        Samples.cache = sample_cache.SampleCache(fd, policy)
         for step in range(EPOCHS * SAMPLES // BATCH):
             batches.read(step, range(BATCH))
-        usage, Samples.cache = cache.usage(fd), None
+        usage, Samples.cache = sample_cache.usage(fd), None
         os.close(fd)
         warm = usage.hits / (SAMPLES * (EPOCHS - 1))
         print(f"  {policy:<8} {usage.hit_rate:.1%} in all, {warm:.1%} after the first epoch")

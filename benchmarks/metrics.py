@@ -14,9 +14,9 @@ import time
 from collections import deque
 
 from podyard_executor import metrics as executor_metrics
-from podyard_executor.protocol import Launch
-from podyard_executor.worker.link import Channel, Link
-from podyard_executor.worker.stopwatch import stopwatch
+from podyard_executor.common.protocol import Launch
+from podyard_executor.worker.reporting.link import Channel, Link
+from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_layout import service as layout
 from podyard_layout.emulation import emulate
 from podyard_membership import service as membership
@@ -26,9 +26,9 @@ from podyard_proto.hosts import Generation, Heartbeat, JobReport, WorkerReport
 from podyard_proto.job_verbs import Submit
 from podyard_proto.output import Progress
 from podyard_scheduler import service as scheduler
-from podyard_shared import monitoring
-from podyard_shared.core import Command, Configured, Report
+from podyard_shared.daemon import monitoring
 from podyard_shared.settings import ClusterSettings
+from podyard_shared.shell.core import Command, Configured, Report
 
 POD = "v5p-17920"
 METRICS = {f"metric_{n}": 0.5 for n in range(20)}

@@ -23,11 +23,11 @@ from podyard_proto import layout, membership
 from podyard_proto.inventory import HostInfo
 from podyard_proto.job import JobSpec, Resources
 from podyard_proto.job_verbs import Submit
-from podyard_scheduler import verbs
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.rule_of_thumb import QueueState, adjust_eta
-from podyard_shared.core import Command, Configured
+from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
+from podyard_scheduler.inputs import verbs
 from podyard_shared.settings import ClusterSettings
+from podyard_shared.shell.core import Command, Configured
 
 POLICIES = {
     "fifo": ClusterSettings(backfill=False),

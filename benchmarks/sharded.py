@@ -10,9 +10,8 @@ from pathlib import Path
 from statistics import median
 
 import baselines
-import jax
-
 import elastic
+import jax
 from elastic import FOR_EVER, ROUNDS, new_cluster, peak, private_bytes, show, slot_bytes
 
 PIPELINE = Path(__file__).parents[1] / "examples" / "pipeline"

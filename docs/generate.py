@@ -9,9 +9,9 @@ from podyard_layout import service as layout
 from podyard_membership import service as membership
 from podyard_proto.telemetry import ChipReading, Telemetry
 from podyard_scheduler import service as scheduler
-from podyard_shared import monitoring
-from podyard_shared.login import Login
-from podyard_shared.shell import Shell
+from podyard_shared.bus.login import Login
+from podyard_shared.daemon import monitoring
+from podyard_shared.shell.main import Shell
 
 PAGE, HEADING = Path(__file__).with_name("metrics.md"), "## Reference\n"
 

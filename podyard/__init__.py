@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from podyard.client import AsyncClient, Client
     from podyard.errors import PodyardError
-    from podyard_executor.worker.checkpoints import load
+    from podyard_executor.worker.state.checkpoints import load
     from podyard_proto.parsing import InvalidInput
-    from podyard_scheduler.rule_of_thumb import QueueState, adjust_eta
+    from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
     from podyard_shared.programs import Map, Mean, Pipeline, Step, Train
 
 __all__ = [
@@ -37,11 +37,11 @@ _HOMES = {
     "Mean": "podyard_shared.programs",
     "Pipeline": "podyard_shared.programs",
     "PodyardError": "podyard.errors",
-    "QueueState": "podyard_scheduler.rule_of_thumb",
+    "QueueState": "podyard_scheduler.forecast.rule_of_thumb",
     "Step": "podyard_shared.programs",
     "Train": "podyard_shared.programs",
-    "adjust_eta": "podyard_scheduler.rule_of_thumb",
-    "load": "podyard_executor.worker.checkpoints",
+    "adjust_eta": "podyard_scheduler.forecast.rule_of_thumb",
+    "load": "podyard_executor.worker.state.checkpoints",
 }
 
 

@@ -17,11 +17,11 @@ from nats.aio.client import Client as Bus
 from podyard.client.address import find_url
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
-from podyard_executor import folders
+from podyard_executor.common import checkpoint_paths
 from podyard_executor.hardware import Hardware
-from podyard_executor.hardware.children import Child, NoAnswer
-from podyard_executor.processes import job_environment
-from podyard_executor.workspace import gang_variables
+from podyard_executor.processes.guarded import job_environment
+from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
+from podyard_executor.workspace.preparation import gang_variables
 from podyard_proto import subjects
 from podyard_proto.base import Value
 from podyard_proto.host_verbs import HostList, Hosts
@@ -31,7 +31,8 @@ from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import QueueList, Queues
 from podyard_proto.layout_verbs import GetMap, MapPage
 from podyard_shared import bus
-from podyard_shared.accelerators import CHIP_BOUNDS, TPUS
+from podyard_shared.bus.login import redact
+from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS
 
 Verdict = Literal["ok", "warning", "failed", "skipped"]
 
@@ -86,7 +87,7 @@ async def cluster(url: str | None) -> list[Finding]:
 async def _services(connection: Connection, url: str) -> Finding:
     client, began = await connection.bus(), time.perf_counter()
     await client.flush(round(_ANSWER_S))
-    found = f"{bus.redact(url)} answers in {(time.perf_counter() - began) * 1000:.1f} ms"
+    found = f"{redact(url)} answers in {(time.perf_counter() - began) * 1000:.1f} ms"
     replies = await asyncio.gather(
         connection.request("queue", Queues(), QueueList),
         connection.request("map", GetMap(), MapPage),
@@ -124,7 +125,7 @@ def folder(root: str) -> Finding:
     """Writes, renames and reads a file, which is what a checkpoint takes."""
     data = secrets.token_bytes(_TEST_BYTES)
     try:
-        place = folders.locate(root)
+        place = checkpoint_paths.locate(root)
         draft, final = (place / f".doctor-{secrets.token_hex(8)}" for _ in range(2))
         place.mkdir(parents=True, exist_ok=True)
         try:
@@ -157,7 +158,7 @@ async def collective(hardware: Hardware, timeout: float) -> Finding:
     except OSError as error:
         return Finding("collective", "failed", f"cannot listen on {info.address}: {error.strerror}")
     children = [
-        Child(
+        ToolProcess(
             "selftest",
             {"PYTHONPATH": job_environment(os.environ, {})["PYTHONPATH"]}
             | {"PODYARD_ADDRESS": info.address}

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
+from podyard import bundles
 from podyard_proto.base import NAME_PATTERN
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, parse
-from podyard_shared import bundles
 from podyard_shared.documents import read_document, read_value
 
 JobSource = JobSpec | Mapping[str, Any] | str | os.PathLike[str]

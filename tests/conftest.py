@@ -2,6 +2,8 @@ import pytest
 
 from support import Cluster, NatsServer
 
+pytest_plugins = ["support.accelerators", "support.programs"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):

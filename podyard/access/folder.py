@@ -25,7 +25,7 @@ from podyard.errors import PodyardError
 from podyard.local.folder import write_private
 from podyard_proto import subjects
 from podyard_proto.parsing import InvalidInput, suggest
-from podyard_shared.login import CA_FILE
+from podyard_shared.bus.login import CA_FILE
 
 _BUILT_IN: dict[str, Role] = {
     SYSTEM: "system",

@@ -10,7 +10,7 @@ from podyard.access import roles
 from podyard.access.roles import Config, Principal
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.login import CA_FILE, PORT
+from podyard_shared.bus.login import CA_FILE, PORT
 
 FORMAT = 1
 ACCOUNTS_FILE = "accounts.conf"

@@ -6,7 +6,7 @@ from typing import Any
 
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.accelerators import parse_slice
+from podyard_shared.topology.accelerators import parse_slice
 
 _MOST_SLICES = 256
 _ADVICE = {
@@ -35,7 +35,7 @@ def compiler(spec: JobSpec, target: str | None, slices: int) -> list[str]:
         raise InvalidInput(f"a job on {tpu.kind} cannot have several slices")
     if importlib.util.find_spec("libtpu") is None:
         raise InvalidInput("compiling for a TPU needs libtpu: pip install 'podyard[tpu]'")
-    return ["podyard_executor.worker.ahead", target, str(slices)]
+    return ["podyard_executor.tools.tpu_compile", target, str(slices)]
 
 
 def require_fit(compiled: dict[str, Any]) -> None:

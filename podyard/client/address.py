@@ -6,7 +6,7 @@ import re
 
 from podyard.errors import PodyardError
 from podyard.local.folder import ClusterFolder
-from podyard_shared.login import Login
+from podyard_shared.bus.login import Login
 
 
 def find_url(url: str | None = None) -> str | None:

@@ -19,7 +19,7 @@ from podyard_proto.host_verbs import HostStatus
 from podyard_proto.output import Line, Partition, Partitions, Stage
 from podyard_proto.parsing import InvalidInput, parse_duration
 from podyard_proto.states import ENDED
-from podyard_shared.bus import BUS_ERRORS
+from podyard_shared.bus.connection import BUS_ERRORS
 
 if TYPE_CHECKING:
     from podyard.client.shipping import Shipper

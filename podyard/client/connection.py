@@ -14,7 +14,7 @@ from podyard_proto import limits, subjects
 from podyard_proto.base import Message
 from podyard_proto.parsing import InvalidInput, format_duration, parse_duration
 from podyard_shared import bus
-from podyard_shared.login import Login
+from podyard_shared.bus.login import Login
 
 M = TypeVar("M", bound=Message)
 

@@ -3,13 +3,13 @@
 import asyncio
 from pathlib import Path
 
+from podyard import bundles
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
 from podyard.job_file import files_of
 from podyard_proto import limits
 from podyard_proto.job import JobSpec
 from podyard_proto.storage_verbs import Upload, Uploaded
-from podyard_shared import bundles
 
 #: How often an upload may be sent back to its start, as when the scheduler restarts.
 RESTARTS = 5

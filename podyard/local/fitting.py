@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from podyard.local.folder import Shape
 from podyard_proto.job import JobSpec, Resources
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.accelerators import TPUS, canonical_kind, parse_shape
 from podyard_shared.fleet.need import Need
+from podyard_shared.topology.accelerators import TPUS, canonical_kind, parse_shape
 
 #: The chips of a host, in a pod of several.
 HOST_CHIPS = 4

@@ -18,7 +18,7 @@ import psutil
 
 from podyard.local import processes
 from podyard.local.folder import ClusterFolder, Plan
-from podyard_executor import warden
+from podyard_executor.processes import warden
 
 TICK_S = 0.25
 MAX_BACKOFF_S = 5.0

@@ -20,13 +20,13 @@ from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec, Resources
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.states import ENDED
-from podyard_scheduler import verbs
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.estimates import by_rule
-from podyard_scheduler.reasons import can_start, why_waiting
-from podyard_shared.core import Configured, Input
+from podyard_scheduler.forecast.estimator import by_rule
+from podyard_scheduler.inputs import verbs
+from podyard_scheduler.reports.reasons import can_start, why_waiting
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.settings.scheduling import QueueSettings
+from podyard_shared.shell.core import Configured, Input
 
 _FOR_LAYOUT = (scheduler.Allocated, scheduler.Revoked, scheduler.Blocked)
 _is_name = re.compile(NAME_PATTERN).match

@@ -11,7 +11,7 @@ from podyard_layout import emulation
 from podyard_proto.inventory import HostInfo
 from podyard_proto.job import Resources
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.accelerators import parse_shape
+from podyard_shared.topology.accelerators import parse_shape
 
 #: In a flat pool, a fault takes this many devices: one server's worth.
 NODE_DEVICES = 8

@@ -16,16 +16,19 @@ from nats.aio.msg import Msg
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from podyard_executor import cache, hardware, identity, metrics, peers
-from podyard_executor.job import Host, HostedJob
-from podyard_executor.outcomes import Outcomes
-from podyard_executor.protocol import Context
+from podyard_executor import hardware, metrics
+from podyard_executor.common import peers, sample_cache
+from podyard_executor.common.protocol import Context
+from podyard_executor.job.hosted import HostedJob, HostResources
+from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.processes import os_user
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto import subjects
 from podyard_proto.hosts import Desired, Heartbeat
 from podyard_proto.parsing import InvalidInput, format_duration
-from podyard_shared import bus, monitoring, process
-from podyard_shared.login import Login
+from podyard_shared import bus
+from podyard_shared.bus.login import Login
+from podyard_shared.daemon import monitoring, process
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ def run(settings: ExecutorSettings) -> int:
     async def serve() -> None:
         login = Login.read(settings.url)
         if settings.worker_user:
-            identity.assume(settings.worker_user, Path(settings.dir).absolute())
+            os_user.assume(settings.worker_user, Path(settings.dir).absolute())
         agent, stop, loop = Agent(settings, login), asyncio.Event(), asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, stop.set)
         loop.add_signal_handler(signal.SIGTERM, agent.leave, "its executor was sent SIGTERM")
@@ -181,7 +184,7 @@ class Agent:
         for job_id in self._jobs.keys() - wanted.keys():
             self._jobs[job_id].close()
         self._outcomes.forget_all_but(wanted)
-        host = Host(
+        host = HostResources(
             self._client,
             self._hardware,
             self._root,
@@ -241,6 +244,6 @@ class Agent:
         workers.add_metric([self._settings.name], sum(j.working for j in self._jobs.values()))
         yield workers
         caches = {job_id: job.cache for job_id, job in self._jobs.items() if job.cache}
-        yield from cache.metrics(self._settings.name, caches)
+        yield from sample_cache.metrics(self._settings.name, caches)
         yield from metrics.of_jobs({i: j.progress for i, j in self._jobs.items() if j.progress})
         yield from self._hardware.metrics()

@@ -4,8 +4,8 @@ from math import prod
 
 from podyard_proto.inventory import HostInfo
 from podyard_proto.job import Resources
-from podyard_shared.accelerators import parse_slice
-from podyard_shared.geometry import all_coordinates, host_grid, legal_boxes
+from podyard_shared.topology.accelerators import parse_slice
+from podyard_shared.topology.geometry import all_coordinates, host_grid, legal_boxes
 
 #: A rack of a real pod holds 64 chips. A small pod is given two racks all the same, and every
 #: rack its own zone, so that spreading and heat can be tried on it.

@@ -7,8 +7,8 @@ from msgspec import structs
 from podyard_proto.inventory import HostInfo
 from podyard_proto.layout import HostMapped, ZoneChanged
 from podyard_proto.states import HostState
-from podyard_shared.accelerators import GPUS, TPUS, canonical_kind, parse_shape
 from podyard_shared.settings.topology import PodEntry, Topology
+from podyard_shared.topology.accelerators import GPUS, TPUS, canonical_kind, parse_shape
 
 
 class Word(NamedTuple):

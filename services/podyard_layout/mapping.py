@@ -8,9 +8,9 @@ from podyard_layout.inventory import Inventory, Word, zone_of
 from podyard_layout.ledger import Ledger
 from podyard_proto import layout, membership
 from podyard_proto.inventory import HostInfo
-from podyard_shared.accelerators import Sides
 from podyard_shared.fleet.atlas import grid_shape
 from podyard_shared.settings.topology import Topology
+from podyard_shared.topology.accelerators import Sides
 
 _Place = tuple[str, str, Sides, Sides]
 

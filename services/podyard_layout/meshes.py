@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from podyard_proto.inventory import Geometry, Share
-from podyard_shared.accelerators import CHIP_BOUNDS, TPUS, Sides, Tpu
 from podyard_shared.fleet import Fleet
+from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides, Tpu
 
 
 def arrange(

@@ -6,7 +6,7 @@ from podyard_layout.ledger import State
 from podyard_proto import subjects
 from podyard_proto.layout_verbs import GetMap
 from podyard_proto.telemetry import Telemetry, ZoneReading
-from podyard_shared.service import Service
+from podyard_shared.shell.service import Service
 
 
 def build(state: State | None = None) -> Service:

@@ -13,8 +13,8 @@ from podyard_proto import subjects
 from podyard_proto.inventory import Heat
 from podyard_proto.layout import HostMapped
 from podyard_proto.layout_verbs import Holder, MapPage, MappedHost, PodStatistics
-from podyard_shared.accelerators import CHIP_BOUNDS, TPUS, Sides
 from podyard_shared.fleet import Fleet
+from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides
 
 #: A page ends once it has this many hosts and holders, which keeps it well within a message.
 _PAGE_ITEMS = 800

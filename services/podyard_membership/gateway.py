@@ -19,9 +19,9 @@ from podyard_proto.output import Partitions, Progress
 from podyard_proto.replies import Refused
 from podyard_proto.subjects import ANY
 from podyard_shared import bus
-from podyard_shared.bundles import object_name
-from podyard_shared.intake import MALFORMED, reply_address
-from podyard_shared.streams import next_stored
+from podyard_shared.bus.bundle_store import object_name
+from podyard_shared.bus.streams import next_stored
+from podyard_shared.shell.intake import MALFORMED, reply_address
 
 #: Reads are answered one at a time, so that heartbeats never wait behind many megabytes.
 _WAITING_READS = 10_000

@@ -13,7 +13,7 @@ from podyard_proto import membership as events
 from podyard_proto import states
 from podyard_proto.base import Message
 from podyard_proto.hosts import Heartbeat
-from podyard_shared.core import Input, Report, Turn
+from podyard_shared.shell.core import Input, Report, Turn
 
 _is_address = re.compile(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]):\d{1,5}", re.ASCII).fullmatch
 

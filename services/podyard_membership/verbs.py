@@ -8,7 +8,7 @@ from podyard_proto.base import Message
 from podyard_proto.host_verbs import Drain, HostList, Hosts, HostStatus, Undrain
 from podyard_proto.parsing import suggest
 from podyard_proto.replies import Refused
-from podyard_shared.core import Command
+from podyard_shared.shell.core import Command
 
 VERBS: dict[str, type[Message]] = {"hosts": Hosts, "drain": Drain, "undrain": Undrain}
 

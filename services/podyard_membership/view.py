@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from podyard_membership.state import Job, State
 from podyard_proto import membership as events
 from podyard_proto.hosts import JobReport, WorkerReport
-from podyard_shared.core import Turn
 from podyard_shared.settings import ClusterSettings
+from podyard_shared.shell.core import Turn
 
 
 @dataclass(slots=True)

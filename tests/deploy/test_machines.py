@@ -56,7 +56,7 @@ def test_a_job_survives_a_lost_host_with_no_loopback_or_disk_in_common(tmp_path)
 
             return wait_until(met, 180, interval=1)
 
-        toy = ROOT / "tests/elastic/programs/toy.py"
+        toy = ROOT / "tests/programs/toy.py"
         machines.run("laptop", ["install", "-D", toy, "/srv/job/toy.py"])
         with open(machines.path("laptop", "/srv/job/job.toml"), "w") as file:
             file.write(JOB)

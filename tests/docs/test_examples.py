@@ -7,7 +7,6 @@ import re
 import runpy
 import shlex
 import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -18,8 +17,8 @@ from podyard_proto.parsing import InvalidInput, parse
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.settings.topology import Topology
 from support import Cluster
+from support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 

@@ -3,7 +3,6 @@
 import re
 import runpy
 import tomllib
-from pathlib import Path
 
 import pytest
 import yaml
@@ -13,8 +12,7 @@ from podyard.cli import command_names
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import parse
 from podyard_shared.settings import ClusterSettings
-
-ROOT = Path(__file__).parents[2]
+from support.paths import ROOT
 
 
 def page(name):

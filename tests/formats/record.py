@@ -10,16 +10,19 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from faults.simulation.cluster import Cluster
-from faults.simulation.services import state_of
-from podyard_executor.outcomes import Outcomes
-from podyard_executor.worker import checkpoints, state
+from fault_simulation.cluster import Cluster
+from fault_simulation.services import state_of
+from podyard import backup
+from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.worker.state import arrays as state
+from podyard_executor.worker.state import checkpoints
 from podyard_proto import records
 from podyard_proto.hosts import Checkpoint, Exit, JobReport, WorkerReport
 from podyard_proto.records import StateHead
-from podyard_shared import backup, bus, statestore, streams
-from podyard_shared.eventlog import Writer
-from podyard_shared.statestore import Snapshot
+from podyard_shared import bus
+from podyard_shared.bus import statestore, streams
+from podyard_shared.bus.eventlog import LogWriter
+from podyard_shared.bus.statestore import StateSnapshot
 from support import NatsServer
 
 #: It stops at this many seconds, with some jobs ended, some running and some waiting.
@@ -39,12 +42,12 @@ async def record_cluster(folder):
         client = await bus.connect(server.url, name="record")
         await streams.ensure_streams(client.jetstream())
         for service, log in cluster.logs.items():
-            writer = Writer(client, service)
+            writer = LogWriter(client, service)
             for record in log.records:
                 await writer.append(record.events, record.cursors, 0)
             sequence, cursors, data = snapshots[service]
             head = StateHead(records.FORMAT, 0, sequence, cursors)
-            await statestore.save(client, Snapshot.of(service, head, data))
+            await statestore.save(client, StateSnapshot.of(service, head, data))
         await backup.back_up(client, folder / "cluster.backup")
         await bus.close(client)
     scheduler, layout, membership = (log.replay(None)[0] for log in cluster.logs.values())

@@ -7,16 +7,18 @@ from pathlib import Path
 import pytest
 
 import podyard
+from podyard import backup
 from podyard.job_file import load_job
-from podyard_executor.outcomes import Outcomes
-from podyard_executor.worker import checkpoints
+from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.worker.state import checkpoints
 from podyard_layout import service as layout
 from podyard_membership import service as membership
 from podyard_proto import records, subjects
 from podyard_proto.hosts import Checkpoint
 from podyard_scheduler import service as scheduler
-from podyard_shared import backup, bus, statestore
-from podyard_shared.eventlog import Reader
+from podyard_shared import bus
+from podyard_shared.bus import statestore
+from podyard_shared.bus.eventlog import LogReader
 from podyard_shared.settings import ClusterSettings
 
 HERE = Path(__file__).parent
@@ -40,7 +42,7 @@ async def test_a_backup_with_its_logs_and_snapshots(folder, nats_server, from_sn
             snapshot = await statestore.load(client, name)
             service = service.rebuild(snapshot.open(type(service.state())))
             sequence = snapshot.head.sequence
-        reader = Reader(client, name, sequence)
+        reader = LogReader(client, name, sequence)
         while (entries := await reader.read(0)) is not None:
             for event in (event for entry in entries for event in entry.events):
                 service.core.apply(event)

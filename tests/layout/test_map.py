@@ -11,7 +11,7 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.layout_verbs import PodStatistics
 from podyard_proto.membership import HostChanged
 from podyard_proto.telemetry import ZoneReading
-from podyard_shared.core import Report
+from podyard_shared.shell.core import Report
 from support.layout import Layout
 
 

@@ -6,8 +6,8 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.layout import MovesProposed
 from podyard_proto.scheduler import Blocked
 from podyard_proto.telemetry import ZoneReading
-from podyard_shared.core import Report
 from podyard_shared.fleet import Need
+from podyard_shared.shell.core import Report
 from support.layout import Layout, names, spec
 
 

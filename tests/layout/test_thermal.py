@@ -4,7 +4,7 @@ from podyard_layout.emulation import emulate
 from podyard_proto.inventory import HostInfo
 from podyard_proto.membership import HostChanged, HostForgotten
 from podyard_proto.telemetry import ChipReading, Telemetry, ZoneReading
-from podyard_shared.core import Reconnected, Report
+from podyard_shared.shell.core import Reconnected, Report
 from support.layout import Layout
 
 

@@ -5,9 +5,9 @@ from podyard_layout.emulation import emulate
 from podyard_proto.inventory import HostInfo
 from podyard_proto.membership import HostChanged
 from podyard_proto.parsing import InvalidInput, parse
-from podyard_shared.core import Configured
 from podyard_shared.fleet import Need
 from podyard_shared.settings import ClusterSettings, load_settings
+from podyard_shared.shell.core import Configured
 from support.layout import Layout, names
 
 FILE = """

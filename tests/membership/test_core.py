@@ -10,7 +10,7 @@ from podyard_proto.hosts import Checkpoint, Exit, Heartbeat, JobReport, WorkerRe
 from podyard_proto.inventory import HostInfo, Share
 from podyard_proto.job import JobSpec
 from podyard_proto.layout import Placed
-from podyard_shared.core import Absent, Reconnected, Report
+from podyard_shared.shell.core import Absent, Reconnected, Report
 
 
 class World:

@@ -7,7 +7,8 @@ import time
 from functools import cache
 
 from podyard.local.nats_server import find_nats_server
-from podyard_shared import bus, streams
+from podyard_shared import bus
+from podyard_shared.bus import streams
 from podyard_shared.settings import ClusterSettings
 from support.waiting import free_port, wait_until
 

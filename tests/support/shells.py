@@ -11,9 +11,9 @@ from podyard_proto.job_verbs import Accepted, Scale, Status
 from podyard_proto.layout import Released
 from podyard_proto.scheduler import Advised, Scaled
 from podyard_shared import bus
-from podyard_shared.core import Command, Turn
-from podyard_shared.service import Service
-from podyard_shared.shell import Shell
+from podyard_shared.shell.core import Command, Turn
+from podyard_shared.shell.main import Shell
+from podyard_shared.shell.service import Service
 from support.waiting import eventually, free_port
 
 

@@ -9,12 +9,13 @@ from unittest import mock
 import jax
 import numpy as np
 
-from podyard_executor.protocol import Context
-from podyard_executor.worker import checkpoints, loading
-from podyard_executor.worker.executables import Executables
-from podyard_executor.worker.forms import VOTES
-from podyard_executor.worker.gang import Gang
-from podyard_executor.worker.state import State, pack, unpack
+from podyard_executor.common.protocol import Context
+from podyard_executor.worker.devices.executables import Executables
+from podyard_executor.worker.devices.gang import Gang
+from podyard_executor.worker.forms import loading
+from podyard_executor.worker.forms.base import VOTES
+from podyard_executor.worker.state import checkpoints
+from podyard_executor.worker.state.arrays import ProgramState, pack, unpack
 from podyard_proto.hosts import Peer
 from podyard_proto.job import JobSpec
 
@@ -41,7 +42,7 @@ class Solo:
     @property
     def state(self):
         arrays = [np.array(array) for array in self.runner.arrays]
-        return State(len(self.history), self.plan.manifest, arrays)
+        return ProgramState(len(self.history), self.plan.manifest, arrays)
 
     @property
     def bits(self):

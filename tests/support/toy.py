@@ -1,10 +1,10 @@
-"""Running tests/elastic/programs/toy.py, and holding its results against an undisturbed run's."""
+"""Running tests/programs/toy.py, and holding its results against an undisturbed run's."""
 
 from pathlib import Path
 
+from support.paths import PROGRAMS
 from support.waiting import wait_until
 
-PROGRAMS = Path(__file__).parents[1] / "elastic" / "programs"
 FOR_EVER = 10**6
 
 

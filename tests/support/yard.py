@@ -7,8 +7,8 @@ from podyard_proto.hosts import Generation, Member, Peer
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import parse
 from podyard_scheduler.core import Scheduler
-from podyard_shared.core import Command, Configured
 from podyard_shared.settings import ClusterSettings
+from podyard_shared.shell.core import Command, Configured
 
 
 class Yard:

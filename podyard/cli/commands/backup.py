@@ -1,12 +1,13 @@
 from pathlib import Path
 
+from podyard import backup
 from podyard.cli.options import Json, Url
 from podyard.cli.output import print_json, say
 from podyard.client.address import require_url
 from podyard.errors import PodyardError
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.records import UnreadableLog
-from podyard_shared import backup, bus
+from podyard_shared import bus
 
 
 async def command(file: Path, /, *, url: Url = None, json: Json = False) -> None:

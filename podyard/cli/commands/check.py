@@ -11,7 +11,7 @@ from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
 from podyard.cli.output import note, print_json, say
 from podyard.job_file import files_of, load_job
-from podyard_executor.environments import Environment
+from podyard_executor.workspace.environments import Environment
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, parse_duration
 
@@ -43,7 +43,7 @@ def command(
     spec = load_job(file, overrides=overrides or ())
     files = files_of(spec)
     size = sum(file.size for file in files)
-    module = ["podyard_executor.worker.check"]
+    module = ["podyard_executor.tools.check"]
     if compile or target or slices != 1:
         module = compiling.compiler(spec, target, slices)
     program = _load_program(spec, module, parse_duration(timeout)) if spec.program else {}

@@ -4,6 +4,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from podyard import backup
 from podyard.cli.options import Dir, Json, Url
 from podyard.cli.output import print_json, say
 from podyard.errors import PodyardError
@@ -11,7 +12,7 @@ from podyard.local import planning, processes
 from podyard.local.folder import ClusterFolder, Shape, write_private
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.records import UnreadableLog
-from podyard_shared import backup, bus
+from podyard_shared import bus
 from podyard_shared.settings import load_settings
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from podyard.cli.options import Http, Json, Url
 from podyard.client.address import require_url
 from podyard_proto.subjects import Service
-from podyard_shared import shell
+from podyard_shared.shell.main import run
 
 
 def command(
@@ -24,4 +24,4 @@ def command(
         The cluster's config file; it is read again when it changes.
     """
     built = import_module(f"podyard_{service}.service").build()
-    return shell.run(built, url=require_url(url), config=config, http=http)
+    return run(built, url=require_url(url), config=config, http=http)

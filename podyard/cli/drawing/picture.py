@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from podyard_proto.inventory import Geometry
 from podyard_proto.layout_verbs import Holder, MappedHost, PodStatistics
-from podyard_shared.accelerators import parse_shape
-from podyard_shared.geometry import host_grid
+from podyard_shared.topology.accelerators import parse_shape
+from podyard_shared.topology.geometry import host_grid
 
 By = Literal["job", "health", "temperature"]
 

@@ -3,11 +3,12 @@
 Nothing here imports JAX or libtpu: a chip has one owner, and that is never the executor.
 """
 
-from podyard_executor.hardware import gpu, sysfs, tpu
+from podyard_executor.hardware import gpu, sysfs
 from podyard_executor.hardware.base import Hardware, describe, host_memory_gb
+from podyard_executor.hardware.tpu import host as tpu
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto.parsing import InvalidInput, suggest
-from podyard_shared.accelerators import KINDS, TPUS, canonical_kind
+from podyard_shared.topology.accelerators import KINDS, TPUS, canonical_kind
 
 __all__ = ["Hardware", "discover"]
 

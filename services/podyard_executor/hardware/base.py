@@ -22,8 +22,8 @@ from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, parse
 from podyard_proto.telemetry import ChipReading, Telemetry
 from podyard_shared import bus
-from podyard_shared.accelerators import TPUS
-from podyard_shared.geometry import host_grid
+from podyard_shared.topology.accelerators import TPUS
+from podyard_shared.topology.geometry import host_grid
 
 log = logging.getLogger(__name__)
 

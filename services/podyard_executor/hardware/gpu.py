@@ -15,7 +15,7 @@ from podyard_proto.hosts import Generation
 from podyard_proto.inventory import HostInfo, Share
 from podyard_proto.job import JobSpec
 from podyard_proto.telemetry import ChipReading
-from podyard_shared.accelerators import GPUS
+from podyard_shared.topology.accelerators import GPUS
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 #: Slowed for heat, by the driver or by the hardware. A power cap is ordinary under load.

@@ -8,7 +8,7 @@ from podyard_proto.hosts import Exit, ExitKind
 from podyard_proto.limits import REASON_CHARS
 from podyard_proto.parsing import InvalidInput
 
-_OWN_CODE = os.path.dirname(__file__), "<frozen importlib", "importlib/__init__.py"
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)), "<frozen importlib", "importlib/__init__.py"
 
 
 class Fault(Exception):

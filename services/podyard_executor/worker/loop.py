@@ -13,23 +13,23 @@ import sys
 import time
 from pathlib import Path
 
-from podyard_executor.cache import SampleCache
-from podyard_executor.protocol import Context, Launch
-from podyard_executor.snapshots import Slot
-from podyard_executor.worker.executables import Executables
+from podyard_executor.common.protocol import Context, Launch
+from podyard_executor.common.sample_cache import SampleCache
+from podyard_executor.common.slots import Slot
+from podyard_executor.worker.data.samples import Samples
+from podyard_executor.worker.devices.executables import Executables
+from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault, exit_for
-from podyard_executor.worker.forms import Ballot, Metrics, Plan
-from podyard_executor.worker.gang import Gang
-from podyard_executor.worker.link import Channel, Link
-from podyard_executor.worker.loading import load_plan
-from podyard_executor.worker.part_snapshotter import PartSnapshotter
+from podyard_executor.worker.forms.base import Ballot, Metrics, Plan
+from podyard_executor.worker.forms.loading import load_plan
+from podyard_executor.worker.reporting.link import Channel, Link
+from podyard_executor.worker.reporting.partitions import device_names
+from podyard_executor.worker.reporting.stopwatch import stopwatch
+from podyard_executor.worker.reporting.tensorboard import TensorBoardWriter
 from podyard_executor.worker.restore import Restorer
-from podyard_executor.worker.samples import Samples
-from podyard_executor.worker.snapshotter import Snapshotter
-from podyard_executor.worker.state import State
-from podyard_executor.worker.stopwatch import stopwatch
-from podyard_executor.worker.tensorboard import Board
-from podyard_executor.worker.tracking import device_names
+from podyard_executor.worker.snapshots.replicated import Snapshotter
+from podyard_executor.worker.snapshots.sharded import ShardedSnapshotter
+from podyard_executor.worker.state.arrays import ProgramState
 from podyard_proto.hosts import Exit
 from podyard_proto.job import DEFAULT_CHECKPOINT_S
 
@@ -50,7 +50,7 @@ def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) 
     try:
         gang = Gang(launch.generation, launch.rank)
         plan = plan or load_plan(context.spec, Path(context.executables).with_name("shapes"))
-        exit = Worker(context, plan, gang, link, launch).run()
+        exit = WorkerLoop(context, plan, gang, link, launch).run()
     except BaseException as error:
         exit = exit_for(error)
         if exit.kind != "collective":
@@ -65,7 +65,7 @@ def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) 
         gang.barrier("parting", _PARTING_MS)
 
 
-class Worker:
+class WorkerLoop:
     def __init__(
         self, context: Context, plan: Plan, gang: Gang, link: Link, launch: Launch
     ) -> None:
@@ -77,7 +77,7 @@ class Worker:
         self._every_s = settings.every or default_s
         self._checkpointed_at = time.monotonic() - launch.checkpoint_age_s
         self._snapshotter = (
-            PartSnapshotter(context, gang, link, launch.generation)
+            ShardedSnapshotter(context, gang, link, launch.generation)
             if plan.sharded
             else Snapshotter([Slot(fd) for fd in context.slots], link)
         )
@@ -93,14 +93,14 @@ class Worker:
         self._board = None
         if context.spec.tensorboard and gang.rank == 0:
             folder = os.environ["PODYARD_CHECKPOINT_DIR"]
-            self._board = Board(folder, launch.generation.number, self._step)
+            self._board = TensorBoardWriter(folder, launch.generation.number, self._step)
         link.partitions, link.steps = self._runner.partitions, self._steps
         link.tracker, link.warnings = self._runner.tracker, self._runner.warnings
         link.batch_size = plan.manifest.recipe.get("batch_size", 0)
         link.step_flops = functools.cache(plan.step_flops)
         link.restored(self._step)
 
-    def _start(self, state: State) -> None:
+    def _start(self, state: ProgramState) -> None:
         self._step: int = state.step
         self._first = state.step
         self._runner.start(state.arrays, range(state.step, self._steps))
@@ -175,5 +175,5 @@ class Worker:
             busy=not self._snapshotter.due,
         )
 
-    def _state(self) -> State:
-        return State(self._step, self._plan.manifest, self._runner.arrays)
+    def _state(self) -> ProgramState:
+        return ProgramState(self._step, self._plan.manifest, self._runner.arrays)

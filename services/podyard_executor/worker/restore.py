@@ -5,15 +5,16 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from podyard_executor import peers, snapshots
-from podyard_executor.protocol import Context
-from podyard_executor.snapshots import Damaged, Slot
-from podyard_executor.worker import checkpoints, parts
+from podyard_executor.common import peers, slots
+from podyard_executor.common.protocol import Context
+from podyard_executor.common.slots import Damaged, Slot
+from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms import Plan
-from podyard_executor.worker.gang import Gang
-from podyard_executor.worker.snapshotter import Snapshotter
-from podyard_executor.worker.state import State, unpack
+from podyard_executor.worker.forms.base import Plan
+from podyard_executor.worker.snapshots import sharded_format
+from podyard_executor.worker.snapshots.replicated import Snapshotter
+from podyard_executor.worker.state import checkpoints
+from podyard_executor.worker.state.arrays import ProgramState, unpack
 from podyard_proto.hosts import Peer, Source
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
@@ -26,13 +27,13 @@ class Restorer:
         self._slots = [Slot(fd) for fd in context.slots]
         self._troubles: list[str] = []
 
-    def restore(self, source: Source | None, start: Callable[[State], None]) -> None:
+    def restore(self, source: Source | None, start: Callable[[ProgramState], None]) -> None:
         """Hands the state to `start`. Unless it is sharded, this host then has its snapshot too."""
         for slot in self._slots:
             if source is None or slot.step > source.step:
                 slot.clear()  # Of a future that did not happen.
 
-        def use(state: State) -> None:
+        def use(state: ProgramState) -> None:
             if state.manifest != self._plan.manifest:
                 raise InvalidInput("the program's state has changed its shape since the job began")
             start(state)
@@ -45,12 +46,12 @@ class Restorer:
         else:
             use(self._handed_down(source))
 
-    def _own_shards(self, source: Source | None, use: Callable[[State], None]) -> None:
+    def _own_shards(self, source: Source | None, use: Callable[[ProgramState], None]) -> None:
         """Nothing is read until `use` slices it, so that is where damage shows."""
         if source and source.cut:
             try:
                 likely = self._gang.rank * len(source.cut.holders) // self._gang.size
-                reader = parts.Reader(self._context, source.step, source.cut, likely)
+                reader = sharded_format.PartReader(self._context, source.step, source.cut, likely)
                 use(reader.state)
             except Damaged as error:
                 self._troubles.append(str(error))
@@ -62,7 +63,7 @@ class Restorer:
         with self._blaming(source):
             use(self._stored(source))
 
-    def _from_anywhere(self, source: Source) -> State:
+    def _from_anywhere(self, source: Source) -> ProgramState:
         # Start at different peers, so that many new workers do not all ask the same one.
         turn = self._gang.rank % max(len(source.peers), 1)
         for peer in (None, *source.peers[turn:], *source.peers[:turn]):
@@ -70,7 +71,7 @@ class Restorer:
                 return state
         return self._from_storage(source)
 
-    def _handed_down(self, source: Source | None) -> State:
+    def _handed_down(self, source: Source | None) -> ProgramState:
         """Nobody has the state: rank 0 makes or reads it, and each worker passes it to two more."""
         gang = self._gang
         if gang.rank == 0:
@@ -82,11 +83,11 @@ class Restorer:
         gang.tell(f"restored/{gang.rank}", str(state.step))
         return state
 
-    def _from_snapshot(self, step: int, peer: Peer | None) -> State | None:
+    def _from_snapshot(self, step: int, peer: Peer | None) -> ProgramState | None:
         try:
             if peer and peer.host != self._context.host:
                 peers.fetch_snapshot(self._context, peer, self._snapshotter.vacant(), step, step)
-            if (index := snapshots.holding(self._slots, step)) is None:
+            if (index := slots.holding(self._slots, step)) is None:
                 return None
             state = unpack(step, self._slots[index].body())
         except Damaged as error:
@@ -98,7 +99,7 @@ class Restorer:
             print(f"podyard: restored step {step} from {origin}", file=sys.stderr)
         return state
 
-    def _stored(self, source: Source | None) -> State:
+    def _stored(self, source: Source | None) -> ProgramState:
         if source is None:
             return _first_state(self._context.spec, self._plan)
         if not source.checkpoint:
@@ -115,7 +116,7 @@ class Restorer:
             detail = "; ".join([*self._troubles, str(error)])
             raise Fault("unreadable" if source else "fatal", detail) from error
 
-    def _from_storage(self, source: Source | None) -> State:
+    def _from_storage(self, source: Source | None) -> ProgramState:
         with self._blaming(source):
             state = self._stored(source)
         self._snapshotter.begin(state)
@@ -123,16 +124,16 @@ class Restorer:
         return state
 
 
-def _first_state(spec: JobSpec, plan: Plan) -> State:
+def _first_state(spec: JobSpec, plan: Plan) -> ProgramState:
     if path := spec.checkpoint.resume_from:
         return _resumed(spec, plan, path, lazily=plan.sharded)
     params = None
     if path := spec.checkpoint.init_from:
         params = checkpoints.parameters(plan.param_leaves, path, lazily=plan.sharded)
-    return State(0, plan.manifest, plan.initial(params))
+    return ProgramState(0, plan.manifest, plan.initial(params))
 
 
-def _resumed(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> State:
+def _resumed(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> ProgramState:
     state = checkpoints.read(path, lazily=lazily)
     arrays = checkpoints.arrays_for(plan.manifest.leaves, state, path)
     for name, value in plan.manifest.recipe.items():
@@ -146,7 +147,7 @@ def _resumed(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> State:
             f"the checkpoint {path} is at step {state.step}, past steps = {spec.steps}; "
             "`steps` counts from the start of the first job"
         )
-    return State(state.step, plan.manifest, arrays)
+    return ProgramState(state.step, plan.manifest, arrays)
 
 
 def check_origin(spec: JobSpec, plan: Plan) -> None:

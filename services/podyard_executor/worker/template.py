@@ -24,27 +24,30 @@ import jax
 import psutil
 from jax._src import xla_bridge
 
-from podyard_executor import protocol, warden
-from podyard_executor.protocol import (
+from podyard_executor.common import protocol
+from podyard_executor.common.protocol import (
     Compile,
     Context,
-    Ended,
     Exited,
     Launch,
-    Load,
     Loaded,
+    LoadProgram,
     Started,
+    WorkerEnded,
     Write,
 )
-from podyard_executor.snapshots import Slot
-from podyard_executor.worker import checkpoints, loop, parts
-from podyard_executor.worker.executables import Executables
+from podyard_executor.common.slots import Slot
+from podyard_executor.processes import warden
+from podyard_executor.worker import loop
+from podyard_executor.worker.devices.executables import Executables
+from podyard_executor.worker.devices.gang import Alone
 from podyard_executor.worker.faults import exit_for
-from podyard_executor.worker.forms import Plan
-from podyard_executor.worker.gang import Alone
-from podyard_executor.worker.link import Channel
-from podyard_executor.worker.loading import load_plan
-from podyard_executor.worker.state import unpack
+from podyard_executor.worker.forms.base import Plan
+from podyard_executor.worker.forms.loading import load_plan
+from podyard_executor.worker.reporting.link import Channel
+from podyard_executor.worker.snapshots import sharded_format
+from podyard_executor.worker.state import checkpoints
+from podyard_executor.worker.state.arrays import unpack
 from podyard_proto.hosts import Exit
 
 
@@ -55,7 +58,7 @@ def main(control: socket.socket) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # The executor says when to go.
     channel = Channel(control)
     order = next(channel.orders())
-    assert isinstance(order, Load)
+    assert isinstance(order, LoadProgram)
     plan, loaded = _load(order.context) if order.program else (None, Loaded())
     channel.send(loaded)
     if loaded.fresh:
@@ -147,10 +150,10 @@ class Forker:
                         os.lseek(fd, offset, os.SEEK_SET)
                     loop.work(self._context, self._plan, channel, launch)
                 case Write() as order:
-                    channel.send(Ended(self._write(order)))
+                    channel.send(WorkerEnded(self._write(order)))
                 case Compile() as ahead:
                     self._compile(ahead)
-                    channel.send(Ended(Exit("finished", time=time.time())))
+                    channel.send(WorkerEnded(Exit("finished", time=time.time())))
         except BaseException:
             sys.excepthook(*sys.exc_info())
             os._exit(1)
@@ -171,7 +174,7 @@ class Forker:
         slot = Slot(self._context.slots[order.slot])
         try:
             if order.cut:
-                state = parts.Reader(self._context, slot.step, order.cut).state
+                state = sharded_format.PartReader(self._context, slot.step, order.cut).state
             else:
                 state = unpack(slot.step, slot.body())
             checkpoints.write(order.path, state)

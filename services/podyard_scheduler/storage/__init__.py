@@ -9,7 +9,7 @@ from podyard_scheduler.storage.events import read_events
 from podyard_scheduler.storage.output import HostsOf, read_history, read_logs
 from podyard_scheduler.storage.retention import BundleRetention
 from podyard_scheduler.storage.uploads import Uploads
-from podyard_shared.service import Handler
+from podyard_shared.shell.service import Handler
 
 
 def handlers(

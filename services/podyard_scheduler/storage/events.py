@@ -9,8 +9,8 @@ from nats.aio.client import Client
 from podyard_proto import limits, subjects
 from podyard_proto.records import Record, decode_record
 from podyard_proto.storage_verbs import EventGroup, EventPage, Events
-from podyard_shared.eventlog import is_stray
-from podyard_shared.streams import last_stored, next_stored
+from podyard_shared.bus.eventlog import is_stray
+from podyard_shared.bus.streams import last_stored, next_stored
 
 #: A page ends after this many records, so that no request takes long.
 _PAGE_RECORDS = 500

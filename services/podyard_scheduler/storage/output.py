@@ -10,7 +10,7 @@ from nats.aio.client import Client
 from podyard_proto import limits, subjects
 from podyard_proto.output import Lines, Rows
 from podyard_proto.storage_verbs import History, HistoryPage, LogPage, Logs
-from podyard_shared.streams import next_stored
+from podyard_shared.bus.streams import next_stored
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", Lines, Rows)

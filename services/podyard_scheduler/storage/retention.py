@@ -8,7 +8,7 @@ import msgspec
 from nats.aio.client import Client
 
 from podyard_proto.subjects import BUNDLE_BUCKET, BUNDLE_STREAM
-from podyard_shared import streams
+from podyard_shared.bus import streams
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.settings.retention import in_bytes
 

@@ -20,7 +20,7 @@ from podyard_proto import limits, subjects
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.replies import Refused
 from podyard_proto.storage_verbs import Upload, Uploaded
-from podyard_shared.bundles import object_name
+from podyard_shared.bus.bundle_store import object_name
 
 MAX_UPLOADS = 32
 MAX_UPLOADS_PER_USER = 8

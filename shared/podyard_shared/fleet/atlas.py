@@ -13,10 +13,18 @@ from typing import NamedTuple, TypeVar
 
 from podyard_proto.inventory import Heat, HostInfo, Share
 from podyard_proto.layout import HostMapped
-from podyard_shared.accelerators import CHIP_BOUNDS, TPUS, Sides, parse_shape
 from podyard_shared.fleet.load import Load
 from podyard_shared.fleet.need import Need
-from podyard_shared.geometry import SINGLE, Box, Places, disjoint, host_grid, legal_boxes, position
+from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides, parse_shape
+from podyard_shared.topology.geometry import (
+    SINGLE,
+    Box,
+    Places,
+    disjoint,
+    host_grid,
+    legal_boxes,
+    position,
+)
 
 K = TypeVar("K", bound=Hashable)
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 from podyard_proto.inventory import HostInfo, Share
 from podyard_proto.layout import HostMapped
-from podyard_shared.accelerators import HOST_BLOCK, parse_shape
 from podyard_shared.fleet.atlas import CACHE_ENTRIES, Atlas, Offer
 from podyard_shared.fleet.load import IDLE, Load
 from podyard_shared.fleet.need import Need
 from podyard_shared.fleet.openings import K, Openings
 from podyard_shared.fleet.policies import Chooser
 from podyard_shared.fleet.shortfall import Shortfall, explain
-from podyard_shared.geometry import bits, host_grid
+from podyard_shared.topology.accelerators import HOST_BLOCK, parse_shape
+from podyard_shared.topology.geometry import bits, host_grid
 
 
 class Fleet:

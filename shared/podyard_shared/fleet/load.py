@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from podyard_proto.inventory import HostInfo, Share
 from podyard_shared.fleet.need import Need
-from podyard_shared.geometry import bits
+from podyard_shared.topology.geometry import bits
 
 #: Sums of fractions of cores and gigabytes are rounded to this, so that they return to zero.
 _DIGITS = 6

@@ -3,8 +3,8 @@
 from msgspec import Struct, structs
 
 from podyard_proto.job import JobSpec
-from podyard_shared.accelerators import TPUS, canonical_kind
 from podyard_shared.settings.layout import Policy
+from podyard_shared.topology.accelerators import TPUS, canonical_kind
 
 
 class Need(Struct, frozen=True, cache_hash=True, gc=False):

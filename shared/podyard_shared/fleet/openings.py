@@ -7,7 +7,7 @@ from podyard_proto.inventory import Share
 from podyard_shared.fleet.atlas import Offer
 from podyard_shared.fleet.load import Load
 from podyard_shared.fleet.need import Need
-from podyard_shared.geometry import bits, each, places_in
+from podyard_shared.topology.geometry import bits, each, places_in
 
 if TYPE_CHECKING:
     from podyard_shared.fleet.fleet import Fleet

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
 from podyard_shared.fleet.atlas import Atlas, Offer
-from podyard_shared.geometry import SINGLE, Places, bits, disjoint, each, places_in
 from podyard_shared.settings.layout import Policy
+from podyard_shared.topology.geometry import SINGLE, Places, bits, disjoint, each, places_in
 
 
 @dataclass(slots=True)

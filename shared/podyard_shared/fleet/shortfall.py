@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import structs
 
 from podyard_proto.parsing import suggest
-from podyard_shared.accelerators import TPUS
 from podyard_shared.fleet.atlas import Atlas, Model, Offer
 from podyard_shared.fleet.need import Need
-from podyard_shared.geometry import bits
+from podyard_shared.topology.accelerators import TPUS
+from podyard_shared.topology.geometry import bits
 
 if TYPE_CHECKING:
     from podyard_shared.fleet.fleet import Fleet

@@ -9,8 +9,8 @@ from msgspec import Meta
 from podyard_proto.base import Count, Name, Value
 from podyard_proto.job import Amount, Shape
 from podyard_proto.parsing import suggest
-from podyard_shared.accelerators import KINDS, TPUS, Sides, canonical_kind
-from podyard_shared.geometry import all_coordinates, host_grid
+from podyard_shared.topology.accelerators import KINDS, TPUS, Sides, canonical_kind
+from podyard_shared.topology.geometry import all_coordinates, host_grid
 
 
 class HostEntry(Value, frozen=True, omit_defaults=True):

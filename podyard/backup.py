@@ -1,0 +1,257 @@
+"""A cluster's stored state as one file: logs, snapshots, bundles and jobs' output.
+
+The file is gzipped lines of JSON: a header, one line for each stored message, and an end mark.
+"""
+
+import asyncio
+import gzip
+import itertools
+import os
+import tempfile
+import time
+import zlib
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from nats.aio.client import Client
+from nats.errors import Error as NatsError
+from nats.js.errors import NotFoundError
+
+from podyard_proto import limits, records, subjects
+from podyard_proto.base import Message, Value
+from podyard_proto.parsing import InvalidInput
+from podyard_proto.records import StateHead, UnreadableLog
+from podyard_proto.subjects import BUNDLE_STREAM, OUTPUT_STREAM, SERVICES, STATE_STREAM, Service
+from podyard_shared.bus import eventlog, statestore, streams
+from podyard_shared.bus.connection import encode
+from podyard_shared.bus.statestore import StateSnapshot
+from podyard_shared.settings import ClusterSettings
+
+#: Unlike `BUS_ERRORS`, these cannot be the file's.
+BUS_FAILURES = (NatsError,)
+
+_TRIES = 5
+_AT_ONCE = 16
+_TIMEOUT_S = 30.0
+_LOGS = {subjects.log(service): service for service in SERVICES}
+
+
+class Header(Message, frozen=True, tag="PodyardBackup"):
+    format: int
+    time: float
+
+
+class Copy(Message, frozen=True):
+    subject: str
+    sequence: int
+    data: bytes
+
+
+class State(Message, frozen=True):
+    service: Service
+    head: StateHead
+    packed: bytes
+
+
+class End(Message, frozen=True):
+    pass
+
+
+class Summary(Value, frozen=True):
+    time: float
+    records: int
+    bundles: int
+    output_messages: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.records:,} log records, {self.bundles:,} bundles "
+            f"and {self.output_messages:,} messages of output"
+        )
+
+
+class Contents(NamedTuple):
+    """Of a file that has been read to its end, and found whole."""
+
+    path: Path
+    summary: Summary
+    #: The sequences of each log's records.
+    kept: dict[str, list[int]]
+
+
+class _Overtaken(Exception):
+    """A leader purged records that were yet to be copied."""
+
+
+async def back_up(client: Client, path: Path) -> Summary:
+    """Of a running cluster. It holds all that was acknowledged before the call."""
+    for _ in range(_TRIES):
+        # It is private, as it holds jobs' secrets, and it has its name only once it is whole.
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".podyard-") as folder:
+            draft = Path(folder, "backup")
+            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as raw:
+                try:
+                    with gzip.GzipFile("", "wb", 1, raw) as file:
+                        await _copy(client, lambda line: file.write(encode(line) + b"\n"))
+                except _Overtaken:
+                    continue
+                except NotFoundError:
+                    raise InvalidInput("this NATS server holds no Podyard cluster") from None
+                raw.flush()
+                os.fsync(raw.fileno())
+            summary = survey(draft).summary
+            draft.replace(path)
+            return summary
+    raise UnreadableLog("records are missing from the logs, or are purged faster than we copy")
+
+
+async def _copy(client: Client, write: Callable[[Message], object]) -> None:
+    write(Header(records.FORMAT, time.time()))
+    await client.jetstream().stream_info(STATE_STREAM)
+    # Snapshots first, so that none is newer than the cut; bundles last, so that none is missing.
+    heads: dict[Service, StateHead | None] = dict.fromkeys(SERVICES)
+    for service in SERVICES:
+        if snapshot := await statestore.load(client, service):
+            heads[service] = snapshot.head
+            write(State(service, snapshot.head, snapshot.packed))
+    for service, end in (await _consistent_cut(client)).items():
+        floor = needed = statestore.floor(service, heads)
+        async for stored in _up_to(client, subjects.log_stream(service), end):
+            needed += stored.sequence == needed + 1
+            if stored.subject in _LOGS and not eventlog.is_stray(stored):
+                write(Copy(stored.subject, stored.sequence, stored.data))
+        if needed != end or floor > end:
+            raise _Overtaken
+    for stream in (BUNDLE_STREAM, OUTPUT_STREAM):
+        end = (await client.jetstream().stream_info(stream)).state.last_seq
+        async for stored in _up_to(client, stream, end):
+            write(Copy(stored.subject, stored.sequence, stored.data))
+    write(End())
+
+
+async def _up_to(client: Client, stream: str, end: int) -> AsyncIterator[streams.Stored]:
+    async for batch in streams.scan(client, stream, 0):
+        for stored in batch:
+            if stored.sequence > end:
+                return
+            yield stored
+
+
+async def _consistent_cut(client: Client) -> dict[Service, int]:
+    """The latest ends for the logs at which none has read beyond another's."""
+    js = client.jetstream()
+    cut = {s: (await js.stream_info(subjects.log_stream(s))).state.last_seq for s in SERVICES}
+
+    async def may_end(service: Service) -> bool:
+        stream, end = subjects.log_stream(service), cut[service]
+        stored = await streams.next_stored(client, stream, end - 1)
+        if stored is None or stored.sequence != end:
+            raise _Overtaken
+        if eventlog.is_stray(stored):
+            return False
+        record = records.decode_record(stored.data, f"record {end} of the {service} log")
+        is_whole = record.part == record.parts - 1
+        return is_whole and all(record.cursors.get(other, 0) <= cut[other] for other in SERVICES)
+
+    before = None
+    while cut != before:
+        before = dict(cut)
+        for service in SERVICES:
+            while cut[service] and not await may_end(service):
+                cut[service] -= 1
+    return cut
+
+
+async def restore(client: Client, contents: Contents, settings: ClusterSettings) -> None:
+    """Into a server on which no service has run."""
+    path, _, kept = contents
+    js = client.jetstream(timeout=_TIMEOUT_S)
+    await _clear(client, settings)
+
+    def renumbered(cursors: dict[str, int]) -> dict[str, int]:
+        # A backup leaves out renewals and what was purged, and the logs start at 1 again.
+        return {name: bisect_right(kept.get(name, ()), at) for name, at in cursors.items()}
+
+    async def store(line: Copy | State) -> None:
+        if isinstance(line, State):
+            (sequence,) = renumbered({line.service: line.head.sequence}).values()
+            head = replace(line.head, sequence=sequence, cursors=renumbered(line.head.cursors))
+            await statestore.save(client, StateSnapshot(line.service, head, line.packed))
+        elif service := _LOGS.get(line.subject):
+            record = records.decode_record(line.data, str(path))
+            headers = {
+                eventlog.WRITER_HEADER: record.writer,
+                "Nats-Expected-Last-Sequence": str(bisect_right(kept[service], line.sequence) - 1),
+            }
+            data = encode(replace(record, cursors=renumbered(record.cursors)))
+            await js.publish(line.subject, data, headers=headers)
+        else:
+            await js.publish(line.subject, line.data)
+
+    lines = (line for line in _lines(path) if not isinstance(line, Header))
+    while batch := list(itertools.islice(lines, _AT_ONCE)):
+        await asyncio.gather(*map(store, batch))
+    await js.purge_stream(STATE_STREAM, subject=subjects.restoring())
+
+
+async def _clear(client: Client, settings: ClusterSettings) -> None:
+    """Only what an interrupted restore left may be replaced. Its mark keeps services away."""
+    js = client.jetstream(timeout=_TIMEOUT_S)
+    await streams.ensure_streams(js, settings)
+    names = [str(c.name) for c in streams.configs(settings) if c.name != STATE_STREAM]
+    if await streams.last_stored(client, STATE_STREAM, subjects.restoring()):
+        for name in names:
+            await js.delete_stream(name)
+        for service in SERVICES:
+            await js.purge_stream(STATE_STREAM, subject=subjects.state(service, subjects.ANY))
+        await streams.ensure_streams(js, settings)
+    elif any([(await js.stream_info(name)).state.last_seq for name in names]):
+        raise InvalidInput(
+            "this cluster already has state of its own, which a restore never overwrites; "
+            "restore into a new one, before its services first start"
+        )
+    await js.publish(subjects.restoring(), b"")
+
+
+def survey(path: Path) -> Contents:
+    """Raises `UnreadableLog` for a file that is damaged, or of a newer format."""
+    kept: dict[str, list[int]] = {service: [] for service in SERVICES}
+    counts: Counter[str] = Counter()
+    made_at = 0.0
+    for line in _lines(path):
+        if isinstance(line, Header):
+            made_at = line.time
+        elif isinstance(line, State):
+            records.decode_stored(encode(line.head), StateHead, f"a snapshot in {path}")
+        elif service := _LOGS.get(line.subject):
+            records.decode_record(line.data, f"a record in {path}")
+            kept[service].append(line.sequence)
+        elif line.subject.startswith((f"$O.{subjects.BUNDLE_BUCKET}.", f"{subjects.ROOT}.output.")):
+            counts[line.subject.split(".")[2]] += 1
+        else:
+            raise UnreadableLog(f"{path} is damaged: {line.subject[:80]!r} is in no stream")
+    summary = Summary(made_at, sum(map(len, kept.values())), counts["M"], counts["output"])
+    return Contents(path, summary, kept)
+
+
+def _lines(path: Path) -> Iterator[Header | Copy | State]:
+    decode = msgspec.json.Decoder(Copy | State | End).decode
+    try:
+        with gzip.open(path) as file:
+            first = file.readline(limits.KIB)
+            if b'"PodyardBackup"' not in first:
+                raise UnreadableLog(f"{path} is not a Podyard backup")
+            yield records.decode_stored(first, Header, str(path))
+            for line in map(decode, file):
+                if isinstance(line, End):
+                    file.read()  # Only at its end does gzip compare the checksum.
+                    return
+                yield line
+    except (gzip.BadGzipFile, zlib.error, EOFError, msgspec.DecodeError, UnicodeError) as error:
+        raise UnreadableLog(f"{path} is damaged, or is not a Podyard backup: {error}") from None
+    raise UnreadableLog(f"{path} is damaged: it has no end")

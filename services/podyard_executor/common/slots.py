@@ -1,0 +1,158 @@
+"""Snapshots: a job's state in host memory.
+
+A job has two slots on each host, so that one whole snapshot always survives the writing of the
+next. They are anonymous files that the executor holds open: they outlive any worker, and vanish
+with the executor however it ends. A slot is a header, then a body; the header is written last.
+
+A sharded state needs more slots, for the same two snapshots: a host holds a part of each, and
+copies of other hosts' parts. A slot that is not used costs no memory.
+"""
+
+import mmap
+import os
+import struct
+import tempfile
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import xxhash
+
+from podyard_proto.hosts import Part
+
+FORMAT = 1
+WHOLE_SLOTS = 2
+MOST_COPIES = 3
+#: Older snapshots in parts that stay because they are on their way to storage.
+MOST_PINNED = 2
+SLOTS = (2 + MOST_PINNED) * (1 + MOST_COPIES)
+
+_MAGIC = b"podyard\0"
+_HEADER = struct.Struct("<8sQQQQQII")
+HEADER_BYTES = _HEADER.size
+
+
+class Damaged(Exception):
+    """A snapshot or a checkpoint is not what was written, or is not there."""
+
+
+@dataclass(frozen=True)
+class SnapshotHeader:
+    step: int
+    size: int
+    checksum: int
+    #: `None` for a whole state.
+    part: Part | None = None
+
+    def pack(self) -> bytes:
+        part = msgspec.structs.astuple(self.part)[1:] if self.part else (0, 0, 0)
+        return _HEADER.pack(_MAGIC, FORMAT, self.step, self.size, self.checksum, *part)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "SnapshotHeader | None":
+        if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
+            return None
+        _, found, step, size, checksum, *part = _HEADER.unpack(data)
+        if found != FORMAT:
+            raise Damaged(f"the snapshot has format {found}; this Podyard reads {FORMAT}")
+        return cls(step, size, checksum, Part(step, *part) if any(part) else None)
+
+
+def anonymous_file(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+@dataclass(frozen=True)
+class Slot:
+    fd: int
+
+    @classmethod
+    def create(cls) -> "Slot":
+        return cls(anonymous_file("podyard-snapshot"))
+
+    def header(self) -> SnapshotHeader | None:
+        return SnapshotHeader.unpack(os.pread(self.fd, HEADER_BYTES, 0))
+
+    @property
+    def step(self) -> int:
+        """-1 while the slot holds no whole snapshot."""
+        header = self.header()
+        return header.step if header else -1
+
+    @property
+    def part(self) -> Part | None:
+        header = self.header()
+        return header.part if header else None
+
+    @property
+    def is_empty(self) -> bool:
+        return os.fstat(self.fd).st_size == 0
+
+    def free(self) -> None:
+        os.ftruncate(self.fd, 0)
+
+    def read(self, start: int, stop: int | None) -> memoryview:
+        """A slice of the body, unchecked."""
+        if (header := self.header()) is None:
+            raise Damaged("the snapshot is gone")
+        span = range(header.size)[start:stop]
+        data = bytearray()
+        while chunk := os.pread(
+            self.fd, len(span) - len(data), HEADER_BYTES + span.start + len(data)
+        ):
+            data += chunk
+        return memoryview(data)
+
+    def clear(self) -> None:
+        os.pwrite(self.fd, bytes(HEADER_BYTES), 0)
+
+    def fill(self, pieces: Iterable[bytes | memoryview]) -> int:
+        """Replace the body, and return its size. The slot is empty until it is sealed."""
+        self.clear()
+        offset = HEADER_BYTES
+        for piece in pieces:
+            rest = memoryview(piece)
+            while rest:
+                written = os.pwrite(self.fd, rest, offset)
+                offset, rest = offset + written, rest[written:]
+        os.ftruncate(self.fd, offset)  # A part shrinks when its job grows.
+        return offset - HEADER_BYTES
+
+    def seal(
+        self, step: int, size: int, checksum: int | None = None, part: Part | None = None
+    ) -> None:
+        if checksum is None:
+            checksum = xxhash.xxh3_64_intdigest(self._map(size))
+        os.pwrite(self.fd, SnapshotHeader(step, size, checksum, part).pack(), 0)
+
+    def body(self) -> memoryview:
+        """The checked body, with no copy. A slot that fails the check is cleared."""
+        if (header := self.header()) is None:
+            raise Damaged("the snapshot is gone")
+        body = self._map(header.size)
+        if xxhash.xxh3_64_intdigest(body) != header.checksum:
+            self.clear()
+            raise Damaged(f"the snapshot of step {header.step} fails its checksum")
+        return body
+
+    def _map(self, size: int) -> memoryview:
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        mapped = mmap.mmap(self.fd, HEADER_BYTES + size, flags, mmap.PROT_READ)
+        return memoryview(mapped)[HEADER_BYTES:]
+
+
+def holding(slots: Sequence[Slot], step: int) -> int | None:
+    return next((index for index, slot in enumerate(slots) if slot.step == step), None)
+
+
+def holding_part(slots: Sequence[Slot], part: Part) -> int | None:
+    return next((index for index, slot in enumerate(slots) if slot.part == part), None)
+
+
+def spare(slots: Sequence[Slot], pinned: Collection[int] = ()) -> int | None:
+    """The slot that is best overwritten with a whole state."""
+    free = [index for index in range(len(slots[:WHOLE_SLOTS])) if index not in pinned]
+    return min(free, key=lambda index: slots[index].step, default=None)

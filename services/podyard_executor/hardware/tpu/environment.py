@@ -1,0 +1,90 @@
+"""The variables that tell libtpu which chips are its own, and whom to join.
+
+Every one is set or removed, in both of libtpu's spellings, since the host's own describe the whole
+pod and a job's slice is seldom that.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from podyard_executor.hardware.base import Variables
+from podyard_proto.hosts import Generation
+from podyard_proto.inventory import Geometry
+from podyard_shared.topology.accelerators import HOST_BLOCK
+
+#: A process's port is this plus its first chip, so all members know it and no two on a host clash.
+_PROCESS_PORT = 8471
+_MEGASCALE_PORT = 8081
+_STALE = (
+    "JAX_LOCAL_DEVICE_IDS",
+    "TPU_VISIBLE_DEVICE_PATHS",
+    "MEGASCALE_COORDINATOR_ADDRESS",
+    "MEGASCALE_NUM_SLICES",
+    "MEGASCALE_SLICE_ID",
+    "MEGASCALE_PORT",
+    "MEGASCALE_TOPOLOGY",
+)
+
+
+def for_worker(generation: Generation, rank: int, host_chips: int, metrics_port: int) -> Variables:
+    geometry, share = generation.geometry, generation.members[rank].share
+    mates = [member for member in generation.members if member.share.slice == share.slice]
+    variables = for_slice(
+        geometry,
+        [(mate.peer.address, _PROCESS_PORT + min(mate.share.chips)) for mate in mates],
+        [mate.share for mate in mates].index(share),
+        share.chips,
+    )
+    variables["TPU_RUNTIME_METRICS_PORTS"] = str(metrics_port + min(share.chips))
+    if len(share.chips) < host_chips:
+        # Half of an 8-chip host would otherwise take the lock that covers all of it.
+        variables["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
+    if geometry.slices > 1:
+        slices = sorted({member.share.slice for member in generation.members})
+        coordinator = _endpoint(generation.members[0].peer.address, _MEGASCALE_PORT)
+        variables["MEGASCALE_COORDINATOR_ADDRESS"] = coordinator
+        variables["MEGASCALE_NUM_SLICES"] = str(len(slices))
+        variables["MEGASCALE_SLICE_ID"] = str(slices.index(share.slice))
+        variables["MEGASCALE_PORT"] = str(_MEGASCALE_PORT)
+    return variables
+
+
+def for_whole_pod(geometry: Geometry, hosts: Sequence[str], worker_id: int) -> Variables:
+    """In the cloud's own order of hosts, which is all that is known before they are measured."""
+    chips = range(HOST_BLOCK[0] * HOST_BLOCK[1])
+    return for_slice(geometry, [(host, _PROCESS_PORT) for host in hosts], worker_id, chips)
+
+
+def for_slice(
+    geometry: Geometry, members: Sequence[tuple[str, int]], index: int, chips: Iterable[int]
+) -> Variables:
+    alike = {
+        ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"): _listed(chips),
+        ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS"): _listed(
+            geometry.chip_bounds
+        ),
+        ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"): _listed(geometry.host_bounds),
+        ("CLOUD_TPU_TASK_ID", "TPU_WORKER_ID"): str(index),
+    }
+    return {
+        **dict.fromkeys(_STALE),
+        **{name: value for names, value in alike.items() for name in names},
+        # With the TPU named, JAX fails without it rather than fall back to the CPU.
+        "JAX_PLATFORMS": "tpu,cpu",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": geometry.accelerator_type,
+        "TPU_TOPOLOGY": "x".join(map(str, geometry.shape)),
+        "TPU_TOPOLOGY_WRAP": _listed(geometry.wrap).lower(),
+        "TPU_TOPOLOGY_ALT": "false",
+        "TPU_WORKER_HOSTNAMES": _listed(host for host, _ in members),
+        "TPU_PROCESS_ADDRESSES": _listed(_endpoint(*member) for member in members),
+        "TPU_PROCESS_PORT": str(members[index][1]),
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": None,
+    }
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ",".join(map(str, values))
+
+
+def _endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,288 @@
+"""A host with TPU chips."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from pathlib import Path
+
+import psutil
+import xxhash
+from msgspec import structs
+from nats.aio.client import Client
+from prometheus_client import Metric
+
+from podyard_executor.hardware import sysfs
+from podyard_executor.hardware.base import Hardware, Variables, describe
+from podyard_executor.hardware.sysfs import PciDevice
+from podyard_executor.hardware.tpu import cloud, coordinates
+from podyard_executor.hardware.tpu import environment as tpu_environment
+from podyard_executor.hardware.tpu.cloud import Metadata, PodFacts
+from podyard_executor.hardware.tpu.readings import Readings, is_installed
+from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
+from podyard_executor.settings import ExecutorSettings
+from podyard_proto.hosts import Generation
+from podyard_proto.inventory import Geometry, HostInfo, Share
+from podyard_proto.job import JobSpec
+from podyard_proto.parsing import InvalidInput
+from podyard_proto.telemetry import ChipReading
+from podyard_shared.daemon import process
+from podyard_shared.topology.accelerators import (
+    HOST_BLOCK,
+    TPUS,
+    Sides,
+    Tpu,
+    canonical_kind,
+    parse_shape,
+)
+from podyard_shared.topology.geometry import host_grid
+
+log = logging.getLogger(__name__)
+
+_GOOGLE = "0x1ae0"
+#: By PCI device id; v2 and v3 share one, and differ in the subsystem.
+_KINDS = {
+    "0x0027/0x004e": "v2", "0x0027/0x004f": "v3", "0x005e": "v4", "0x0062": "v5p",
+    "0x0063": "v5e", "0x006f": "v6e", "0x0076": "v7x",
+}  # fmt: skip
+#: The later ones are reached through VFIO.
+_WITH_OWN_DRIVER = ("v2", "v3", "v4")
+
+NOTICE_INTERVAL_S = 1.0
+_PLAN_INTERVAL_S = 300.0
+
+
+class TpuHardware(Hardware):
+    bad_host_signs = (
+        "Couldn't open iommu group",
+        "TPU initialization failed",
+        "Failed to initialize TPU system",
+        "No accelerator found",
+    )
+
+    def __init__(
+        self,
+        info: HostInfo,
+        settings: ExecutorSettings,
+        warnings: list[str],
+        facts: PodFacts,
+        metadata: Metadata | None,
+        nodes: Sequence[Path],
+    ) -> None:
+        super().__init__(info, settings, warnings)
+        self._facts, self._metadata, self._nodes = facts, metadata, nodes
+        self._shape = parse_shape(info.pod_topology) if info.pod_topology else None
+        self._readings = Readings(info, settings.tpu_metrics_port)
+        self._maintenance_at: float | None = None
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        if self.info.coordinates or not self._shape or self._settings.probe_timeout <= 0:
+            return
+        try:
+            place = await self._measure(self._shape)
+        except (NoAnswer, ValueError) as error:
+            log.warning(
+                "cannot measure this host's coordinates, so it joins no slice of several hosts; "
+                "start the pod's executors together, or give the coordinates in the topology file",
+                extra={"error": str(error)},
+            )
+            return
+        self.info = structs.replace(self.info, coordinates=place)
+        log.info("measured the coordinates", extra={"coordinates": place})
+        try:
+            coordinates.keep(self._settings.dir, self.info, place)
+        except OSError as error:
+            log.warning("cannot store the coordinates", extra={"error": str(error)})
+
+    def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
+        port = self._settings.tpu_metrics_port
+        variables = tpu_environment.for_worker(generation, rank, self.info.chips, port)
+        is_whole = self._shape and prod(generation.geometry.shape) == prod(self._shape)
+        # Other slices may be on pods that are wired otherwise, and all must be alike.
+        return (
+            variables | self._wiring()
+            if is_whole and generation.geometry.slices == 1
+            else variables
+        )
+
+    def holders(self, share: Share) -> list[int]:
+        found = sysfs.holders(self._nodes)
+        if found and len(share.chips) < self.info.chips:
+            # Which node is which chip is not known until libtpu starts. Our own descendants are
+            # the other chips' workers, since a worker's are gone before it counts as ended.
+            ours = {child.pid for child in psutil.Process().children(recursive=True)}
+            return [pid for pid in found if pid not in ours]
+        return found
+
+    async def watch(self, client: Client, leave: Callable[[str], None]) -> None:
+        work = [super().watch(client, leave)]
+        if self._metadata:
+            work += [_heed_notices(self._metadata, leave), self._follow_plans(self._metadata)]
+        try:
+            await process.race(*work)
+        finally:
+            await self._readings.close()
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        if self._maintenance_at is not None:
+            description = "When the cloud's next maintenance window opens."
+            yield self._gauge("maintenance_timestamp_seconds", description, self._maintenance_at)
+
+    async def _read_chips(self) -> list[ChipReading]:
+        return await self._readings.read()
+
+    async def _follow_plans(self, metadata: Metadata) -> None:
+        """A window is days away and hours long, so the drain waits for the notice itself."""
+        while True:
+            planned = await asyncio.to_thread(cloud.planned_maintenance, metadata)
+            if planned not in (None, self._maintenance_at):
+                log.warning("the cloud plans maintenance", extra={"window_opens": planned})
+            self._maintenance_at = planned
+            await asyncio.sleep(_PLAN_INTERVAL_S)
+
+    async def _measure(self, shape: Sides) -> Sides:
+        tpu, facts, grid = TPUS[self.info.kind], self._facts, host_grid(shape)
+        if len(facts.hosts) != prod(grid) or facts.worker_id not in map(str, range(prod(grid))):
+            raise ValueError(f"the cloud does not name the pod's {prod(grid)} hosts and our id")
+        geometry = Geometry(
+            shape=shape[: 3 if tpu.cubes else 2],
+            accelerator_type=tpu.accelerator_type(shape),
+            host_bounds=grid,
+            chip_bounds=HOST_BLOCK,
+            wrap=tpu.wrap(shape),
+        )
+        variables = tpu_environment.for_whole_pod(geometry, facts.hosts, int(facts.worker_id))
+        log.info("measuring the coordinates, with all the pod's hosts")
+        probe = ToolProcess("tpu_probe", variables | self._wiring())
+        try:
+            place = coordinates.place_of(await probe.ask(None, self._settings.probe_timeout))
+        finally:
+            await probe.close()
+        if any(at >= side for at, side in zip(place, grid, strict=True)):
+            raise ValueError(f"{list(place)} is outside a pod of {self.info.pod_topology}")
+        return place
+
+    def _wiring(self) -> Variables:
+        """Of a whole pod, the cloud's word on its rings is better than our rule."""
+        told = {"TPU_TOPOLOGY_WRAP": self._facts.wrap, "TPU_TOPOLOGY_ALT": self._facts.twisted}
+        return {name: value for name, value in told.items() if value}
+
+
+async def _heed_notices(metadata: Metadata, leave: Callable[[str], None]) -> None:
+    while not (reason := await asyncio.to_thread(cloud.notice, metadata)):
+        await asyncio.sleep(NOTICE_INTERVAL_S)
+    leave(reason)
+    await asyncio.Event().wait()
+
+
+def find(
+    settings: ExecutorSettings, pci: Sequence[PciDevice], warnings: list[str]
+) -> TpuHardware | None:
+    """By PCI ids, since network cards also have Google's vendor id and nodes in /dev/vfio."""
+    found = {device: kind for device in pci if (kind := _kind(device))}
+    if not found:
+        if named := os.environ.get("TPU_ACCELERATOR_TYPE"):
+            warnings.append(
+                f"TPU_ACCELERATOR_TYPE is {named[:80]}, but no PCI device is a TPU that Podyard "
+                f"knows ({', '.join(TPUS)})"
+            )
+        return None
+    if len(kinds := sorted(set(found.values()))) > 1:
+        raise InvalidInput(f"this host has TPU chips of several kinds: {', '.join(kinds)}")
+    tpu = TPUS[kinds[0]]
+    # A v7x chip is two PCI functions of one address.
+    chips = len({device.address.rpartition(".")[0] for device in found})
+    metadata = Metadata.at(settings.metadata_address, os.environ)
+    facts = _pod_facts(tpu, metadata, warnings)
+    shape = _shape(tpu, facts.topology)
+    info = describe(
+        settings,
+        platform="tpu",
+        kind=tpu.kind,
+        device_name=tpu.device_names[0],
+        chips=chips,
+        devices_per_chip=tpu.devices_per_chip,
+        device_memory_gb=tpu.memory_gb / tpu.devices_per_chip,
+        pod=_pod_name(facts) or settings.name,
+        pod_topology=tpu.format(shape) if shape else None,
+    )
+    if info.pod_topology and not info.coordinates:
+        info = structs.replace(info, coordinates=coordinates.recall(settings.dir, info))
+    nodes = _nodes(settings.sysroot, tpu, list(found))
+    warnings += _shortcomings(info, nodes)
+    return TpuHardware(info, settings, warnings, facts, metadata, nodes)
+
+
+def _kind(device: PciDevice) -> str | None:
+    if device.vendor != _GOOGLE:
+        return None
+    return _KINDS.get(device.device) or _KINDS.get(f"{device.device}/{device.subsystem}")
+
+
+def _nodes(root: Path, tpu: Tpu, devices: Sequence[PciDevice]) -> list[Path]:
+    if tpu.kind in _WITH_OWN_DRIVER:
+        return [root / f"dev/accel{index}" for index in range(len(devices))]
+    return [root / "dev/vfio" / device.iommu_group for device in devices if device.iommu_group]
+
+
+def _pod_facts(tpu: Tpu, metadata: Metadata | None, warnings: list[str]) -> PodFacts:
+    def if_ours(facts: PodFacts, source: str) -> PodFacts:
+        named = facts.accelerator_type
+        if named and canonical_kind(named.rpartition("-")[0]) != tpu.kind:
+            warnings.append(f"ignoring {source}: {named[:80]} is not a {tpu.kind}")
+        elif facts.topology and not _shape(tpu, facts.topology):
+            warnings.append(f"ignoring {source}: {tpu.kind} has no {facts.topology[:80]}")
+        else:
+            return facts
+        return PodFacts()
+
+    facts = if_ours(cloud.facts_from_environment(os.environ), "the TPU_ variables")
+    if metadata and not (facts.topology and facts.hosts):
+        told = if_ours(cloud.facts_from_metadata(metadata), "the metadata service")
+        return told if told.accelerator_type else facts
+    return facts
+
+
+def _shape(tpu: Tpu, topology: str) -> Sides | None:
+    if not re.fullmatch(r"\d{1,4}(x\d{1,4}){1,2}", topology):
+        return None
+    # Bounds have three sides, even on a flat pod.
+    return tpu.legal(topology) or tpu.legal(topology.removesuffix("x1"))
+
+
+def _pod_name(facts: PodFacts) -> str:
+    """The same on all of a pod's hosts and on no other; empty if there is nothing to go by."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,63}", facts.name):
+        return facts.name
+    if facts.name or len(facts.hosts) > 1:
+        return "tpu-" + xxhash.xxh32_hexdigest(repr((facts.name, sorted(facts.hosts))).encode())
+    return ""
+
+
+def _shortcomings(info: HostInfo, nodes: Sequence[Path]) -> Iterator[str]:
+    install = "pip install 'podyard[tpu]'"
+    if not is_installed("libtpu"):
+        yield f"this host has TPU chips, but libtpu is missing, so JAX cannot use them: {install}"
+    if not is_installed("tpu_info"):
+        yield f"tpu-info is missing, so there are no duty cycle or memory metrics: {install}"
+    if closed := [n for n in nodes if not os.access(n, os.R_OK | os.W_OK, effective_ids=True)]:
+        yield f"{closed[0]} is missing, or this user may not open it"
+    if info.pod_topology is None:
+        yield (
+            "the shape of this host's pod is not known, so it joins no slice of several hosts "
+            "unless the topology file or --pod-topology gives it"
+        )
+    elif prod(parse_shape(info.pod_topology)) > info.chips and _is_loopback(info.address):
+        yield f"the pod's other hosts cannot reach {info.address}: give --address"
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"

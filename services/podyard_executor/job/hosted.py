@@ -1,0 +1,331 @@
+"""One job on this host: it follows its assignment, and reports what is really there."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+from nats.aio.client import Client
+
+from podyard_executor.common import peers, sample_cache, slots
+from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProgress
+from podyard_executor.common.slots import Damaged, Slot
+from podyard_executor.hardware import Hardware
+from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.job.precompile import Precompiler
+from podyard_executor.job.progress import ProgressPublisher
+from podyard_executor.job.saver import Saver
+from podyard_executor.job.workers import CommandWorker, ProgramWorker, Worker
+from podyard_executor.processes.guarded import UNKILLABLE_S, Place
+from podyard_executor.processes.output import Output
+from podyard_executor.processes.templates import Template
+from podyard_executor.workspace.preparation import Workspace, gang_variables
+from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer
+from podyard_proto.output import Progress
+from podyard_proto.parsing import InvalidInput
+from podyard_shared import bus
+from podyard_shared.daemon import process
+
+log = logging.getLogger(__name__)
+
+#: The share of the time that a host spends copying another's snapshots, and the least pause.
+_MIRROR_BUDGET = 0.05
+_MIRROR_PAUSE_S = 0.5
+
+
+@dataclass(frozen=True)
+class HostResources:
+    """What the executor lends its jobs."""
+
+    client: Client
+    hardware: Hardware
+    root: Path
+    #: Asks for a heartbeat now.
+    changed: Callable[[], None]
+    #: Returns once no worker of a job that has left the host is alive.
+    vacated: Callable[[], Awaitable[None]]
+    outcomes: Outcomes
+
+
+class HostedJob:
+    def __init__(self, host: HostResources, assignment: Assignment) -> None:
+        self._host, self.assignment = host, assignment
+        name, spec = host.hardware.info.name, assignment.spec
+        self._workspace = Workspace(host.root, host.hardware.info, assignment)
+        self._slots = [Slot.create() for _ in range(slots.SLOTS if spec.program else 0)]
+        self.cache = sample_cache.create(spec.cache) if spec.program else None
+        self.context = Context(
+            assignment.job_id,
+            spec,
+            name,
+            assignment.token,
+            tuple(slot.fd for slot in self._slots),
+            str(self._workspace.executables),
+            self.cache,
+        )
+        self._output = Output(host.client, name, assignment.user, assignment.job_id)
+        self._announcer = ProgressPublisher(host.client, assignment, name)
+        self._saver = Saver(
+            assignment.folder,
+            name,
+            self._slots,
+            self._output,
+            self._template_to_save,
+            host.changed,
+            self._unpinned,
+        )
+        self._foresight = Precompiler(spec, host.hardware.info)
+        self._template: Template | None = None
+        #: For writing checkpoints where the program is not loaded.
+        self._bare: Template | None = None
+        #: Set once a worker could start; a failure is then its exit.
+        self._loaded: Loaded | None = None
+        self._allocation = 0
+        self._holders: list[int] = []
+        self._wake = asyncio.Event()
+        self._closing = asyncio.Event()
+        self.worker: Worker | None = None
+        #: Done once nothing of the job is left here.
+        self.task = asyncio.create_task(self._live())
+        self.follow(assignment)
+
+    @property
+    def working(self) -> bool:
+        return self.worker is not None and self.worker.exit is None
+
+    @property
+    def progress(self) -> Progress | None:
+        """The last word of a live worker of rank 0."""
+        newest, worker = self._announcer.newest, self.worker
+        is_live = newest and worker and newest.generation == worker.generation.number
+        return newest if is_live and self.working else None
+
+    @property
+    def closing(self) -> bool:
+        return self._closing.is_set()
+
+    def follow(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self._saver.steer(assignment.save, assignment.kept)
+        if self.worker:
+            generation = assignment.generation
+            if generation is None or generation.number != self.worker.generation.number:
+                self.worker.kill()  # Its generation ended without this host.
+            elif assignment.ending:
+                self.worker.end(assignment.ending, dump=assignment.dump)
+        self._wake.set()
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.kill()
+        self._closing.set()
+
+    def fault(self) -> str:
+        """Why this job's remains make the host unfit for work."""
+        job_id, worker = self.assignment.job_id, self.worker
+        if self._holders:
+            return f"process {self._holders[0]} still holds a chip that was given to {job_id}"
+        killed_at = worker.killed_at if worker and self.working else None
+        if killed_at and time.monotonic() - killed_at > UNKILLABLE_S:
+            return f"a process of {job_id} does not die of SIGKILL"
+        return ""
+
+    def report(self) -> JobReport:
+        assignment, worker, loaded = self.assignment, self.worker, self._loaded
+        if not (worker and self.working and worker.share != assignment.share):
+            self._allocation = assignment.allocation
+        warnings = dict(self._announcer.warnings)
+        if loaded and loaded.fresh:
+            warnings["fork"] = (
+                f"recovery is slower, with a fresh process each time: the program {loaded.fresh}"
+            )
+        held = [header for slot in self._slots if (header := slot.header())]
+        return JobReport(
+            job_id=assignment.job_id,
+            allocation=self._allocation,
+            port=self._workspace.port if loaded and not self.closing else None,
+            max_devices=loaded.max_devices if loaded else None,
+            device_counts=loaded.device_counts if loaded else (),
+            folder_mark=self._workspace.mark,
+            warnings=warnings,
+            worker=worker.report() if worker else None,
+            snapshots=tuple(sorted({header.step for header in held if not header.part})),
+            parts=tuple(header.part for header in held if header.part),
+            written=tuple(self._saver.written),
+            save_error=self._saver.error,
+            pruned=self._saver.pruned,
+        )
+
+    async def _live(self) -> None:
+        shipping = asyncio.create_task(self._output.ship())
+        try:
+            await process.race(
+                self._serve(),
+                self._saver.run(),
+                self._foresight.run(),
+                self._announcer.run(),
+                self._closed(),
+            )
+        finally:
+            for template in filter(None, (self._template, self._bare)):
+                await template.close()
+            await self._output.flush()
+            await bus.cancel(shipping)
+            while self._slots:
+                os.close(self._slots.pop().fd)
+            if self.cache:
+                os.close(self.cache)
+                self.cache = None
+            await self._workspace.remove()
+
+    async def _closed(self) -> None:
+        await self._closing.wait()
+        while self.working and self._loaded:
+            await asyncio.sleep(0.01)
+
+    async def _serve(self) -> None:
+        while True:
+            self._wake.clear()
+            job = self.assignment
+            number = self.worker.generation.number if self.worker else 0
+            if self._template and self._template.ended.done():
+                self._template = self._loaded = None
+                self._host.changed()
+            if self.closing:
+                await self._wake.wait()
+            elif job.generation and job.generation.number > number:
+                await self._run(job.generation)
+            elif job.share and not self._loaded:
+                await self._prepare()
+            elif job.mirror:
+                await self._mirror(job.mirror)
+            else:
+                await self._wake.wait()
+
+    async def _prepare(self) -> Loaded:
+        try:
+            place = await self._workspace.prepare(self._host.client, self._output)
+            loaded = await self._load(place) if self.assignment.spec.program else Loaded()
+        except InvalidInput as error:
+            loaded = Loaded(failure=Exit("fatal", str(error), time.time()))
+        except OSError as error:
+            loaded = Loaded(failure=Exit("device", f"cannot prepare the job: {error}", time.time()))
+        self._loaded = loaded
+        self._host.changed()
+        return loaded
+
+    async def _load(self, place: Place) -> Loaded:
+        template = await Template.start(self.context, place, self._output, program=True)
+        loaded = template.loaded
+        if loaded.fresh and not loaded.failure:
+            await template.close()
+            template = await Template.start(self.context, place, self._output, program=False)
+        if failure := template.loaded.failure:
+            await template.close()
+            return Loaded(failure=failure)
+        template.ended.add_done_callback(lambda _: self._wake.set())
+        self._template = template
+        return loaded
+
+    async def _run(self, generation: Generation) -> None:
+        job = self.assignment
+        rank = [member.peer.host for member in generation.members].index(self.context.host)
+        kind = ProgramWorker if job.spec.program else CommandWorker
+        worker = self.worker = kind(job.spec, generation, rank, self._output, self._host.changed)
+        if job.ending:
+            worker.end(job.ending)
+        with self._workspace.take_port():
+            try:
+                exit = self._host.hardware.judge(await self._start(worker))
+            except OSError as error:
+                exit = Exit("device", f"cannot start a process: {error}", time.time())
+        await self._await_free_chips(worker)
+        if exit.kind in OUTCOMES:
+            if not self.closing:
+                ended = replace(worker.report(), exit=exit)
+                self._host.outcomes.keep(JobReport(job.job_id, worker=ended))
+            await self._output.flush()  # The log is whole by the time the job has ended.
+        if exit.kind != "stopped":
+            log.info("worker exited", extra={"job_id": job.job_id, "kind": exit.kind})
+        worker.finish(exit)
+        self._host.changed()
+
+    async def _start(self, worker: Worker) -> Exit:
+        await self._host.vacated()
+        await self._await_free_chips(worker)
+        loaded = self._loaded or (Loaded() if worker.ending else await self._prepare())
+        if failure := loaded.failure:
+            self._loaded = None  # A retry loads it again.
+            return failure
+        if worker.ending:
+            return Exit("stopped", time=time.time())
+        generation, rank = worker.generation, worker.rank
+        variables = gang_variables(generation, rank)
+        variables |= self._host.hardware.environment(generation, rank, self.assignment.spec)
+        if isinstance(worker, CommandWorker):
+            assert self._workspace.place is not None
+            return await worker.run(self._workspace.place, variables)
+        assert isinstance(worker, ProgramWorker) and self._template is not None
+
+        def launch() -> Launch:
+            age_s = time.monotonic() - self._saver.saved_at
+            return Launch(generation, rank, variables, tuple(self._saver.pinned), age_s)
+
+        return await worker.run(
+            self._template,
+            launch,
+            self._on_pulse,
+            lambda pinned: self._saver.pin(pinned.slot, generation.number, pinned.cut),
+        )
+
+    async def _await_free_chips(self, worker: Worker) -> None:
+        """If they stay held, the host reports a fault until they are not."""
+        deadline = time.monotonic() + UNKILLABLE_S
+        while holders := await asyncio.to_thread(self._host.hardware.holders, worker.share):
+            if time.monotonic() > deadline:
+                self._holders = holders
+            await asyncio.sleep(0.1)
+        self._holders = []
+
+    async def _mirror(self, peer: Peer) -> None:
+        began, newest = time.monotonic(), max(slot.step for slot in self._slots)
+        if (index := slots.spare(self._slots, self._saver.pinned)) is not None:
+            # The thread may outlive the job, so it gets a descriptor of its own.
+            await asyncio.to_thread(self._copy, peer, Slot(os.dup(self._slots[index].fd)), newest)
+            self._host.changed()
+        pause = max(_MIRROR_PAUSE_S, (time.monotonic() - began) / _MIRROR_BUDGET)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._wake.wait(), pause)
+
+    def _copy(self, peer: Peer, slot: Slot, newest: int) -> None:
+        try:
+            with contextlib.suppress(Damaged):
+                peers.fetch_snapshot(self.context, peer, slot, newest + 1)
+        finally:
+            os.close(slot.fd)
+
+    async def _template_to_save(self) -> Template:
+        for template in (self._template, self._bare):
+            if template and not template.ended.done():
+                return template
+        place = Place(self._host.root, self._workspace.environment)
+        self._bare = await Template.start(self.context, place, self._output, program=False)
+        return self._bare
+
+    def _on_pulse(self, pulse: WorkerProgress) -> None:
+        assert self.worker is not None
+        hit_rate = sample_cache.usage(self.cache).hit_rate if self.cache else None
+        self._announcer.note(pulse, self.worker.generation.number, hit_rate)
+        if pulse.rows:
+            self._output.rows(pulse.rows)
+        if pulse.steps_taken and self._template and self._loaded:
+            self._foresight.consider(self.worker, self._template, self._loaded)
+
+    def _unpinned(self, slot: int) -> None:
+        if isinstance(self.worker, ProgramWorker):
+            self.worker.unpin(slot)

@@ -1,0 +1,38 @@
+"""A dataset's samples, through the host's cache."""
+
+import contextlib
+import pickle
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import xxhash
+
+from podyard_executor.common.sample_cache import SampleCache
+from podyard_shared.programs import Dataset
+
+
+class Samples:
+    #: Set by a worker once it has been forked.
+    cache: ClassVar[SampleCache | None] = None
+
+    def __init__(self, data: Dataset, name: str) -> None:
+        """`name` tells a program's datasets apart."""
+        # Indexing a JAX array would compile and run a program for every sample.
+        self._data: Any = np.asarray(data) if isinstance(data, jax.Array) else data
+        self.length = len(data)
+        self._id = xxhash.xxh32_intdigest(name.encode())
+        #: What is in memory already would only be there twice.
+        self.worth_caching = type(self._data) not in (list, tuple, np.ndarray)
+
+    def get(self, index: int) -> Any:
+        cache = Samples.cache
+        if cache is None or not self.worth_caching:
+            return self._data[index]
+        cache.lengths[self._id] = self.length
+        if (stored := cache.get(self._id, index)) is not None:
+            return pickle.loads(stored)
+        sample = self._data[index]
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+            cache.put(self._id, index, pickle.dumps(sample, pickle.HIGHEST_PROTOCOL))
+        return sample

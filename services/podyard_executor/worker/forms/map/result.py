@@ -1,0 +1,147 @@
+"""A `Map` job's result so far, as part of its state; and what `podyard.load` makes of it.
+
+The result is in the snapshot with the step that it belongs to, so no sample is counted twice or
+missed. Gathered rows fill a buffer there. A full one is written as a shard early in the next step,
+which no worker can finish before then.
+"""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from podyard_executor.common import checkpoint_paths
+from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.forms.map import aggregates, row_files
+from podyard_executor.worker.state import arrays as states
+from podyard_executor.worker.state.arrays import Array, Leaf, ProgramState
+from podyard_proto.output import Outcome
+
+SHARD_BYTES = 2**24
+#: The parts of a `Map`'s state, but for what `init` gave.
+PARTS = "result", "last_shard", "tally"
+
+_MOST_SKIPS = 2**14
+_PATH_BYTES = 4200
+
+
+class MapResult:
+    def __init__(
+        self, outputs: Any, columns: Sequence[aggregates.Column], length: int, batch_size: int
+    ) -> None:
+        self._columns = columns
+        gathered = {i: column for i, column in enumerate(columns) if column.kind == "gather"}
+        batch_bytes = batch_size * sum(column.row_bytes for column in gathered.values())
+        self._held = min(length, batch_size * max(1, SHARD_BYTES // max(batch_bytes, 1)))
+        self._spills = bool(gathered) and self._held < length
+        self.totals = aggregates.Totals(columns)
+        self._buffers = {i: np.zeros((self._held, *c.shape), c.dtype) for i, c in gathered.items()}
+        #: Ranges of samples, as start and stop; the unused ones are empty.
+        self._skips = np.zeros((min(length, _MOST_SKIPS), 2), np.int64)
+        self._folder = np.zeros(_PATH_BYTES * self._spills, np.uint8)
+
+        scalars = jax.tree.map(lambda _: 0, outputs, is_leaf=aggregates.is_mean)
+        paths = [leaf.path for leaf in states.describe(scalars)]
+        heads = [
+            "last_shard" if self._spills and i in gathered else "result" for i in range(len(paths))
+        ]
+        places = [(head, *path) for head, path in zip(heads, paths, strict=True)]
+        places += [("tally", "skips"), ("tally", "folder")]
+        places += [("tally", "totals", i) for i in range(len(self.totals.arrays))]
+        self.leaves = tuple(
+            Leaf(path, array.dtype.name, array.shape)
+            for path, array in zip(places, self.arrays, strict=True)
+        )
+
+    @property
+    def arrays(self) -> list[Array]:
+        found = dict(zip(self.totals.columns, self.totals.results(), strict=True)) | self._buffers
+        return [*(found[i] for i in sorted(found)), self._skips, self._folder, *self.totals.arrays]
+
+    def initial(self, folder: str) -> list[Array]:
+        """Shards will go to `folder`, even if another job goes on from this one's checkpoint."""
+        if self._spills:
+            self._folder = np.frombuffer(os.fsencode(folder).ljust(_PATH_BYTES, b"\0"), np.uint8)
+        return self.arrays
+
+    def restore(self, arrays: Sequence[Any]) -> None:
+        self._buffers = {index: np.asarray(arrays[index]).copy() for index in self._buffers}
+        self._skips, self._folder, *totals = (
+            np.asarray(a).copy() for a in arrays[len(self._columns) :]
+        )
+        self.totals = aggregates.Totals(self._columns, totals)
+
+    def write_if_full(self) -> None:
+        done = self.totals.good + self.totals.skipped
+        if self._spills and done and done % self._held == 0:
+            for index, buffer in self._buffers.items():
+                row_files.write(
+                    checkpoint_paths.locate(_text(self._folder)), index, done - self._held, buffer
+                )
+
+    def add(self, records: Array) -> Outcome:
+        """Take the next batch."""
+        for record in records:
+            first, count = self.totals.good + self.totals.skipped, int(record["rows"])
+            for index, buffer in self._buffers.items():
+                rows = buffer[first % self._held :][:count]
+                if record["failed"]:
+                    rows[...] = np.nan if jnp.issubdtype(rows.dtype, jnp.inexact) else 0
+                else:
+                    raw = record[str(index)][:count].reshape(-1)
+                    rows[...] = raw.view(rows.dtype).reshape(rows.shape)
+            if record["failed"]:
+                self._skip(first, first + count)
+            self.totals.add(record)
+        failed = records["failed"][records["rows"] > 0]
+        return "failed" if failed.all() else "partial_success" if failed.any() else "success"
+
+    def _skip(self, start: int, stop: int) -> None:
+        used = int(np.count_nonzero(self._skips[:, 1]))
+        if used and self._skips[used - 1, 1] == start:
+            self._skips[used - 1, 1] = stop
+        elif used < len(self._skips):
+            self._skips[used] = start, stop
+        else:
+            raise Fault("fatal", f"more than {used:,} partitions failed; the log says why")
+
+
+def present(state: ProgramState, path: str) -> list[tuple[Leaf, Any]]:
+    """What a user expects of a `Map`'s checkpoint, from its `PARTS`."""
+    leaves = state.manifest.leaves
+    tally = {
+        leaf.path[1:]: a
+        for leaf, a in zip(leaves, state.arrays, strict=True)
+        if leaf.path[0] == "tally"
+    }
+    done, length = int(tally["totals", 0].sum()), state.manifest.recipe["samples"]
+    skipped = np.concatenate([np.arange(*skip) for skip in tally[("skips",)]])
+    head = "result" if done == length else "partial_result"
+    found: list[tuple[states.KeyPath, Any]] = []
+    for index, (leaf, array) in enumerate(zip(leaves, state.arrays, strict=True)):
+        if leaf.path[0] == "last_shard":
+            folder = checkpoint_paths.locate(_text(tally[("folder",)]))
+            # The job's folder may have been moved since.
+            beside = checkpoint_paths.find_checkpoint(path).parent / folder.name
+            array = row_files.RowFiles(beside if beside.exists() else folder, index, done, array)
+        elif leaf.path[0] == "result" and state.manifest.recipe.get(f"gathers_{index}"):
+            array = array[:done]
+        if leaf.path[0] != "tally":
+            found.append(((head, *leaf.path[1:]), array))
+    outcome = "unfinished" if done < length else "partial_success" if skipped.size else "success"
+    if skipped.size:
+        warnings.warn(
+            f"{path} holds a partial result: {skipped.size:,} of {length:,} samples were skipped; "
+            'see "failed_samples"',
+            stacklevel=3,
+        )
+    found += [(("outcome",), outcome), (("failed_samples",), skipped)]
+    return [(Leaf(place, "", ()), value) for place, value in found]
+
+
+def _text(array: Array) -> str:
+    return os.fsdecode(array.tobytes().rstrip(b"\0"))

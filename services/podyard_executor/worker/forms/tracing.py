@@ -1,0 +1,59 @@
+"""What the forms do alike as they trace a user's functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from podyard_executor.worker.state.arrays import Leaf
+from podyard_proto.parsing import InvalidInput
+from podyard_shared.programs import Mean
+
+#: Keeps the steps' keys apart from any that `init` splits from the same seed.
+_STEP_KEYS = 2**32 - 1
+
+
+def step_key(seed: int, *counters: Any) -> Any:
+    key = jax.random.key(seed)
+    for word in (np.uint32(_STEP_KEYS), *counters):
+        key = jax.random.fold_in(key, word)
+    return key
+
+
+def check_params(leaves: Sequence[Leaf], advice: str = "") -> None:
+    if not leaves:
+        raise InvalidInput("init returned no parameters")
+    for leaf in leaves:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise InvalidInput(
+                f"init returned {leaf.name} as {leaf.dtype}; parameters must be real floats{advice}"
+            )
+
+
+def means_of_loss(result: Any) -> dict[str, Mean]:
+    """Whatever `loss` returned, as a total and a weight for each name; "loss" comes first."""
+    is_pair = isinstance(result, tuple) and not isinstance(result, Mean) and len(result) == 2
+    loss, metrics = result if is_pair else (result, {})
+    if not isinstance(metrics, dict):
+        raise InvalidInput(f"the loss's metrics must be a dict, not a {type(metrics).__name__}")
+    first = {"loss": _mean("loss", loss)}
+    return first | means(metrics) | first
+
+
+def means(metrics: dict[str, Any]) -> dict[str, Mean]:
+    """By flat name, such as "loss" or "norms/embedding"."""
+    leaves = jax.tree.leaves_with_path(metrics, is_leaf=lambda x: isinstance(x, Mean))
+    named = ((jax.tree_util.keystr(path, simple=True, separator="/"), x) for path, x in leaves)
+    return {name: _mean(name, value) for name, value in named}
+
+
+def _mean(name: str, value: Any) -> Mean:
+    mean = value if isinstance(value, Mean) else Mean(value, 1)
+    for part in mean:
+        if not isinstance(part, int | float) and getattr(part, "shape", None) != ():
+            found = f"shape {part.shape}" if hasattr(part, "shape") else type(part).__name__
+            what = "the loss" if name == "loss" else f"the metric {name!r}"
+            raise InvalidInput(f"{what} must be a scalar, not {found}; take its mean or sum")
+    return mean

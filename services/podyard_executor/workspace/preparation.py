@@ -1,0 +1,145 @@
+"""What a job needs on a host before any process of it starts: its code, folder and environment."""
+
+import asyncio
+import collections
+import os
+import re
+import shutil
+import socket
+from pathlib import Path
+
+from nats.aio.client import Client
+from nats.errors import Error as NatsError
+
+from podyard_executor.common import checkpoint_paths
+from podyard_executor.processes.guarded import Guarded, Place, job_environment
+from podyard_executor.processes.output import Output, Pipes
+from podyard_executor.workspace import bundle_cache
+from podyard_executor.workspace.environments import Environment
+from podyard_proto.hosts import Assignment, Generation
+from podyard_proto.inventory import HostInfo
+from podyard_proto.parsing import InvalidInput
+
+
+class Workspace:
+    def __init__(self, root: Path, host: HostInfo, job: Assignment) -> None:
+        self._root, self._host, self._job = root, host, job
+        self.folder = root / "jobs" / job.job_id
+        self.executables = self.folder / "executables"
+        self._port: socket.socket | None = None
+        self._packages: Environment | None = None
+        #: `None` until it is prepared.
+        self.place: Place | None = None
+        self.mark = ""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        job = self._job
+        own = {
+            "PODYARD_JOB_ID": job.job_id,
+            "PODYARD_HOST": self._host.name,
+            "PODYARD_ADDRESS": self._host.address,
+            "PODYARD_CHECKPOINT_DIR": os.fspath(checkpoint_paths.locate(job.folder)),
+        }
+        # JAX 0.12's collectives hang on CPU if the paths in the ranks' programs differ.
+        local = f"^(.*/site-packages|{re.escape(os.path.realpath(self._root))})/"
+        usual = {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": local}
+        return job_environment(os.environ, usual | job.spec.env | own)
+
+    async def prepare(self, client: Client, output: Output) -> Place:
+        """Raises `InvalidInput` for what is wrong with the job, and `OSError` for the host."""
+        if self.place is None:
+            self.executables.mkdir(parents=True, exist_ok=True)
+            workdir = await self._code(client)
+            job = self._job
+            is_own = job.folder != job.spec.checkpoint.dir
+            marked = os.path.dirname(job.folder) if is_own else job.folder
+            try:
+                self.mark = await asyncio.to_thread(checkpoint_paths.prepare, job.folder, marked)
+            except Exception as error:  # Each kind of storage has errors of its own.
+                raise InvalidInput(
+                    f"cannot use the checkpoint folder {job.folder}: {error}"
+                ) from None
+            place = Place(workdir, self.environment)
+            self.place = await self._install(place, output) if job.spec.requirements else place
+        return self.place
+
+    @property
+    def port(self) -> int:
+        """Held for the next generation's coordinator, so that nothing else is given it."""
+        if self._port is None:
+            family = socket.AF_INET6 if ":" in self._host.address else socket.AF_INET
+            self._port = socket.socket(family)
+            # With this on both, and ours never listening, JAX can bind the same port.
+            self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._port.bind((self._host.address, 0))
+        return int(self._port.getsockname()[1])
+
+    def take_port(self) -> socket.socket:
+        """Each generation has a port of its own, so a stale worker finds no coordinator."""
+        _ = self.port
+        assert self._port is not None
+        taken, self._port = self._port, None
+        return taken
+
+    async def remove(self) -> None:
+        if self._port:
+            self._port.close()
+        if self._packages:
+            self._packages.close()
+        await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+
+    async def _install(self, place: Place, output: Output) -> Place:
+        job, said = self._job, collections.deque[str](maxlen=20)
+        self._packages = packages = self._packages or await asyncio.to_thread(
+            Environment, self._root / "environments", job.user, job.spec, place.workdir
+        )
+        if installer := packages.installer:
+            output.line(f"installing {', '.join(job.spec.requirements)}"[:1000], "podyard")
+            pipes = Pipes(lambda text, _: said.append(text[:300]))
+            process = await Guarded.start(installer, place, pipes)
+            try:
+                code = await process.code()
+            finally:
+                process.kill()
+                await process.gone()
+                await pipes.drain()
+            if code:
+                failure = f"cannot install the requirements on {self._host.name}"
+                raise InvalidInput("\n".join([failure, *said]))
+        return Place(place.workdir, packages.activate(place.environment), packages.python)
+
+    async def _code(self, client: Client) -> Path:
+        spec, copy = self._job.spec, self.folder / "work"
+        if spec.bundle is None and spec.workdir:
+            if not os.path.isdir(spec.workdir):
+                raise InvalidInput(f"the workdir {spec.workdir} is not a folder on this host")
+            return Path(spec.workdir)
+        copy.mkdir(exist_ok=True)
+        while spec.bundle:
+            try:
+                cached = await bundle_cache.fetch(
+                    client, self._host.name, self._root / "bundles", self._job.user, spec.bundle
+                )
+            except (NatsError, TimeoutError):
+                await asyncio.sleep(0.5)  # Membership bounds how long a host may take.
+                continue
+            # A copy, so that what one job writes is not another's code.
+            await asyncio.to_thread(
+                shutil.copytree, cached, copy, symlinks=True, dirs_exist_ok=True
+            )
+            break
+        return copy
+
+
+def gang_variables(generation: Generation, rank: int) -> dict[str, str | None]:
+    host = generation.members[0].peer.address
+    coordinator = f"{f'[{host}]' if ':' in host else host}:{generation.coordinator_port}"
+    return {
+        "PODYARD_GENERATION": str(generation.number),
+        "PODYARD_RANK": str(rank),
+        "PODYARD_WORLD_SIZE": str(len(generation.members)),
+        "JAX_COORDINATOR_ADDRESS": coordinator,
+        # JAX would listen on every interface.
+        "JAX_COORDINATOR_BIND_ADDRESS": coordinator,
+    }

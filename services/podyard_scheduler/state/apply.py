@@ -1,0 +1,351 @@
+"""What each event of the scheduler's log does to its state."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from podyard_proto import scheduler as events
+from podyard_proto.job import JobSpec
+from podyard_proto.job_verbs import WorkerStatus
+from podyard_proto.layout import HostMapped
+from podyard_proto.states import ENDED, JOB, move
+from podyard_scheduler.state import goodput, usage
+from podyard_scheduler.state.index import Board
+from podyard_scheduler.state.job import Job, Shares
+from podyard_scheduler.state.live_job import Entry
+from podyard_scheduler.state.model import ENDED_BYTES, ENDED_JOBS, Account, Ended, State
+from podyard_scheduler.state.plain_status import plain_status
+
+_HOLDING = (events.Allocated, events.Revoked, events.Answered)
+_WARNINGS = 20
+_ACCOUNTS = 20_000
+_is_job_id = re.compile(r"j-[0-9a-f]+").fullmatch
+
+
+def source_of(spec: JobSpec) -> str | None:
+    """The job whose checkpoint this one starts from."""
+    source = spec.checkpoint.resume_from or spec.checkpoint.init_from
+    return source if source and _is_job_id(source) else None
+
+
+def apply(board: Board, event: Any, at_once: bool = False) -> None:
+    """With `at_once`, as in a forecast, a plan holds and old shares are free with no word back."""
+    kind = type(event)
+    if kind is events.Submitted:
+        _submitted(board, event)
+    elif kind is events.HostNoted:
+        mapped = msgspec.convert(event.mapped, HostMapped)
+        board.state.hosts[mapped.info.name] = mapped
+        board.fleet.update(mapped)
+        board.remap()
+    elif kind is events.HostDropped:
+        del board.state.hosts[event.host]
+        board.fleet.remove(event.host)
+        board.remap()
+    elif kind in _NOTES:
+        _NOTES[kind](board, board.entries[event.job_id].job, event)
+    else:
+        entry = board.entries[event.job_id]
+        if not at_once and kind in _HOLDING:
+            usage.accrue(board.state, entry.job, event.time)
+        _CHANGES[kind](board, entry, event)
+        if at_once:
+            entry.job.placed, entry.job.plans = entry.job.shares, ()
+        if kind is not events.StateChanged or event.state in ENDED:
+            board.index(entry)
+        if entry.job.state in ENDED and not at_once and not (entry.footprint or entry.job.plans):
+            _retire(board, entry.job)
+
+
+def new_job(state: State, event: events.Submitted) -> Job:
+    """Changes nothing."""
+    spec, number = event.spec, state.submissions + 1
+    target = most = spec.resources.workers or (0 if spec.resources.topology else 1)
+    if elastic := spec.elastic:
+        most = elastic.max_workers
+        target = min(max(elastic.initial_workers, elastic.min_workers), most)
+    job = Job(event.job_id, event.user, spec, number, event.time, target, most, event.time)
+    if spec.after:
+        job.awaited = tuple(
+            other
+            for other in dict.fromkeys(spec.after)
+            if (state.jobs.get(other) or state.ended[other]).state != "completed"
+        )
+    job.source = source_of(spec)
+    if job.source:
+        _start_from(job, (state.jobs.get(job.source) or state.ended[job.source]).checkpoint)
+    job.expected_s = spec.estimate or state.history.expected(job) or spec.time_limit or 0
+    job.size_class = ((target or 1) * (spec.resources.devices_per_worker or 1)).bit_length()
+    return job
+
+
+def _submitted(board: Board, event: events.Submitted) -> None:
+    state = board.state
+    job = state.jobs[event.job_id] = new_job(state, event)
+    state.submissions += 1
+    job.pace = state.history.note_submission(event.user, event.time)
+    if event.request_id:
+        state.receipts.add(event.user, event.request_id, event.job_id, event.time)
+    board.add(job)
+    board.dirty = True
+
+
+def _start_from(job: Job, path: str | None) -> None:
+    field = "resume_from" if job.spec.checkpoint.resume_from else "init_from"
+    checkpoint = replace(job.spec.checkpoint, **{field: path or job.source})
+    job.spec = replace(job.spec, checkpoint=checkpoint)
+
+
+def _accounts(board: Board, job: Job) -> list[Account]:
+    accounts = board.state.accounts
+    if len(accounts) > _ACCOUNTS:
+        idle = [key for key, account in accounts.items() if not account.devices]
+        for key in sorted(idle, key=lambda key: accounts[key].time)[: _ACCOUNTS // 2]:
+            del accounts[key]
+    keys = job.spec.queue, f"{job.spec.queue}/{job.user}"
+    return [accounts.get(key) or accounts.setdefault(key, Account()) for key in keys]
+
+
+def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float) -> None:
+    job, state = entry.job, board.state
+    ran = job.runs
+    job.shares = shares
+    starts = job.runs and not ran
+    if starts:
+        state.starts += 1
+        job.run_began, job.advice = now, ""
+        job.drop_claim()
+        earned = state.settings.starvation_limit / 8 if job.promoted else 0
+        job.protected_until = now + max(state.settings.min_run_time, earned)
+        job.promoted = False
+        board.watch_limit(entry)
+    for account in _accounts(board, job):
+        account.change(devices - job.devices, now, state.settings.usage_half_life)
+        if starts:
+            account.turn = state.starts
+        if starts and job.allocation == 1:
+            account.note_start(job.waited_s)
+    job.devices, job.peak_devices = devices, max(devices, job.peak_devices)
+    if job.swaps:
+        hosts = {share.host for share in shares}
+        job.swaps = tuple(swap for swap in job.swaps if swap[0] in hosts)
+
+
+def _allocated(board: Board, entry: Entry, event: events.Allocated) -> None:
+    job = entry.job
+    job.tally(event.time)
+    if event.cause == "repaired":
+        job.regain = max(job.regain, len(job.shares))
+    if event.cause == "preempted" or len(event.shares) >= job.regain:
+        job.regain = 0
+    if event.cause == "started":
+        job.promised_end = event.promised_end
+    board.state.preemptions += event.cause == "preempted"
+    board.state.moves += event.cause == "moved"
+    job.allocation, job.revoked, job.settled = event.allocation, None, False
+    job.plans += ((event.allocation, event.shares),)
+    job.hosts = tuple(dict.fromkeys((*job.hosts, *[share.host for share in event.shares])))
+    job.reason = "" if event.cause == "started" else event.reason
+    if not job.runs:
+        job.min_workers = event.min_workers
+    if job.spec.can_resume:
+        job.kind = event.kind or job.kind
+    _hold(board, entry, event.shares, event.devices, event.time)
+
+
+def _revoked(board: Board, entry: Entry, event: events.Revoked) -> None:
+    job = entry.job
+    job.tally(event.time)
+    board.state.preemptions += event.cause == "preempted"
+    job.allocation, job.revoked, job.regain = event.allocation, event.cause, 0
+    job.plans += ((event.allocation, ()),)
+    _hold(board, entry, (), 0, event.time)
+    board.dirty = True
+
+
+def _answered(board: Board, entry: Entry, event: events.Answered) -> None:
+    job = entry.job
+    shares = dict(job.plans)[event.allocation]
+    job.plans = tuple([plan for plan in job.plans if plan[0] > event.allocation])
+    if event.refusal is None:
+        job.confirm(event.allocation, shares)
+        job.refusals = 0
+        return
+    job.refusals, job.refused_at = job.refusals + 1, event.time
+    board.dirty = board.hosts_changed = True
+    if not job.plans:
+        job.tally(event.time)
+        job.reason = f"layout refused a plan: {event.refusal}"
+        _hold(board, entry, job.placed, board.fleet.devices(job.placed), event.time)
+
+
+def _vacated(board: Board, entry: Entry, event: events.Vacated) -> None:
+    job, hosts, newest = entry.job, {event.host, *event.others}, event.allocation
+    job.releasing = tuple([r for r in job.releasing if r[1].host not in hosts or r[0] > newest])
+    board.dirty = True
+
+
+def _scaled(board: Board, entry: Entry, event: events.Scaled) -> None:
+    job = entry.job
+    met = event.workers == job.generation_workers == len(job.shares) and not job.plans
+    job.scales = () if met else (*job.scales, event.workers)
+    _retargeted(board, entry, events.Retargeted(job.job_id, event.workers, "as its user asked"))
+
+
+def _retargeted(board: Board, entry: Entry, event: events.Retargeted) -> None:
+    job = entry.job
+    job.target = _usable(job, max(entry.shape.low, event.workers))
+    job.target_reason, job.idle_only = event.reason, event.idle_only
+    board.dirty = True
+
+
+def _capped(board: Board, entry: Entry, event: events.Capped) -> None:
+    job = entry.job
+    job.tally(max(job.since, event.time))
+    job.max_workers, job.sizes = event.max_workers, event.sizes
+    job.min_workers = max(job.min_workers, min(job.sizes, default=1))
+    job.scales = tuple(_usable(job, size) for size in job.scales)
+    if job.target != (target := _usable(job, job.target)):
+        job.target, job.target_reason = target, "its program can use no more"
+    board.dirty = True
+
+
+def _usable(job: Job, size: int) -> int:
+    return job.usable(min(size, job.max_workers)) or job.sizes[0]
+
+
+def _swap_wanted(board: Board, entry: Entry, event: events.SwapWanted) -> None:
+    entry.job.swaps = tuple({**dict(entry.job.swaps), event.host: event.reason}.items())
+    board.dirty = True
+
+
+def _claimed(board: Board, entry: Entry, event: events.Claimed) -> None:
+    job = entry.job
+    job.claim, job.claimed_devices, job.claimed_shares = event.hosts, event.devices, event.shares
+
+
+def _promoted(board: Board, entry: Entry, event: events.Promoted) -> None:
+    entry.job.promoted = True
+    board.leave_lane(entry)
+
+
+def _stop_ordered(board: Board, entry: Entry, event: events.StopOrdered) -> None:
+    job = entry.job
+    job.tally(event.time)
+    job.stop, job.reason = event.state, event.reason
+    job.drop_claim()
+    board.dirty = True
+
+
+def _state_changed(board: Board, entry: Entry, event: events.StateChanged) -> None:
+    job = entry.job
+    job.state, job.reason = move(JOB, job.state, event.state), event.reason
+    if event.state == "running" and job.started_at is None:
+        job.started_at = event.time
+    if event.state in ENDED:
+        job.ended_at, job.workers = event.time, {}
+        job.drop_claim()
+        board.dirty = True
+        board.state.outcomes[event.state] = board.state.outcomes.get(event.state, 0) + 1
+        if job.started_at is not None:
+            board.state.history.add(job)
+    if event.state == "completed":
+        for follower in board.followers.get(job.job_id, {}).values():
+            follower.tally(event.time)
+            follower.awaited = tuple(other for other in follower.awaited if other != job.job_id)
+            board.index(board.entries[follower.job_id])
+
+
+def _retire(board: Board, job: Job) -> None:
+    state = board.state
+    board.remove(job)
+    del state.jobs[job.job_id]
+    goodput.close(state, job)
+    status = msgspec.json.encode(plain_status(job))
+    state.ended[job.job_id] = Ended(
+        job.number, job.user, job.state, job.started_at, job.checkpoint, status, job.hosts
+    )
+    state.ended_bytes += state.ended[job.job_id].size
+    if len(state.ended) > ENDED_JOBS or state.ended_bytes > ENDED_BYTES:
+        # A tenth at a time: a dict is slow to find its first key after many deletions.
+        for job_id in list(state.ended)[: len(state.ended) // 10 + 1]:
+            state.ended_bytes -= state.ended.pop(job_id).size
+
+
+def _stopped(board: Board, job: Job, event: events.Stopped) -> None:
+    job.settled = True
+
+
+def _blocked(board: Board, job: Job, event: events.Blocked) -> None:
+    job.asking = True
+
+
+def _advised(board: Board, job: Job, event: events.Advised) -> None:
+    job.asking, job.advice = False, event.reason
+    board.dirty = True
+
+
+def _generation(board: Board, job: Job, event: events.GenerationNoted) -> None:
+    job.generation, job.generation_workers = event.number, event.workers
+    goodput.begin(board.state, job, event)
+    while event.workers in job.scales:
+        job.scales = job.scales[job.scales.index(event.workers) + 1 :]
+
+
+def _progress(board: Board, job: Job, event: events.ProgressNoted) -> None:
+    job.step, job.steps, job.metrics = event.step, event.steps, event.metrics
+    job.generation_workers = 0
+
+
+def _worker(board: Board, job: Job, event: events.WorkerNoted) -> None:
+    if event.state is None:
+        job.workers.pop(event.host, None)
+    else:
+        job.workers[event.host] = WorkerStatus(event.rank, event.host, event.pid, event.state)
+
+
+def _checkpoint(board: Board, job: Job, event: events.CheckpointNoted) -> None:
+    job.checkpoint = event.path
+    job.books = replace(job.books, saved_at=event.time or job.books.saved_at)
+    for follower in board.followers.get(job.job_id, {}).values():
+        if follower.source == job.job_id and not follower.allocation and event.path:
+            _start_from(follower, event.path)
+
+
+def _warning(board: Board, job: Job, event: events.WarningNoted) -> None:
+    job.warnings.pop(event.topic, None)
+    if event.text:
+        job.warnings[event.topic] = event.text
+    if len(job.warnings) > _WARNINGS:
+        del job.warnings[next(iter(job.warnings))]
+
+
+#: The events that can change what a job holds or waits for, and those that cannot.
+_CHANGES: dict[type, Callable[[Board, Entry, Any], None]] = {
+    events.Allocated: _allocated,
+    events.Revoked: _revoked,
+    events.Answered: _answered,
+    events.Vacated: _vacated,
+    events.Scaled: _scaled,
+    events.Retargeted: _retargeted,
+    events.Capped: _capped,
+    events.SwapWanted: _swap_wanted,
+    events.Claimed: _claimed,
+    events.Promoted: _promoted,
+    events.StopOrdered: _stop_ordered,
+    events.StateChanged: _state_changed,
+}
+_NOTES: dict[type, Callable[[Board, Job, Any], None]] = {
+    events.Stopped: _stopped,
+    events.Blocked: _blocked,
+    events.Advised: _advised,
+    events.GenerationNoted: _generation,
+    events.TimeNoted: lambda board, job, event: goodput.end(board.state, job, event),
+    events.ProgressNoted: _progress,
+    events.WorkerNoted: _worker,
+    events.CheckpointNoted: _checkpoint,
+    events.WarningNoted: _warning,
+}

@@ -1,0 +1,169 @@
+"""How long past jobs ran, and so how long present ones may."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import TypeVar
+
+from msgspec import Struct
+
+from podyard_scheduler.state.job import Job
+
+T = TypeVar("T")
+
+_GROUPS = 5000
+#: At this many jobs a group's counts are halved, so that it follows a change of habits.
+_MEMORY = 8000
+#: A group's own jobs weigh as much as its wider group's pattern once there are this many.
+_SHRINK = 10.0
+_PACE_S = 3600.0
+
+# Run times are counted in bins: of seconds, or of the user's estimate where there is one.
+_SECONDS = (0.0, *(2 * 1.3**n for n in range(68)))
+_BELOW = (0.0, *(0.85 / 1.4**n for n in range(24, -1, -1)), 0.99)
+_RATIOS = (*_BELOW, 1.01, *(1.15 * 1.4**n for n in range(30)))
+_ON_TIME = len(_BELOW) - 1
+#: The chance of ending in each bin, with no history: a job takes as long as its user said.
+_PRIORS = {
+    _SECONDS: [0.4] * (len(_SECONDS) - 1),
+    _RATIOS: [0.0] * _ON_TIME + [0.999] + [0.5] * (len(_RATIOS) - _ON_TIME - 2),
+}
+
+
+class History(Struct):
+    #: A moving mean of run times: by user and name, by user, and of all.
+    typical: dict[str, float] = {}
+    #: For each group of like jobs, how many ended in each bin.
+    ends: dict[str, dict[int, float]] = {}
+    #: Each user's recent submissions, decayed to the time given.
+    paces: dict[str, tuple[float, float]] = {}
+    longest_s: float = 0
+
+    def note_submission(self, user: str, now: float) -> int:
+        """How fast the user is submitting, from 0. Jobs that come in bursts are short."""
+        count, time = self.paces.get(user, (0.0, now))
+        count = count * math.exp(min(0.0, time - now) / _PACE_S) + 1
+        _keep(self.paces, user, (count, now))
+        return min(7, int(math.log(count, 3)))
+
+    def add(self, job: Job) -> None:
+        self.longest_s = max(self.longest_s, job.ran_s)
+        for key in _owners(job):
+            mean = self.typical.get(key, job.ran_s)
+            _keep(self.typical, key, mean + (job.ran_s - mean) / 4)
+        edges, unit = _scale(job)
+        slot = _bin(edges, job.ran_s / unit)
+        for key in groups(job):
+            counts = self.ends.get(key) or {}
+            counts[slot] = counts.get(slot, 0) + 1
+            if counts[slot] % 64 < 1 and sum(counts.values()) > _MEMORY:
+                counts = {slot: count / 2 for slot, count in counts.items()}
+            _keep(self.ends, key, counts)
+
+    def expected(self, job: Job) -> float:
+        return next((self.typical[key] for key in _owners(job) if key in self.typical), 0)
+
+
+class RunTimes:
+    """Survival curves at one moment. Running jobs count too, or long ones would be missed."""
+
+    def __init__(self, history: History, running: Iterable[Job], now: float) -> None:
+        self._ends, self._longest = history.ends, history.longest_s
+        self._ages: dict[str, list[float]] = defaultdict(list)
+        self._hazards: dict[str, list[float]] = {}
+        self._curves: dict[str, list[float]] = {}
+        for job in running:
+            self._longest = max(self._longest, job.run_time(now))
+            for key in groups(job):
+                self._ages[key].append(job.run_time(now) / _scale(job)[1])
+
+    def left(self, job: Job, ran_s: float, quantiles: list[float]) -> list[float]:
+        """These quantiles of the time that a job has left. Infinite where nothing tells."""
+        keys = groups(job)
+        if not (job.spec.estimate or keys[0] in self._ends):
+            return [math.inf] * len(quantiles)
+        edges, unit = _scale(job)
+        curve = self._curve(keys, edges)
+        slot = _bin(edges, ran_s / unit)
+        spent = curve[slot] + (curve[slot + 1] - curve[slot]) * _part(edges, slot, ran_s / unit)
+        most = max(self._longest, unit, 1.2 * ran_s + 1)
+        times = []
+        for quantile in quantiles:
+            hazard = spent - math.log1p(-min(quantile, 0.9999))
+            slot = _bin(curve, hazard)
+            total = edges[slot] + (edges[slot + 1] - edges[slot]) * _part(curve, slot, hazard)
+            if edges is _RATIOS and slot == _ON_TIME and ran_s < unit:
+                total = 1
+            times.append(max(0.0, min(total * unit, most) - ran_s))
+        return times
+
+    def _curve(self, keys: tuple[str, ...], edges: tuple[float, ...]) -> list[float]:
+        """The cumulative hazard at each edge. Each group leans on the wider one before it."""
+        if keys[-1] not in self._curves:
+            hazards, weight = _PRIORS[edges], _SHRINK if edges is _RATIOS else 0.2
+            for key in keys:
+                if key not in self._hazards:
+                    self._hazards[key] = self._refine(key, edges, hazards, weight)
+                hazards, weight = self._hazards[key], _SHRINK
+            steps = (-math.log1p(-min(hazard, 0.9999)) for hazard in hazards)
+            self._curves[keys[-1]] = list(accumulate(steps, initial=0.0))
+        return self._curves[keys[-1]]
+
+    def _refine(
+        self, key: str, edges: tuple[float, ...], prior: list[float], weight: float
+    ) -> list[float]:
+        ends, ages = self._ends.get(key, {}), self._ages.get(key, ())
+        if not (ends or ages):
+            return prior
+        entered, absent = [0.0] * len(prior), [0.0] * len(prior)
+        for age in ages:
+            slot = _bin(edges, age)
+            entered[slot] += 1
+            # At the estimate itself, a job has been tested only once it is past.
+            on_time = edges is _RATIOS and slot == _ON_TIME
+            absent[slot] += 1 if on_time else 1 - _part(edges, slot, age)
+        hazards, at_risk = prior.copy(), 0.0
+        for slot in range(len(prior) - 1, -1, -1):
+            ended = ends.get(slot, 0)
+            at_risk += ended + entered[slot]
+            if at_risk:
+                hazards[slot] = (ended + weight * prior[slot]) / (at_risk - absent[slot] + weight)
+        return hazards
+
+
+def groups(job: Job) -> tuple[str, ...]:
+    """Ever narrower kinds of job that this one is of."""
+    estimate = job.spec.estimate
+    kind = f"e{int(math.log(estimate, 1.5))}" if estimate else "s"
+    paced = f"{kind} {job.pace}"
+    sized = f"{paced} {job.size_class}"
+    narrow = paced, sized, f"{sized} {job.user}/{job.spec.name}"
+    return ("e", kind, *narrow) if estimate else (kind, *narrow)
+
+
+def _owners(job: Job) -> tuple[str, ...]:
+    return f"{job.user}/{job.spec.name}", job.user, ""
+
+
+def _scale(job: Job) -> tuple[tuple[float, ...], float]:
+    return (_RATIOS, job.spec.estimate) if job.spec.estimate else (_SECONDS, 1.0)
+
+
+def _bin(edges: tuple[float, ...] | list[float], value: float) -> int:
+    return min(bisect_right(edges, value), len(edges) - 1) - 1
+
+
+def _part(edges: tuple[float, ...] | list[float], slot: int, value: float) -> float:
+    width = edges[slot + 1] - edges[slot]
+    return min(1.0, (value - edges[slot]) / width) if width else 1.0
+
+
+def _keep(table: dict[str, T], key: str, value: T) -> None:
+    """Store it as the newest, and drop the oldest tenth if the table is full."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > _GROUPS:
+        for old in list(table)[: _GROUPS // 10]:
+            del table[old]

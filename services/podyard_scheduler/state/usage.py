@@ -1,0 +1,91 @@
+"""Device-hours and cost, by user, queue and day."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from podyard_proto.accounting import Usage, UsagePage, UsageRow
+from podyard_proto.subjects import ADMIN
+from podyard_scheduler.state.job import Job
+from podyard_scheduler.state.model import State
+from podyard_scheduler.state.time_accounts import Use
+
+DAY_S = 86400
+#: The oldest days go once there are more than this, or more than this many entries in all.
+DAYS = 400
+_ENTRIES = 40_000
+_PAGE_ROWS = 1000
+
+
+def accrue(state: State, job: Job, now: float) -> None:
+    """Charge for the job's shares up to now. Call it before they change."""
+    books = job.books
+    elapsed = max(0.0, now - books.time) if job.shares else 0.0
+    if elapsed:
+        rate, key = _rate(state, job), f"{job.user}/{job.spec.queue}"
+        for day, seconds in _days(books.time, now):
+            if day not in state.usage:
+                _make_room(state.usage)
+            _add(state.usage.setdefault(day, {}), key, rate, seconds)
+    job.books = replace(
+        books,
+        held_s=books.held_s + elapsed,
+        device_s=books.device_s + elapsed * job.devices,
+        time=max(now, books.time),
+    )
+
+
+def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
+    """An admin sees everybody's. Jobs that run now count up to now."""
+
+    def is_asked(day: int) -> bool:
+        return request.first_day <= day and (request.last_day is None or day <= request.last_day)
+
+    totals: dict[str, Use] = {}
+    for day in filter(is_asked, state.usage):
+        for key, use in state.usage[day].items():
+            _add(totals, key, use, 1)
+    for job in state.jobs.values():
+        if job.shares:
+            seconds = sum(part for day, part in _days(job.books.time, now) if is_asked(day))
+            _add(totals, f"{job.user}/{job.spec.queue}", _rate(state, job), seconds)
+    rows = [
+        UsageRow(owner, queue, use.device_s / 3600, use.cost, use.unpriced_device_s / 3600)
+        for key, use in sorted(totals.items())
+        for owner, queue in [key.split("/")]
+        if user in (owner, ADMIN) and use.device_s
+    ]
+    end = request.cursor + _PAGE_ROWS
+    return UsagePage(tuple(rows[request.cursor : end]), end if end < len(rows) else None)
+
+
+def _rate(state: State, job: Job) -> Use:
+    """What one second adds. A job pays for its part of each host's chips."""
+    per_hour = unpriced = whole = 0.0
+    for share in job.shares:
+        chips = len(share.chips) * share.percent / 100
+        host = state.hosts.get(share.host)
+        whole += chips
+        if host is None or host.info.price_per_hour is None:
+            unpriced += chips
+        else:
+            per_hour += host.info.price_per_hour * chips / host.info.chips
+    return Use(job.devices, per_hour / 3600, job.devices * unpriced / whole if whole else 0)
+
+
+def _add(totals: dict[str, Use], key: str, use: Use, times: float) -> None:
+    total = totals.get(key) or totals.setdefault(key, Use())
+    total.device_s += use.device_s * times
+    total.cost += use.cost * times
+    total.unpriced_device_s += use.unpriced_device_s * times
+
+
+def _days(start: float, end: float) -> Iterator[tuple[int, float]]:
+    last = int(end // DAY_S)
+    for day in range(max(int(start // DAY_S), last - DAYS + 1), last + 1):
+        yield day, max(0.0, min(end, (day + 1) * DAY_S) - max(start, day * DAY_S))
+
+
+def _make_room(usage: dict[int, dict[str, Use]]) -> None:
+    while len(usage) >= DAYS or sum(map(len, usage.values())) > _ENTRIES:
+        del usage[min(usage)]

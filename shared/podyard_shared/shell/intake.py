@@ -1,0 +1,117 @@
+"""From messages on the bus to a core's inputs. Whatever is malformed stops here."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from podyard_proto import limits, subjects
+from podyard_proto.base import Message
+from podyard_proto.parsing import InvalidInput, suggest
+from podyard_proto.replies import Refused
+from podyard_shared import bus
+from podyard_shared.shell.core import Command, Input, Report
+from podyard_shared.shell.service import Handler, Service
+
+log = logging.getLogger(__name__)
+
+_HANDLERS_AT_ONCE = 64
+_HANDLER_TIMEOUT_S = 60
+_BUSY = Refused("unavailable", "the service is overloaded; try again")
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def reply_address(message: Msg) -> str:
+    """The server checks no permission on a reply subject, so answers go only to an inbox."""
+    is_inbox = message.reply.startswith(("_INBOX.", "_R_."))
+    return message.reply if is_inbox and len(message.reply) < limits.SUBJECT_CHARS else ""
+
+
+class Intake:
+    """`offer` queues an input for the core, and says whether there was room."""
+
+    def __init__(self, client: Client, service: Service, offer: Callable[[Input], bool]) -> None:
+        self._client = client
+        self._service = service
+        self._offer = offer
+        self._answering: set[asyncio.Task[None]] = set()
+
+    async def open(self) -> None:
+        service = self._service
+        if service.name == "scheduler":
+            # It hears every command, so that an unknown verb gets a refusal and not silence.
+            heard = [subjects.all_commands()]
+        else:
+            verbs = (*service.verbs, *service.handlers)
+            heard = [subjects.command(subjects.ANY, verb) for verb in verbs]
+        for subject in heard:
+            await self._client.subscribe(subject, cb=self._on_command)
+        for subject, kind in service.feeds.items():
+            decoder = msgspec.json.Decoder(kind)
+            await self._client.subscribe(subject, cb=partial(self._on_report, decoder))
+
+    async def close(self) -> None:
+        await bus.cancel(*self._answering)
+
+    async def _on_report(self, decoder: msgspec.json.Decoder[Message], message: Msg) -> None:
+        try:
+            self._offer(Report(message.subject.rpartition(".")[2], decoder.decode(message.data)))
+        except MALFORMED as error:
+            log.warning("bad report", extra={"subject": message.subject, "error": str(error)})
+
+    async def _on_command(self, message: Msg) -> None:
+        user, _, verb = message.subject.split(".", 3)[3].rpartition(".")
+        owner = subjects.ANSWERED_BY.get(verb, "scheduler")
+        if owner != self._service.name and user and "." not in user:
+            return
+        reply_to = reply_address(message)
+        try:
+            refusal = self._admit(subjects.token(user, "user name"), verb, message.data, reply_to)
+        except InvalidInput as error:
+            refusal = Refused("invalid", str(error))
+        if refusal:
+            log.info("refused", extra={"verb": verb[:80], "code": refusal.code})
+            await self._reply(reply_to, refusal)
+
+    def _admit(self, user: str, verb: str, data: bytes, reply_to: str) -> Refused | None:
+        handler = self._service.handlers.get(verb)
+        kind = handler.request if handler else self._service.verbs.get(verb)
+        if kind is None:
+            known = [*self._service.verbs, *self._service.handlers, *subjects.ANSWERED_BY]
+            raise InvalidInput(f"unknown verb {verb[:80]!r}; {suggest(verb, known)}")
+        limit = handler.max_bytes if handler else limits.REQUEST_BYTES
+        if len(data) > limit:
+            why = f"the request is too large: {len(data)} bytes, and the limit is {limit}"
+            return Refused("too_large", why)
+        try:
+            request = msgspec.json.decode(data or b"{}", type=kind)
+        except MALFORMED as error:
+            raise InvalidInput(f"cannot read the {verb} request: {str(error)[:500]}") from None
+        if handler is None:
+            return None if self._offer(Command(user, request, reply_to)) else _BUSY
+        if len(self._answering) >= _HANDLERS_AT_ONCE:
+            return _BUSY
+        task = asyncio.create_task(self._answer(handler, user, request, reply_to))
+        self._answering.add(task)
+        task.add_done_callback(self._answering.discard)
+        return None
+
+    async def _answer(self, handler: Handler, user: str, request: Message, reply_to: str) -> None:
+        try:
+            async with asyncio.timeout(_HANDLER_TIMEOUT_S):
+                answer = await handler.answer(self._client, user, request)
+        except InvalidInput as error:
+            answer = Refused("invalid", str(error))
+        except Exception as error:
+            log.exception("a handler failed", extra={"request": type(request).__name__})
+            why = bus.describe(error) if isinstance(error, bus.BUS_ERRORS) else repr(error)
+            answer = Refused("unavailable", f"the request failed: {why}")
+        await self._reply(reply_to, answer)
+
+    async def _reply(self, reply_to: str, answer: Message) -> None:
+        if reply_to:
+            await bus.send(self._client, reply_to, answer)

@@ -1,0 +1,48 @@
+"""How a control service describes itself to the shell."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nats.aio.client import Client
+from prometheus_client import Metric
+
+from podyard_proto import limits, subjects
+from podyard_proto.base import Message
+from podyard_shared.settings import ClusterSettings
+from podyard_shared.shell.core import Core, Input
+
+
+@dataclass(frozen=True)
+class Handler:
+    """A verb that is answered beside the core, because it needs I/O and changes no state."""
+
+    request: type[Message]
+    #: Takes the connection, the user and the request. `InvalidInput` becomes a refusal.
+    answer: Callable[[Client, str, Any], Awaitable[Message]]
+    max_bytes: int = limits.REQUEST_BYTES
+
+
+@dataclass(frozen=True)
+class Service:
+    name: subjects.Service
+    core: Core
+    #: The other services whose events it is given.
+    follows: tuple[subjects.Service, ...]
+    #: The verbs that reach the core as a `Command`.
+    verbs: Mapping[str, type[Message]] = field(default_factory=dict)
+    handlers: Mapping[str, Handler] = field(default_factory=dict)
+    #: The subjects that reach the core as a `Report`.
+    feeds: Mapping[str, type[Message]] = field(default_factory=dict)
+    #: Reads the core for a scrape, between turns.
+    metrics: Callable[[], Iterable[Metric]] = tuple
+    #: What Prometheus should scrape, served at /targets.
+    targets: Callable[[], list[object]] | None = None
+    #: Runs beside the turns for as long as the service leads, and may hand the core inputs.
+    background: Callable[[Client, Callable[[Input], None]], Awaitable[None]] | None = None
+    #: Called on the leader now and then, to drop stored data that is past its retention.
+    upkeep: Callable[[Client, ClusterSettings], Awaitable[None]] | None = None
+    #: The core's durable state, as one value that msgspec can turn into JSON and back.
+    state: Callable[[], object] | None = None
+    #: The same service with a new core, made from such a state or, given `None`, from nothing.
+    rebuild: Callable[[Any], "Service"] | None = None

@@ -1,0 +1,142 @@
+import os
+import subprocess
+import sys
+from math import prod
+
+import pytest
+
+from podyard_executor.hardware.tpu.readings import by_chip
+from podyard_proto.hosts import Exit
+from podyard_proto.inventory import HostInfo, Share
+from podyard_proto.job import JobSpec
+from podyard_proto.telemetry import ChipReading
+from support.hardware import add_tpus, placements
+
+SPEC = JobSpec(program="train:program")
+GIB = 2**30
+
+
+@pytest.fixture
+def host(root, discover, metadata):
+    def host(kind, topology, chips=4, **tpu_env):
+        add_tpus(root, kind, chips)
+        metadata.describe(f"{kind}-0", 1, 0, TOPOLOGY=topology, **tpu_env)
+        return discover()
+
+    return host
+
+
+def test_a_box_is_told_its_own_shape_and_hosts(host):
+    generation, _ = list(placements("v5e-64", 4))[-1]
+    addresses = [member.peer.address for member in generation.members]
+    variables = host("v5e", "8x8", TOPOLOGY_ALT="true").environment(generation, 2, SPEC)
+    assert {name: value for name, value in variables.items() if value is not None} == {
+        "JAX_PLATFORMS": "tpu,cpu",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": "v5litepod-16",
+        "TPU_TOPOLOGY": "4x4",
+        "TPU_TOPOLOGY_WRAP": "false,false,false",
+        "TPU_TOPOLOGY_ALT": "false",
+        "TPU_VISIBLE_CHIPS": "0,1,2,3",
+        "TPU_VISIBLE_DEVICES": "0,1,2,3",
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1",
+        "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1",
+        "TPU_PROCESS_BOUNDS": "2,2,1",
+        "TPU_HOST_BOUNDS": "2,2,1",
+        "CLOUD_TPU_TASK_ID": "2",
+        "TPU_WORKER_ID": "2",
+        "TPU_WORKER_HOSTNAMES": ",".join(addresses),
+        "TPU_PROCESS_ADDRESSES": ",".join(f"{address}:8471" for address in addresses),
+        "TPU_PROCESS_PORT": "8471",
+        "TPU_RUNTIME_METRICS_PORTS": "8431",
+    }
+    assert variables["MEGASCALE_NUM_SLICES"] is None
+
+
+def test_a_whole_pod_keeps_the_wiring_that_the_cloud_gave_it(host):
+    [(generation, _)] = placements("v4-4x4x8", 32)
+    variables = host("v4", "4x4x8", TOPOLOGY_ALT="true").environment(generation, 0, SPEC)
+    assert variables["TPU_TOPOLOGY_WRAP"] == "true,true,true"
+    assert variables["TPU_TOPOLOGY_ALT"] == "true"
+
+
+def test_each_of_several_slices_counts_its_workers_from_zero(host):
+    [(generation, _)] = placements("v5p-16", 4, pods=2, kind="v5p", topology="2x2x2")
+    tpu, addresses = host("v5p", "2x2x2"), [member.peer.address for member in generation.members]
+    for rank in range(4):
+        variables, (slice_id, worker) = tpu.environment(generation, rank, SPEC), divmod(rank, 2)
+        assert variables["MEGASCALE_SLICE_ID"] == str(slice_id)
+        assert variables["TPU_WORKER_ID"] == str(worker)
+        assert variables["TPU_WORKER_HOSTNAMES"] == ",".join(addresses[2 * slice_id :][:2])
+        assert variables["MEGASCALE_COORDINATOR_ADDRESS"] == f"{addresses[0]}:8081"
+        assert (variables["MEGASCALE_NUM_SLICES"], variables["MEGASCALE_PORT"]) == ("2", "8081")
+
+
+@pytest.mark.parametrize(("devices", "bounds"), [(1, "1,1,1"), (2, "1,2,1"), (4, "2,2,1")])
+def test_jobs_that_share_a_host_share_no_chip_or_port(host, devices, bounds):
+    tpu = host("v6e", "2x4", 8)
+    jobs = [tpu.environment(g, 0, SPEC) for g, _ in placements("v6e-8", 1, devices=devices)]
+    assert sorted(",".join(job["TPU_VISIBLE_CHIPS"] for job in jobs).split(",")) == list("01234567")
+    for name in ("TPU_PROCESS_PORT", "TPU_RUNTIME_METRICS_PORTS"):
+        assert len({job[name] for job in jobs}) == len(jobs)
+    for job in jobs:
+        assert (job["TPU_CHIPS_PER_PROCESS_BOUNDS"], job["TPU_PROCESS_BOUNDS"]) == (bounds, "1,1,1")
+        assert prod(map(int, job["TPU_TOPOLOGY"].split("x"))) == devices
+        assert job["TPU_PROCESS_ADDRESSES"].endswith(f":{job['TPU_PROCESS_PORT']}")
+        assert job["ALLOW_MULTIPLE_LIBTPU_LOAD"] == "1"
+
+
+@pytest.mark.parametrize("kind", ["v4", "v7x"])
+def test_whoever_has_a_chip_open_holds_it(root, discover, kind):
+    nodes = add_tpus(root, kind)
+    tpu, whole = discover(metadata_address="off"), Share("here", (0, 1, 2, 3))
+    with (root / "dev/vfio/0").open():  # The network card's.
+        assert tpu.holders(whole) == []
+    with nodes[-1].open():
+        assert tpu.holders(whole) == [os.getpid()]
+
+
+def test_a_neighbours_worker_is_no_holder_of_part_of_a_host(root, discover):
+    nodes = add_tpus(root, "v5e")
+    tpu = discover(metadata_address="off")
+    with nodes[0].open() as node:
+        waiting = sys.executable, "-IS", "-c", "import sys; sys.stdin.read()"
+        neighbour = subprocess.Popen(waiting, stdin=subprocess.PIPE, pass_fds=[node.fileno()])
+        assert tpu.holders(Share("here", (3,))) == [os.getpid()]
+    with neighbour:
+        assert tpu.holders(Share("here", (3,))) == []
+        assert tpu.holders(Share("here", (0, 1, 2, 3))) == [neighbour.pid]
+
+
+def test_a_chip_that_does_not_start_is_the_hosts_fault(host):
+    tpu = host("v4", "2x2x1")
+    assert (
+        tpu.judge(Exit("error", "code 1\nCouldn't open iommu group /dev/vfio/2")).kind == "device"
+    )
+    assert tpu.judge(Exit("error", "ZeroDivisionError")).kind == "error"
+    assert tpu.judge(Exit("finished", "No accelerator found")).kind == "finished"
+
+
+def test_readings_go_to_the_chips_of_the_worker_that_gave_them():
+    pair = {"duty": [90.0, 70.0], "used": [GIB, 2 * GIB], "total": [16 * GIB] * 2}
+    health = {
+        "throttle": ["0-0", "1-3", "2-0", "3-10"],
+        "links": ["tray1.chip3.ici0.int: 0", "tray1.chip3.ici1.int: 10", "tray1.chip0.ici0.int: 2"],
+    }
+    assert by_chip(HostInfo("h", 4), [{}, {}, pair, {}], health) == [
+        ChipReading(0, throttle=0, link_health=2),
+        ChipReading(1, throttle=0.3),
+        ChipReading(2, 90, 1, 16, throttle=0),
+        ChipReading(3, 70, 2, 16, throttle=1, link_health=10),
+    ]
+
+
+@pytest.mark.parametrize("duty", [[50.0], [40.0, 60.0]], ids=["v3", "v7x"])
+def test_two_devices_make_one_chips_reading(duty):
+    usage = {"duty": duty, "used": [GIB, GIB], "total": [16 * GIB] * 2}
+    assert by_chip(HostInfo("h", 1, devices_per_chip=2), [usage], {}) == [ChipReading(0, 50, 2, 32)]
+
+
+def test_rows_that_cannot_be_read_give_no_reading():
+    health = {"throttle": ["0-1", "odd", "2-1"], "links": ["tray1.chip9.ici0.int: 1", "?"]}
+    assert by_chip(HostInfo("h", 3), [{"duty": [1.0]}], health) == list(map(ChipReading, range(3)))

@@ -1,0 +1,99 @@
+import io
+import os
+import tarfile
+
+import pytest
+
+from podyard import bundles
+from podyard_executor.workspace.unpacking import unpack
+from podyard_proto import limits
+from podyard_proto.parsing import InvalidInput
+from support import write_files
+
+
+def names(folder):
+    return [file.name for file in bundles.scan(folder)]
+
+
+def pack(folder):
+    return bundles.pack(folder, bundles.scan(folder))
+
+
+def test_ignore_files_are_honoured_at_every_level(tmp_path):
+    write_files(tmp_path, {".git/HEAD": "", ".gitignore": "*.log\n/job/cache/\n"})
+    job = write_files(
+        tmp_path / "job",
+        {
+            ".gitignore": "data/\nsecret.txt\nvocabulary.txt\n",
+            ".podyardignore": "!vocabulary.txt\nnotes.md\n",
+            "sub/.gitignore": "!kept.log\n/local.py\n",
+        }
+        | dict.fromkeys(["a.py", "a.log", "cache/x", "data/x", "notes.md", "vocabulary.txt"], "")
+        | dict.fromkeys(["sub/kept.log", "sub/local.py", "sub/secret.txt", "sub/in/local.py"], "")
+        | dict.fromkeys(["env/pyvenv.cfg", "__pycache__/a.pyc"], ""),
+    )
+    shipped = [name for name in names(job) if not name.endswith("ignore")]
+    assert shipped == ["a.py", "sub/in/local.py", "sub/kept.log", "vocabulary.txt"]
+
+
+def test_a_folder_that_its_repository_ignores_is_still_shipped(tmp_path):
+    write_files(tmp_path, {".git/HEAD": "", ".gitignore": "scratch/\n", "scratch/a/train.py": ""})
+    assert names(tmp_path / "scratch/a") == ["train.py"]
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    write_files(tmp_path, {"library/tools.py": "x = 1", "job/run.sh": "true"})
+    job = tmp_path / "job"
+    (job / "run.sh").chmod(0o700)
+    (job / "library").symlink_to("../library")
+    (job / "again").symlink_to(".")
+    (job / "dangling").symlink_to("nowhere")
+    os.mkfifo(job / "pipe")
+    unpack(io.BytesIO(pack(job).data), tmp_path / "out")
+    assert names(tmp_path / "out") == ["library/tools.py", "run.sh"]
+    assert (tmp_path / "out/library/tools.py").read_text() == "x = 1"
+    assert os.access(tmp_path / "out/run.sh", os.X_OK)
+
+
+def test_the_digest_follows_the_content_alone(tmp_path):
+    one = write_files(tmp_path / "one", {"a": "1", "b/c": "2"})
+    two = write_files(tmp_path / "two", {"b/c": "2", "a": "1"})
+    os.utime(two / "a", (0, 0))
+    assert pack(one) == pack(two)
+    assert pack(write_files(two, {"a": "3"})).digest != pack(one).digest
+
+
+@pytest.mark.parametrize("limit", ["BUNDLE_BYTES", "BUNDLE_UNPACKED_BYTES"])
+def test_a_folder_over_the_limit_names_its_largest_part(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, limits.MIB)
+    write_files(tmp_path, {"a.py": "", "weights/small": ""})
+    (tmp_path / "weights/large").write_bytes(os.urandom(2 * limits.MIB))
+    with pytest.raises(InvalidInput, match=r"the limit is 1 MiB.*Most of it is in weights"):
+        pack(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message"),
+    [
+        ("../escaped", tarfile.REGTYPE, "points outside"),
+        ("{}/escaped", tarfile.REGTYPE, "points outside"),
+        ("link", tarfile.SYMTYPE, "not a plain file"),
+        ("link", tarfile.LNKTYPE, "not a plain file"),
+        ("pipe", tarfile.FIFOTYPE, "not a plain file"),
+    ],
+)
+def test_only_plain_files_inside_the_folder_are_unpacked(tmp_path, name, kind, message):
+    member = tarfile.TarInfo(name.format(tmp_path))
+    member.type, member.linkname = kind, str(tmp_path)
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w:gz") as archive:
+        archive.addfile(member)
+    with pytest.raises(InvalidInput, match=message):
+        unpack(io.BytesIO(data.getvalue()), tmp_path / "out")
+    assert list(tmp_path.rglob("*")) == [tmp_path / "out"]
+
+
+def test_a_cut_archive_is_damaged(tmp_path):
+    data = pack(write_files(tmp_path / "job", {"a": os.urandom(9000).hex()})).data
+    with pytest.raises(InvalidInput, match="damaged"):
+        unpack(io.BytesIO(data[:5000]), tmp_path / "out")

@@ -1,0 +1,131 @@
+"""Jobs as another OS user than the owner of the executor's credentials."""
+
+import json
+import os
+import pwd
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from podyard import Client
+from podyard_proto.subjects import SERVICES
+from support import is_gone, podyard, wait_until
+from support.paths import ROOT
+from support.secured import Secured
+
+SOURCES = [ROOT, ROOT / "proto", ROOT / "shared", ROOT / "services", *site.getsitepackages()]
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(map(str, SOURCES)), "PYTHONDONTWRITEBYTECODE": "1"}
+
+#: A job that looks at its own executor, as a curious user's would.
+LOOK = """
+import json, os, sys
+
+def is_allowed(action):
+    try:
+        action()
+    except PermissionError:
+        return False
+    return True
+
+key, executor = sys.argv[1], int(sys.argv[2])
+print(json.dumps({
+    "ids": [*os.getresuid(), *os.getresgid()],
+    "groups": os.getgroups(),
+    "home": os.environ["HOME"],
+    "key": is_allowed(lambda: open(key)),
+    "environment": is_allowed(lambda: open(f"/proc/{executor}/environ")),
+    "signal": is_allowed(lambda: os.kill(executor, 0)),
+    "workdir": is_allowed(lambda: open("mine", "w")),
+}))
+"""
+
+
+def python_for(user):
+    """Ours, unless it lies in a private home; else the system's, with our packages."""
+    for python in (sys.executable, f"/usr/bin/python3.{sys.version_info.minor}"):
+        check = [python, "-c", "import podyard_executor, msgspec"]
+        try:
+            subprocess.run(check, user=user, env=ENVIRONMENT, cwd="/", check=True)
+        except (OSError, subprocess.CalledProcessError):
+            continue
+        return python
+    pytest.skip(f"{user} can run no Python that finds this checkout")
+
+
+@pytest.fixture(scope="module")
+def secured():
+    if sys.platform != "linux" or os.geteuid() != 0:
+        pytest.skip("changing the user needs root on Linux")
+    python = python_for("nobody")
+    with tempfile.TemporaryDirectory() as name, Secured(Path(name), host=["h0"]) as cluster:
+        os.chmod(name, 0o755)
+        (cluster.folder / "checkpoints").mkdir()
+        shutil.chown(cluster.folder / "checkpoints", "nobody")
+        cluster.start(*SERVICES)
+        options = {"podyard": (python, "-P", "-m", "podyard"), "env": ENVIRONMENT}
+        cluster.start("h0", flags=("--worker-user", "nobody"), **options)
+        cluster.python = python
+        yield cluster
+
+
+@pytest.fixture
+def client(secured):
+    with Client(secured.url("admin")) as client:
+        yield client
+
+
+def test_a_job_can_reach_neither_the_executor_nor_its_key(secured, client, tmp_path):
+    (tmp_path / "look.py").write_text(LOOK)
+    executor = secured.running["h0"].pid
+    command = [secured.python, "look.py", str(secured.credentials("h0")), str(executor)]
+    job = client.submit({"command": command, "workdir": tmp_path})
+    assert client.wait(job, 60).state == "completed"
+    nobody = pwd.getpwnam("nobody")
+    assert json.loads(next(client.logs(job)).text) == {
+        "ids": [nobody.pw_uid] * 3 + [nobody.pw_gid] * 3,
+        "groups": os.getgrouplist("nobody", nobody.pw_gid),
+        "home": nobody.pw_dir,
+        "key": False,
+        "environment": False,
+        "signal": False,
+        "workdir": True,
+    }
+    assert 0 not in psutil.Process(executor).uids()
+
+
+def test_the_executor_writes_nowhere_for_a_job_that_the_job_could_not(secured, client, tmp_path):
+    forbidden = secured.folder / "roots"
+    spec = {"command": ["true"], "workdir": tmp_path, "checkpoint": {"dir": str(forbidden)}}
+    status = client.wait(client.submit(spec), 60)
+    assert ("Permission denied" in status.reason, forbidden.exists()) == (True, False)
+
+
+def test_a_cancelled_job_is_gone(client, tmp_path):
+    job = client.submit({"command": ["sleep", "600"], "workdir": tmp_path})
+    pid = wait_until(lambda: next((worker.pid for worker in client.status(job).workers), None))
+    client.cancel(job)
+    assert (client.wait(job, 60).state, is_gone(pid)) == ("cancelled", True)
+
+
+@pytest.mark.slow
+def test_a_program_trains_saves_and_prunes_as_that_user(client, tmp_path):
+    shutil.copy(ROOT / "tests/programs/toy.py", tmp_path)
+    saving = {"every_steps": 2, "keep": 1}
+    spec = {"program": "toy:program", "steps": 8, "workdir": tmp_path, "checkpoint": saving}
+    status = client.wait(client.submit(spec), 180)
+    assert status.state == "completed", status.reason
+    final = Path(status.checkpoint)
+    assert final.owner() == "nobody"
+    wait_until(lambda: list(final.parent.glob("step-*")) == [final])
+
+
+def test_an_unknown_user_is_named(tmp_path, nats_server):
+    words = "executor", "--worker-user", "no-such-user", "--dir", tmp_path, "--devices", 1
+    done = podyard(*words, url=nats_server.url)
+    assert (done.returncode, "has no user 'no-such-user'" in done.stderr) == (2, True)
