@@ -13,10 +13,8 @@ import numpy as np
 import pytest
 
 import podyard
-from podyard import doctor
 from podyard_proto.layout_verbs import GetMap, MapPage
 from support import Cluster, free_port, wait_until, write_files
-from support import podyard as run
 from support.hardware import add_tpus
 from support.paths import PROGRAMS
 
@@ -25,12 +23,13 @@ pytestmark = pytest.mark.usefixtures("no_real_cloud")
 EXECUTOR = """if True:
     import sys
     from podyard import cli
-    from podyard_executor import job
-    from podyard_executor.hardware import base, tpu, tpu_readings
+    from podyard_executor.hardware import base
+    from podyard_executor.hardware.tpu import host, readings
+    from podyard_executor.job import hosted
 
-    job.UNKILLABLE_S = float(sys.argv[1])
-    tpu.NOTICE_INTERVAL_S = base.READING_INTERVAL_S = 0.05
-    tpu_readings.is_installed = lambda package: package == "libtpu"
+    hosted.UNKILLABLE_S = float(sys.argv[1])
+    host.NOTICE_INTERVAL_S = base.READING_INTERVAL_S = 0.05
+    readings.is_installed = lambda package: package == "libtpu"
     sys.exit(cli.main(sys.argv[2:]))
 """
 SDK = """
@@ -165,36 +164,10 @@ def test_the_doctor_passes_a_sound_host(cluster, tmp_path):
     assert list((tmp_path / "checkpoints").iterdir()) == []
 
 
-def test_the_doctor_names_what_is_wrong(nats_server, root, tmp_path):
-    nodes = add_tpus(root, "v4")
-    (tmp_path / "file").touch()
-    url = nats_server.url.replace("//", "//someone:secret@")
-    with nodes[0].open():
-        flags = "--sysroot", root, "--metadata-address", "off", "--storage", tmp_path / "file"
-        done = run("doctor", *flags, url=url)
-    assert done.returncode == 1
-    assert "warning  devices    4 TPU v4 devices of 32 GiB" in done.stdout
-    assert "failed   bus" in done.stdout
-    assert "the layout service is not running" in done.stdout
-    assert "failed   storage    cannot use" in done.stdout
-    assert f"skipped  collective process {os.getpid()} is using the chips" in done.stdout
-    assert "secret" not in done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    ("theirs", "status", "words"),
-    [(101, "ok", "within"), (98, "warning", "2.0 s ahead of"), (162, "failed", "60.0 s behind")],
-)
-def test_a_slow_answer_is_not_taken_for_a_wrong_clock(theirs, status, words):
-    finding = doctor.compare_clocks(100, theirs, 102)
-    assert finding.status == status
-    assert words in finding.detail
-
-
 #: On a TPU, libtpu numbers the processes as it likes. This does so on the CPU.
 RENUMBERED = """
 import jax
-from podyard_executor.worker import gang
+from podyard_executor.worker.devices import gang
 from toy import program
 
 initialize = jax.distributed.initialize

@@ -22,7 +22,6 @@ from typing import NoReturn
 
 import jax
 import psutil
-from jax._src import xla_bridge
 
 from podyard_executor.common import protocol
 from podyard_executor.common.protocol import (
@@ -39,6 +38,7 @@ from podyard_executor.common.protocol import (
 from podyard_executor.common.slots import Slot
 from podyard_executor.processes import warden
 from podyard_executor.worker import loop
+from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Alone
 from podyard_executor.worker.faults import exit_for
@@ -73,7 +73,7 @@ def _load(context: Context) -> tuple[Plan | None, Loaded]:
         plan = load_plan(context.spec, Path(context.executables).with_name("shapes"))
     except BaseException as error:
         failure = exit_for(error)
-        if xla_bridge.backends_are_initialized() and failure.kind != "fatal":
+        if jax_internals.backend_is_open() and failure.kind != "fatal":
             # It may only have missed the devices that a worker will have.
             return None, Loaded(fresh=_unsafe_to_fork())
         print(failure.detail, file=sys.stderr)
@@ -82,7 +82,7 @@ def _load(context: Context) -> tuple[Plan | None, Loaded]:
 
 
 def _unsafe_to_fork() -> str:
-    if xla_bridge.backends_are_initialized():
+    if jax_internals.backend_is_open():
         return "opens the JAX backend while it loads (it makes a JAX array or asks for devices)"
     if threading.active_count() == 1:
         # Libraries that can be forked, such as OpenBLAS, end their threads when it happens.

@@ -1,7 +1,8 @@
 """Teaches JAX about Podyard in every Python process of a job, with no change to the job's code.
 
 This folder is first on a job's PYTHONPATH. The job may run in any environment, so nothing here
-imports Podyard, and JAX is touched only if the job imports it.
+imports Podyard, and JAX is touched only if the job imports it. That is why this file names two of
+JAX's private modules itself; every other private name is in `worker/devices/jax_internals.py`.
 """
 
 import functools

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from podyard_executor.worker.devices.jax_internals import key_implementation
 from podyard_proto.base import Value
 
 Array = NDArray[Any]
@@ -63,7 +64,9 @@ def to_arrays(tree: Any) -> list[Any]:
 def from_arrays(like: Any, arrays: Sequence[Any]) -> Any:
     leaves, structure = jax.tree.flatten(like)
     typed = [
-        jax.random.wrap_key_data(array, impl=leaf.dtype._impl) if is_key(leaf) else array
+        jax.random.wrap_key_data(array, impl=key_implementation(leaf.dtype))
+        if is_key(leaf)
+        else array
         for leaf, array in zip(leaves, arrays, strict=True)
     ]
     return jax.tree.unflatten(structure, typed)

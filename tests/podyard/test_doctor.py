@@ -1,0 +1,37 @@
+"""The doctor's checks that need no cluster. A sound host is in tests/system/test_tpu_host.py."""
+
+import os
+
+import pytest
+
+from podyard import doctor
+from support import podyard
+from support.hardware import add_tpus
+
+pytestmark = pytest.mark.usefixtures("no_real_cloud")
+
+
+def test_the_doctor_names_what_is_wrong(nats_server, root, tmp_path):
+    nodes = add_tpus(root, "v4")
+    (tmp_path / "file").touch()
+    url = nats_server.url.replace("//", "//someone:secret@")
+    with nodes[0].open():
+        flags = "--sysroot", root, "--metadata-address", "off", "--storage", tmp_path / "file"
+        done = podyard("doctor", *flags, url=url)
+    assert done.returncode == 1
+    assert "warning  devices    4 TPU v4 devices of 32 GiB" in done.stdout
+    assert "failed   bus" in done.stdout
+    assert "the layout service is not running" in done.stdout
+    assert "failed   storage    cannot use" in done.stdout
+    assert f"skipped  collective process {os.getpid()} is using the chips" in done.stdout
+    assert "secret" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("theirs", "status", "words"),
+    [(101, "ok", "within"), (98, "warning", "2.0 s ahead of"), (162, "failed", "60.0 s behind")],
+)
+def test_a_slow_answer_is_not_taken_for_a_wrong_clock(theirs, status, words):
+    finding = doctor.compare_clocks(100, theirs, 102)
+    assert finding.status == status
+    assert words in finding.detail
