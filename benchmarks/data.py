@@ -18,7 +18,6 @@ import psutil
 import podyard
 from podyard_executor.common import sample_cache
 from podyard_executor.worker.data.batches import Batches
-from podyard_executor.worker.data.samples import Samples
 from podyard_proto.job import Cache
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -43,10 +42,10 @@ def hit_rates():
     for policy in "adaptive", "lru":
         batches = Batches(program, 0, 1)
         fd = sample_cache.create(Cache(policy, SAMPLES * SAMPLE_BYTES / 2 / 1e9))
-        Samples.cache = sample_cache.SampleCache(fd, policy)
+        batches.samples.use_cache(sample_cache.SampleCache(fd, policy))
         for step in range(EPOCHS * SAMPLES // BATCH):
             batches.read(step, range(BATCH))
-        usage, Samples.cache = sample_cache.usage(fd), None
+        usage = sample_cache.usage(fd)
         os.close(fd)
         warm = usage.hits / (SAMPLES * (EPOCHS - 1))
         print(f"  {policy:<8} {usage.hit_rate:.1%} in all, {warm:.1%} after the first epoch")

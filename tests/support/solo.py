@@ -12,7 +12,7 @@ import numpy as np
 from podyard_executor.common.protocol import Context
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.forms import loading
+from podyard_executor.worker.forms import registry
 from podyard_executor.worker.forms.base import VOTES
 from podyard_executor.worker.state import checkpoints
 from podyard_executor.worker.state.arrays import ProgramState, pack, unpack
@@ -24,7 +24,7 @@ with contextlib.suppress(RuntimeError):  # Tests are imported before any of them
 
 
 def plan_of(program, seed=0):
-    return loading._PLANS[type(program)](program, seed, None)
+    return registry.make_plan(program, seed)
 
 
 class Solo:
@@ -53,11 +53,12 @@ class Solo:
         for step in range(len(self.history), until or self.steps):
             runner.compute(step)
             runner.exchange(step, [0] * VOTES)
-            metrics = runner.update(step)
+            self.result = runner.update(step)
+            metrics = dict(self.result.metrics)
             if runner.evaluates(step + 1):
                 metrics |= runner.evaluate(step + 1, lambda: None)
             self.history.append(metrics)
-            self.outcomes.append(runner.outcome)
+            self.outcomes.append(self.result.outcome)
         return self
 
     def recover(self, devices, state=None):
@@ -79,5 +80,5 @@ class Solo:
         gang.devices = gang.local = jax.devices()[:devices]
         assert len(gang.devices) == devices
         context = Context("j-solo", self.spec, "solo", "", (), str(self.folder / "executables"))
-        self.runner = self.plan.runner(self.spec, gang, Executables(context, gang))
+        self.runner = registry.make_runner(self.plan, self.spec, gang, Executables(context, gang))
         self.runner.start(arrays, range(len(self.history), self.steps))

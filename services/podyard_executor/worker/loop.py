@@ -5,6 +5,7 @@ So they vote, inside each step's reduction.
 """
 
 import contextlib
+import dataclasses
 import faulthandler
 import functools
 import os
@@ -16,12 +17,12 @@ from pathlib import Path
 from podyard_executor.common.protocol import Context, Launch
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.common.slots import Slot
-from podyard_executor.worker.data.samples import Samples
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault, exit_for
-from podyard_executor.worker.forms.base import Ballot, Metrics, Plan
+from podyard_executor.worker.forms.base import Ballot, Plan, StepResult
 from podyard_executor.worker.forms.loading import load_plan
+from podyard_executor.worker.forms.registry import make_runner
 from podyard_executor.worker.reporting.link import Channel, Link
 from podyard_executor.worker.reporting.partitions import device_names
 from podyard_executor.worker.reporting.stopwatch import stopwatch
@@ -83,9 +84,9 @@ class WorkerLoop:
         )
 
         if context.cache:
-            Samples.cache = SampleCache(context.cache, context.spec.cache.policy)
+            plan.use_cache(SampleCache(context.cache, context.spec.cache.policy))
         executables = Executables(context, gang)
-        self._runner = plan.runner(context.spec, gang, executables)
+        self._runner = make_runner(plan, context.spec, gang, executables)
         Restorer(context, gang, plan, self._snapshotter).restore(
             launch.generation.source, self._start
         )
@@ -95,7 +96,7 @@ class WorkerLoop:
             folder = os.environ["PODYARD_CHECKPOINT_DIR"]
             self._board = TensorBoardWriter(folder, launch.generation.number, self._step)
         link.partitions, link.steps = self._runner.partitions, self._steps
-        link.tracker, link.warnings = self._runner.tracker, self._runner.warnings
+        link.tracker, link.warnings = self._runner.tracker, self._runner.warnings()
         link.batch_size = plan.manifest.recipe.get("batch_size", 0)
         link.step_flops = functools.cache(plan.step_flops)
         link.restored(self._step)
@@ -138,13 +139,14 @@ class WorkerLoop:
         link.enter("computing")
         with stopwatch.timing("saving"):
             self._snapshotter.release()
-        metrics = runner.update(self._step)
+        result = runner.update(self._step)
         self._step += 1
         step_s = time.monotonic() - began
         if runner.evaluates(self._step):
             link.enter("evaluating")
-            metrics |= runner.evaluate(self._step, lambda: link.enter("evaluating"))
-        self._report(metrics, step_s, computed - began)
+            evaluated = runner.evaluate(self._step, lambda: link.enter("evaluating"))
+            result = dataclasses.replace(result, metrics=result.metrics | evaluated)
+        self._report(result, step_s, computed - began)
 
         counted = self._every_steps is not None and self._step % self._every_steps == 0
         # The last one is not left for membership to order, since the bus may be down.
@@ -156,16 +158,13 @@ class WorkerLoop:
             self._checkpointed_at = time.monotonic()
         return not votes.stop
 
-    def _report(self, metrics: Metrics, step_s: float, computing_s: float) -> None:
-        runner = self._runner
-        shares = runner.shares or [runner.partitions] * len(self._link.devices)
-        partition_s = (
-            computing_s / runner.depth if runner.partition_s is None else runner.partition_s
-        )
-        self._link.warnings = runner.warnings
-        self._link.stepped(metrics, step_s, partition_s, runner.outcome, shares)
+    def _report(self, result: StepResult, step_s: float, computing_s: float) -> None:
+        shares = result.shares or [self._runner.partitions] * len(self._link.devices)
+        partition_s = computing_s if result.partition_s is None else result.partition_s
+        self._link.warnings = result.warnings
+        self._link.stepped(result.metrics, step_s, partition_s, result.outcome, shares)
         if self._board:
-            self._board.add(self._step, metrics)
+            self._board.add(self._step, result.metrics)
 
     def _ballot(self) -> Ballot:
         overdue = time.monotonic() - self._checkpointed_at >= self._every_s

@@ -14,7 +14,6 @@ from podyard_executor.common import sample_cache
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import shuffle
 from podyard_executor.worker.data.batches import Batches
-from podyard_executor.worker.data.samples import Samples
 from podyard_proto.job import Cache
 
 #: A record of 100 bytes, with its share of the table.
@@ -107,7 +106,7 @@ def test_none_makes_no_cache():
 
 WRITER = """
 import itertools, sys
-from podyard_executor.cache import SampleCache
+from podyard_executor.common.sample_cache import SampleCache
 held = SampleCache(int(sys.argv[1]), "lru")
 for n in itertools.count():
     if held.get(0, index := n * n % 199) is None:
@@ -145,7 +144,7 @@ def batches_of(data, transform):
     return Batches(podyard.Map(fn=None, data=data, batch_size=8, transform=transform), 0, 1)
 
 
-def test_it_sits_before_the_transform(make, monkeypatch):
+def test_it_sits_before_the_transform(make):
     def transform(sample, rng):
         sample += rng.random()
         return sample
@@ -153,15 +152,16 @@ def test_it_sits_before_the_transform(make, monkeypatch):
     uncached = batches_of(Counted(), transform)
     expected = [uncached.read(epoch, range(8)) for epoch in range(3)]
     cached = batches_of(data := Counted(), transform)
-    monkeypatch.setattr(Samples, "cache", make("lru", 100_000)[0])
+    cached.samples.use_cache(make("lru", 100_000)[0])
     data.reads = 0
     np.testing.assert_array_equal([cached.read(epoch, range(8)) for epoch in range(3)], expected)
     assert data.reads == 8 and (expected[0] != expected[1]).all()
 
 
-def test_a_sample_that_cannot_be_pickled_is_read_each_time(make, monkeypatch):
+def test_a_sample_that_cannot_be_pickled_is_read_each_time(make):
     data = Counted(lambda sample: lambda: sample)
     with pytest.raises((pickle.PicklingError, AttributeError)):
         pickle.dumps(data[0])
-    monkeypatch.setattr(Samples, "cache", make("lru", 100_000)[0])
-    assert batches_of(data, lambda sample, rng: sample()).read(1, range(8))[7, 0] == 7
+    batches = batches_of(data, lambda sample, rng: sample())
+    batches.samples.use_cache(make("lru", 100_000)[0])
+    assert batches.read(1, range(8))[7, 0] == 7

@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,20 +13,21 @@ from podyard_shared.programs import Dataset
 
 
 class Samples:
-    #: Set by a worker once it has been forked.
-    cache: ClassVar[SampleCache | None] = None
-
     def __init__(self, data: Dataset, name: str) -> None:
         """`name` tells a program's datasets apart."""
         # Indexing a JAX array would compile and run a program for every sample.
         self._data: Any = np.asarray(data) if isinstance(data, jax.Array) else data
         self.length = len(data)
+        self._cache: SampleCache | None = None
         self._id = xxhash.xxh32_intdigest(name.encode())
         #: What is in memory already would only be there twice.
         self.worth_caching = type(self._data) not in (list, tuple, np.ndarray)
 
+    def use_cache(self, cache: SampleCache) -> None:
+        self._cache = cache
+
     def get(self, index: int) -> Any:
-        cache = Samples.cache
+        cache = self._cache
         if cache is None or not self.worth_caching:
             return self._data[index]
         cache.lengths[self._id] = self.length

@@ -6,12 +6,13 @@ one worker's devices. Recovery, resizing, checkpoints and progress are the runti
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.state.arrays import Leaf, Manifest
 from podyard_proto.job import JobSpec
@@ -35,22 +36,35 @@ VOTES = len(Ballot._fields)
 TIMED_VOTES = VOTES + 1
 
 
-class Runner(ABC):
-    """A step is `compute`, `exchange`, `update`. Only `update` may donate the state."""
+@dataclass(frozen=True)
+class StepResult:
+    """What one finished step has to report."""
 
-    #: For a runner whose `exchange` does so too.
-    donates_early = False
-    #: Of one step, and how many of them this worker computes one after another.
-    partitions: int = 1
-    depth: int = 1
-    #: Of the last step: each device's number of partitions, unless all devices share in each,
-    #: and this worker's time for one, if the runner knows it better than the clock does.
+    metrics: Metrics
+    #: How many partitions each of the gang's devices computed. It is `None` where all devices
+    #: work on every partition together.
     shares: Sequence[int] | None = None
+    #: This worker's time for one partition, by which stragglers are found. It is `None` where the
+    #: time that `compute` took is the best measure.
     partition_s: float | None = None
     outcome: Outcome = "success"
-    tracker: PartitionTracker | None = None
-    #: For the job's status, by topic.
-    warnings: Mapping[str, str] = {}
+    #: Messages for the job's status, by topic.
+    warnings: Mapping[str, str] = field(default_factory=dict)
+
+
+class Runner(ABC):
+    """Takes a program's steps on one worker's devices.
+
+    A step is three calls: `compute`, `exchange`, `update`. They are apart because the worker's loop
+    acts between them: it reports the phase, and it lets a snapshot finish copying the state before
+    a call donates the state's buffers to JAX.
+    """
+
+    #: Whether `exchange` donates the state. If not, only `update` does.
+    donates_early = False
+    #: The number of partitions in one step.
+    partitions: int = 1
+    tracker: PartitionTracker
 
     @property
     @abstractmethod
@@ -70,7 +84,12 @@ class Runner(ABC):
         """Returns everybody's ballots, one a row."""
 
     @abstractmethod
-    def update(self, step: int) -> Metrics: ...
+    def update(self, step: int) -> StepResult:
+        """Finish the step, so that `arrays` is the state after it."""
+
+    def warnings(self) -> Mapping[str, str]:
+        """What the job's status should say of the live state, even before a step is taken."""
+        return {}
 
     def evaluates(self, finished: int) -> bool:
         """Whether `evaluate` is due after this many steps. All workers must agree."""
@@ -104,8 +123,8 @@ class Plan(ABC):
     def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
         """The state before the first step, from `init` or from given parameters."""
 
-    @abstractmethod
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner: ...
+    def use_cache(self, cache: SampleCache) -> None:  # noqa: B027
+        """Read samples through the host's cache from now on, where they are read again."""
 
     @abstractmethod
     def check(self, spec: JobSpec) -> dict[str, object]:

@@ -61,7 +61,7 @@ class Evaluator:
             part.start(range(task.steps))
             for step in range(task.steps):
                 part.compute(step, states)
-                for record in part.exchange(step, ())[1]:
+                for record in part.exchange(step, ()).records:
                     totals.add(record)
                 alive()
             metrics |= totals.metrics(task.name)

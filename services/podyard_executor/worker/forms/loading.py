@@ -4,27 +4,15 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from podyard_executor.worker.forms.base import Plan
-from podyard_executor.worker.forms.map.plan import plan_map
-from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
-from podyard_executor.worker.forms.step.plan import StepPlan
-from podyard_executor.worker.forms.train.plan import TrainPlan
+from podyard_executor.worker.forms.registry import FORMS, make_plan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, suggest
-from podyard_shared.programs import Map, Pipeline, Step, Train
 
-#: Each is called with the program, the seed and the memo.
-_PLANS: dict[type, Callable[[Any, int, Path | None], Plan]] = {
-    Train: TrainPlan,
-    Map: plan_map,
-    Step: StepPlan,
-    Pipeline: PipelinePlan,
-}
-_FORMS = " or ".join(f"podyard.{form.__name__}" for form in _PLANS)
+_PLANS = dict.fromkeys(FORMS, make_plan)
+_FORM_NAMES = " or ".join(f"podyard.{form.__name__}" for form in FORMS)
 
 
 def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
@@ -51,13 +39,13 @@ def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
             )
         target = getattr(target, name)
     if not callable(target):
-        raise InvalidInput(f"program {spec.program} must be a function that returns {_FORMS}")
+        raise InvalidInput(f"program {spec.program} must be a function that returns {_FORM_NAMES}")
     _check_params(spec, inspect.signature(target))
     program = target(**spec.params)
-    form = next((form for form in _PLANS if isinstance(program, form)), None)
+    form = next((form for form in FORMS if isinstance(program, form)), None)
     if form is None:
         kind = type(program).__name__
-        raise InvalidInput(f"program {spec.program} returned a {kind}, not a {_FORMS}")
+        raise InvalidInput(f"program {spec.program} returned a {kind}, not a {_FORM_NAMES}")
     plan = _PLANS[form](program, spec.seed, memo)
     if (plan.steps or spec.steps) is None:
         raise InvalidInput(f"a {form.__name__} job needs `steps`")

@@ -91,7 +91,7 @@ def test_bad_partitions_are_skipped_and_listed(tmp_path, capsys):
     check(loaded["result"], [i for i in range(53) if i not in skipped])
     assert np.isnan(loaded["result"]["gather"][skipped]).all()
     assert job.history[-1]["failed_samples"] == 13
-    assert "partial" in job.runner.warnings["skipped"]
+    assert "partial" in job.result.warnings["skipped"]
     log = capsys.readouterr().err
     assert "samples 20 to 23: OSError('a damaged record'); while reading sample 21" in log
     assert [p.state for p in job.runner.tracker.report() if p.samples][-2:] == ["failed"] * 2

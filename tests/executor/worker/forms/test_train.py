@@ -148,8 +148,8 @@ def test_a_slow_device_is_given_fewer_partitions_and_the_bits_stay(tmp_path, mon
     job = Solo(program, tmp_path, steps=12, devices=2)
     gradient = job.runner._gradient[1]
     job.runner._gradient[1] = lambda *arguments: time.sleep(0.05) or gradient(*arguments)
-    assert job.run(8).runner.shares == [3, 3]
-    assert job.run().runner.shares == [5, 1]
+    assert job.run(8).result.shares == [3, 3]
+    assert job.run().result.shares == [5, 1]
     assert job.bits == Solo(program, tmp_path, steps=12).run().bits
 
 

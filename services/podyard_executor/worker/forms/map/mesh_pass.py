@@ -12,7 +12,7 @@ from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.devices.sharding import MeshLayout
-from podyard_executor.worker.forms.map.passes import MapTask, Pass
+from podyard_executor.worker.forms.map.passes import Exchanged, MapTask, Pass
 from podyard_executor.worker.reporting.partitions import device_names
 from podyard_executor.worker.state.arrays import Array
 
@@ -65,7 +65,7 @@ class MeshPass(Pass):
         for partition in range(self.partitions):
             self.tracker.ready(step, partition, self._device)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> tuple[Array, Array]:
+    def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
         for partition in range(self.partitions):
             self.tracker.processing(partition)
         with collective():
@@ -82,7 +82,7 @@ class MeshPass(Pass):
             else:
                 records.append(self._records.of(outputs, range(first, first + count)))
         self.tracker.complete(range(self.partitions))
-        return heard[:, : len(ballot)], np.concatenate(records)
+        return Exchanged(heard[:, : len(ballot)], np.concatenate(records))
 
     def _load(self, step: int) -> tuple[list[Any], list[bool]]:
         task, failed = self._task, [False] * self.partitions

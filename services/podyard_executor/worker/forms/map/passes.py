@@ -5,7 +5,7 @@ import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -100,12 +100,20 @@ class MapTask:
         return attempt()
 
 
-class Pass(ABC):
-    """One worker's part. Only `exchange` waits for the other workers."""
+class Exchanged(NamedTuple):
+    """What every worker knows of a batch once all have shared their parts of it."""
 
-    #: Of the last batch, where devices take whole partitions.
+    #: One row for each device.
+    ballots: Array
+    #: One for each partition, in order.
+    records: Array
+    #: These two mean what they do in a `StepResult`.
     shares: Sequence[int] | None = None
     partition_s: float | None = None
+
+
+class Pass(ABC):
+    """One worker's part. Only `exchange` waits for the other workers."""
 
     def __init__(self, task: MapTask, gang: Gang, executables: Executables, rows: int) -> None:
         self._task, self._gang, self._executables, self._rows = task, gang, executables, rows
@@ -126,7 +134,7 @@ class Pass(ABC):
         """`states` has the state's arrays on each local device, or once as global arrays."""
 
     @abstractmethod
-    def exchange(self, step: int, ballot: Sequence[float]) -> tuple[Array, Array]:
+    def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
         """Everybody's ballots, and the record of each partition."""
 
     def _share(self, messages: Sequence[bytes], size: int) -> Array:
@@ -167,18 +175,18 @@ class DevicePass(Pass):
             return b"".join(self._record(step, *item).tobytes() for item in outputs.items())
 
         self._mine = self._dealer.compute(step, launch, finish)
-        self.partition_s = max(self._dealer.costs)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> tuple[Array, Array]:
+    def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
         dealer, size = self._dealer, self._records.dtype.itemsize
         heads = [np.array([*ballot, cost], np.float32).tobytes() for cost in dealer.costs]
-        at, self.shares = len(heads[0]), [len(run) for run in dealer.runs]
+        at, shares = len(heads[0]), [len(run) for run in dealer.runs]
         messages = [head + records for head, records in zip(heads, self._mine, strict=True)]
-        heard = self._share(messages, at + max(self.shares) * size)
+        heard = self._share(messages, at + max(shares) * size)
         votes = heard[:, :at].copy().view(np.float32)
-        bodies = [row[at : at + n * size] for row, n in zip(heard, self.shares, strict=True)]
+        bodies = [row[at : at + n * size] for row, n in zip(heard, shares, strict=True)]
         dealer.rebalance(step, votes[:, -1].tolist())
-        return votes[:, :-1], np.concatenate(bodies).view(self._records.dtype)
+        records = np.concatenate(bodies).view(self._records.dtype)
+        return Exchanged(votes[:, :-1], records, shares, max(dealer.costs))
 
     def _load(self, step: int, partitions: range) -> Loaded:
         spans = {partition: self.span(step, partition) for partition in partitions}

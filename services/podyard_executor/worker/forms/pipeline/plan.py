@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax.interpreters import partial_eval
 
+from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms import flops, tracing
-from podyard_executor.worker.forms.base import Plan, Runner
-from podyard_executor.worker.forms.pipeline.runner import PipelineRunner
+from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.forms.pipeline.stages import Group
 from podyard_executor.worker.forms.sharded_initializer import ShardedInit
 from podyard_executor.worker.state import arrays as states
@@ -59,8 +58,8 @@ class PipelinePlan(Plan):
         """`None` stands for an array that the runner makes."""
         return [*(params or ()), *[None] * (len(self.manifest.leaves) - len(params or ()))]
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
-        return PipelineRunner(self, gang, executables)
+    def use_cache(self, cache: SampleCache) -> None:
+        self.batches.samples.use_cache(cache)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.load(0, range(self.program.partitions))

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,14 +20,12 @@ from podyard_executor.worker.devices.collectives import AllGather, Handover
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import VOTES, Metrics, Runner
+from podyard_executor.worker.forms.base import VOTES, Runner, StepResult
+from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
 from podyard_executor.worker.forms.pipeline.schedule import Schedule, Task, bubble
 from podyard_executor.worker.forms.pipeline.stages import Group, floats
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
 from podyard_proto.output import Stage, StageState
-
-if TYPE_CHECKING:
-    from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
 
 #: What a group says of a step, before its metrics: tasks, last slot, busy time, time, squares.
 _FIGURES = 5
@@ -60,11 +58,7 @@ class _Local:
 
 
 class PipelineRunner(Runner):
-    tracker: PartitionTracker
-    #: Stages differ, so no worker is slow just for taking longer than another.
-    partition_s = 0.0
-
-    def __init__(self, plan: "PipelinePlan", gang: Gang, executables: Executables) -> None:
+    def __init__(self, plan: PipelinePlan, gang: Gang, executables: Executables) -> None:
         self._plan, self._gang, self._executables = plan, gang, executables
         self.partitions = int(plan.program.partitions)
         with sharding.explained(plan.device_counts):
@@ -138,7 +132,7 @@ class PipelineRunner(Runner):
         self._said = gathered[:: len(self._groups[0].devices), VOTES:].astype(float)
         return gathered[:, :VOTES]
 
-    def update(self, step: int) -> Metrics:
+    def update(self, step: int) -> StepResult:
         tasks, slots, busy_s, step_s, squares = self._said[:, :_FIGURES].T.tolist()
         totals, weights = self._said[-1, _FIGURES:].reshape(-1, 2).T
         weights[weights == 0] = 1  # A batch of nothing but padding.
@@ -152,10 +146,12 @@ class PipelineRunner(Runner):
             given = np.array([scale, means[0]], np.float32)
             local.state, local.sums = local.programs["update"](local.state, local.sums, given)
         named = zip(self._plan.metrics, means, strict=True)
-        return {name: value if math.isfinite(value) else None for name, value in named} | {
+        metrics = {name: value if math.isfinite(value) else None for name, value in named} | {
             "bubble": bubble(tasks, max(slots)),
             "bubble_time": bubble(busy_s, max(step_s)),
         }
+        # Stages differ in size, so a worker that takes longer than another is no straggler.
+        return StepResult(metrics, partition_s=0.0)
 
     def _state_of(self, group: Group, params: list[Any], opt_state: list[Any]) -> list[Any]:
         def own(made: Any) -> Any:

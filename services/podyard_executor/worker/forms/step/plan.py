@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import distribution
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executable, Executables
-from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.sharding import Arrangement, MeshLayout
 from podyard_executor.worker.forms import evaluation, flops, tracing
-from podyard_executor.worker.forms.base import VOTES, Plan, Runner
+from podyard_executor.worker.forms.base import VOTES, Plan
 from podyard_executor.worker.forms.sharded_initializer import ShardedInit
-from podyard_executor.worker.forms.step.runner import StepRunner
 from podyard_executor.worker.state import arrays as states
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
@@ -57,8 +56,10 @@ class StepPlan(Plan):
     def step_flops(self) -> float:
         return flops.count(self._jaxpr)
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
-        return StepRunner(self, spec, gang, executables)
+    def use_cache(self, cache: SampleCache) -> None:
+        self.batches.samples.use_cache(cache)
+        for task in self.evaluations:
+            task.batches.samples.use_cache(cache)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.read(0, range(self.program.batch_size))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,25 +14,20 @@ from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import Metrics, Runner
+from podyard_executor.worker.forms.base import Metrics, Runner, StepResult
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
+from podyard_executor.worker.forms.step.plan import StepPlan
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
 from podyard_proto.job import JobSpec
-
-if TYPE_CHECKING:
-    from podyard_executor.worker.forms.step.plan import StepPlan
 
 
 class StepRunner(Runner):
     """The user's step and the workers' votes are one program, so all of it is the exchange."""
 
     donates_early = True
-    tracker: PartitionTracker
 
-    def __init__(
-        self, plan: "StepPlan", spec: JobSpec, gang: Gang, executables: Executables
-    ) -> None:
+    def __init__(self, plan: StepPlan, spec: JobSpec, gang: Gang, executables: Executables) -> None:
         self._plan, self._executables = plan, executables
         self.layout = plan.arrangement.bind(gang)
         self._run = plan.executable(self.layout, executables)
@@ -76,13 +71,13 @@ class StepRunner(Runner):
             )
         return np.asarray(votes.addressable_data(0))
 
-    def update(self, step: int) -> Metrics:
+    def update(self, step: int) -> StepResult:
         values = (float(np.asarray(metric.addressable_data(0))) for metric in self._metrics)
         metrics = dict(zip(self._plan.metrics, values, strict=True))
         if not math.isfinite(loss := metrics.get("loss", 0)):
             raise Fault("diverged", f"the loss ({loss}) of step {step + 1} is non-finite")
         self.tracker.complete([0])
-        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        return StepResult({name: x if math.isfinite(x) else None for name, x in metrics.items()})
 
     def evaluates(self, finished: int) -> bool:
         return self._evaluator.due(finished)

@@ -14,16 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
 from podyard_executor.worker.forms import evaluation, flops, tracing
-from podyard_executor.worker.forms.base import TIMED_VOTES, Plan, Runner
+from podyard_executor.worker.forms.base import TIMED_VOTES, Plan
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.train import mutable_state
-from podyard_executor.worker.forms.train.runner import TrainRunner
 from podyard_executor.worker.forms.train.whole_fields import WholeFields
 from podyard_executor.worker.state import arrays as states
 from podyard_proto.job import JobSpec
@@ -93,8 +92,10 @@ class TrainPlan(Plan):
     def step_flops(self) -> float:
         return flops.count(self.gradient.jaxpr) * self.program.partitions
 
-    def runner(self, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
-        return TrainRunner(self, spec, gang, executables)
+    def use_cache(self, cache: SampleCache) -> None:
+        self.batches.samples.use_cache(cache)
+        for task in self.evaluations:
+            task.batches.samples.use_cache(cache)
 
     def compile_ahead(self, executables: Executables) -> None:
         runs = sum_order.deal(self.program.partitions, len(executables.gang.devices))

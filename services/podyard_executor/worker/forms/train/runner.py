@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,23 +16,21 @@ from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import TIMED_VOTES, Metrics, Runner
+from podyard_executor.worker.forms.base import TIMED_VOTES, Metrics, Runner, StepResult
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.passes import DevicePass
 from podyard_executor.worker.forms.train.audit import Audit
+from podyard_executor.worker.forms.train.plan import TrainPlan
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
-
-if TYPE_CHECKING:
-    from podyard_executor.worker.forms.train.plan import TrainPlan
 
 
 class TrainRunner(Runner):
     """A step is `compute`, `exchange`, `update`. Only `exchange` waits for the other workers."""
 
     def __init__(
-        self, plan: "TrainPlan", spec: JobSpec, gang: Gang, executables: Executables
+        self, plan: TrainPlan, spec: JobSpec, gang: Gang, executables: Executables
     ) -> None:
         self._plan, self._gang = plan, gang
         self.partitions = plan.program.partitions
@@ -40,8 +38,8 @@ class TrainRunner(Runner):
             raise InvalidInput(
                 f"the job has {len(gang.devices)} devices but only {self.partitions} partitions"
             )
-        self.tracker = self._tracker = PartitionTracker(plan.batches.indices)
-        self._dealer = Dealer(gang, self.partitions, plan.wholes.load, self._tracker)
+        self.tracker = PartitionTracker(plan.batches.indices)
+        self._dealer = Dealer(gang, self.partitions, plan.wholes.load, self.tracker)
         self._gather = functools.partial(plan.wholes.gather, executables)
         self._audit = Audit(gang, self._dealer.runs, spec.verify_every, self._compute_again)
         self._gradient = executables.for_each_device("gradient", plan.gradient)
@@ -61,6 +59,7 @@ class TrainRunner(Runner):
         self._states: list[list[Any]] = []
         self._sums: list[list[Buckets]] = []
         self._totals: list[Buckets] = []
+        self._shares: list[int] = []
 
     @property
     def arrays(self) -> list[Any]:
@@ -83,13 +82,13 @@ class TrainRunner(Runner):
         sums, self._sums = self._sums, []
         dealer = self._dealer
         votes, self._totals = self._reduce(sums, [[*ballot, cost] for cost in dealer.costs])
-        self.shares, self.partition_s = [len(run) for run in dealer.runs], max(dealer.costs)
+        self._shares = [len(run) for run in dealer.runs]  # Before they are dealt again.
         if dealer.rebalance(step, votes[:, -1].tolist()):
             self._audit.deal(dealer.runs)
             self._reduce = self._reduction(dealer.runs)
         return votes[:, :-1]
 
-    def update(self, step: int) -> dict[str, float | None]:
+    def update(self, step: int) -> StepResult:
         totals, self._totals = self._totals, []
         results = [
             run(state, total)
@@ -101,7 +100,8 @@ class TrainRunner(Runner):
             what = "the update" if math.isfinite(means[0]) else f"the loss ({means[0]})"
             raise Fault("diverged", f"{what} of step {step + 1} is non-finite")
         named = zip(self._plan.metrics, means, strict=True)
-        return {name: value if math.isfinite(value) else None for name, value in named}
+        metrics = {name: value if math.isfinite(value) else None for name, value in named}
+        return StepResult(metrics, self._shares, max(self._dealer.costs))
 
     def evaluates(self, finished: int) -> bool:
         return self._evaluator.due(finished)
@@ -111,7 +111,7 @@ class TrainRunner(Runner):
 
     def _sum_run(self, step: int, device: int, run: range, batches: Loaded) -> list[Buckets]:
         def partition(node: range) -> Buckets:
-            self._tracker.processing(node.start)
+            self.tracker.processing(node.start)
             result = self._partition(device, step, node.start, batches[node.start])
             self._audit.witness(step, node.start, result)
             return result

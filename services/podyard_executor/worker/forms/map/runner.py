@@ -1,0 +1,92 @@
+"""The steps of a `Map` job on one worker's devices."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from podyard_executor.worker.devices import sharding
+from podyard_executor.worker.devices.executables import Executables
+from podyard_executor.worker.devices.gang import Gang
+from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.forms.base import Runner, StepResult
+from podyard_executor.worker.forms.map.mesh_pass import MeshPass
+from podyard_executor.worker.forms.map.passes import DevicePass, Pass
+from podyard_executor.worker.forms.map.plan import MapPlan, ReplicatedMapPlan, ShardedMapPlan
+from podyard_executor.worker.state.arrays import Array
+
+
+class MapRunner(Runner):
+    """Drives one pass over the data, a batch a step, and adds each batch to the result."""
+
+    def __init__(self, plan: MapPlan, gang: Gang, data_pass: Pass) -> None:
+        self._plan, self._gang, self._pass, self._result = plan, gang, data_pass, plan.result
+        self.partitions, self.tracker = data_pass.partitions, data_pass.tracker
+        self._states: list[list[jax.Array]] = []
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [*self._states[0], *self._result.arrays]
+
+    def start(self, arrays: Sequence[Any], steps: range) -> None:
+        count = len(self._plan.param_leaves)
+        self._result.restore(arrays[count:])
+        self._states = jax.block_until_ready(self._place(arrays[:count]))
+        self._pass.start(steps)
+
+    def compute(self, step: int) -> None:
+        if self._gang.rank == 0:
+            self._result.write_if_full()
+        self._pass.compute(step, self._states)
+
+    def exchange(self, step: int, ballot: Sequence[float]) -> Array:
+        self._exchanged = self._pass.exchange(step, ballot)
+        return self._exchanged.ballots
+
+    def update(self, step: int) -> StepResult:
+        exchanged = self._exchanged
+        outcome = self._result.add(exchanged.records)
+        totals, task = self._result.totals, self._plan.task
+        if totals.skipped == task.length:
+            raise Fault("fatal", "every partition failed; the log says why")
+        metrics = totals.metrics()
+        if task.program.tolerate_failures:
+            metrics["failed_samples"] = float(totals.skipped)
+        return StepResult(
+            metrics, exchanged.shares, exchanged.partition_s, outcome, self.warnings()
+        )
+
+    def warnings(self) -> Mapping[str, str]:
+        if not self._result.totals.skipped:
+            return {}
+        # The text has no count, so that the job's status does not change at every bad partition.
+        text = "the result is partial: some samples were skipped; podyard.load lists them"
+        return {"skipped": text}
+
+    @abstractmethod
+    def _place(self, params: Sequence[Any]) -> list[list[jax.Array]]:
+        """Put the parameters on the devices, in the form that `Pass.compute` takes."""
+
+
+class ReplicatedMapRunner(MapRunner):
+    """Runs a `Map` whose parameters fit on one device, so that each device has a copy."""
+
+    def __init__(self, plan: ReplicatedMapPlan, gang: Gang, executables: Executables) -> None:
+        super().__init__(plan, gang, DevicePass(plan.task, gang, executables))
+
+    def _place(self, params: Sequence[Any]) -> list[list[jax.Array]]:
+        return [jax.device_put(list(params), device) for device in self._gang.local]
+
+
+class ShardedMapRunner(MapRunner):
+    """Runs a `Map` whose parameters are sharded over a mesh."""
+
+    def __init__(self, plan: ShardedMapPlan, gang: Gang, executables: Executables) -> None:
+        self._layout = plan.arrangement.bind(gang)
+        self._init = functools.partial(plan.init.run, self._layout, executables)
+        super().__init__(plan, gang, MeshPass(plan.task, gang, executables, self._layout))
+
+    def _place(self, params: Sequence[Any]) -> list[list[jax.Array]]:
+        return [sharding.start(params, self._layout.shardings, self._init)]

@@ -1,0 +1,49 @@
+"""The list of forms: which plan a program gets, and which runner a plan gets."""
+
+from pathlib import Path
+
+from podyard_executor.worker.devices.executables import Executables
+from podyard_executor.worker.devices.gang import Gang
+from podyard_executor.worker.forms.base import Plan, Runner
+from podyard_executor.worker.forms.map.plan import ReplicatedMapPlan, ShardedMapPlan
+from podyard_executor.worker.forms.map.runner import ReplicatedMapRunner, ShardedMapRunner
+from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
+from podyard_executor.worker.forms.pipeline.runner import PipelineRunner
+from podyard_executor.worker.forms.step.plan import StepPlan
+from podyard_executor.worker.forms.step.runner import StepRunner
+from podyard_executor.worker.forms.train.plan import TrainPlan
+from podyard_executor.worker.forms.train.runner import TrainRunner
+from podyard_proto.job import JobSpec
+from podyard_shared.programs import Map, Pipeline, Step, Train
+
+FORMS = Train, Map, Step, Pipeline
+Program = Train | Map | Step | Pipeline
+
+
+def make_plan(program: Program, seed: int, memo: Path | None = None) -> Plan:
+    """Trace a program. `memo` is a file that spares later processes the tracing of `init`."""
+    match program:
+        case Train():
+            return TrainPlan(program, seed, memo)
+        case Map():
+            return (ShardedMapPlan if program.mesh else ReplicatedMapPlan)(program, seed, memo)
+        case Step():
+            return StepPlan(program, seed, memo)
+        case Pipeline():
+            return PipelinePlan(program, seed, memo)
+
+
+def make_runner(plan: Plan, spec: JobSpec, gang: Gang, executables: Executables) -> Runner:
+    """Compile or load a plan's executables for this worker's devices."""
+    match plan:
+        case TrainPlan():
+            return TrainRunner(plan, spec, gang, executables)
+        case ReplicatedMapPlan():
+            return ReplicatedMapRunner(plan, gang, executables)
+        case ShardedMapPlan():
+            return ShardedMapRunner(plan, gang, executables)
+        case StepPlan():
+            return StepRunner(plan, spec, gang, executables)
+        case PipelinePlan():
+            return PipelineRunner(plan, gang, executables)
+    raise TypeError(f"no runner takes a {type(plan).__name__}")
