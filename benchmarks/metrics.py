@@ -93,10 +93,10 @@ def full_cluster(jobs: int) -> dict:
         job = {"program": "train:program", "steps": 1000, "queue": f"queue-{n % 10}"}
         inboxes["scheduler"].append(Command(f"user-{n % 100}", Submit(job)))
     settle()
-    board = services["scheduler"].core.board
-    assert len(board.holders) == len(hosts) and len(board.entries) == jobs
-    assert all(entry.job.generation_workers for entry in board.holders.values())
-    inboxes["scheduler"] += (Report(job_id, progress(job_id, 4)) for job_id in board.holders)
+    index = services["scheduler"].core.index
+    assert len(index.holders) == len(hosts) and len(index.live_jobs) == jobs
+    assert all(live.job.generation_workers for live in index.holders.values())
+    inboxes["scheduler"] += (Report(job_id, progress(job_id, 4)) for job_id in index.holders)
     settle()
     return services
 

@@ -25,7 +25,6 @@ from podyard_proto.job import JobSpec, Resources
 from podyard_proto.job_verbs import Submit
 from podyard_scheduler.core import Scheduler
 from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
-from podyard_scheduler.inputs import verbs
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.shell.core import Command, Configured
 
@@ -155,13 +154,13 @@ def decision_p99(pending, grid, rounds=300, **settings):
             resumable=True,
             resources=dice.choice(shapes),
         )
-        verbs.submit(core.begin(now), f"u{dice.randrange(25)}", spec)
+        core.submit(f"u{dice.randrange(25)}", spec, now)
     settle([])
     gc.collect()
     times.clear()
     for _ in range(rounds):
         now += 10
-        ending = membership.Finished(dice.choice(list(core.board.holders)), "completed", "")
+        ending = membership.Finished(dice.choice(list(core.index.holders)), "completed", "")
         settle([ending, Command("u0", Submit({"command": ["job"], "queue": "q0"}))])
     return sorted(times)[len(times) * 99 // 100]
 

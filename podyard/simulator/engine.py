@@ -21,9 +21,7 @@ from podyard_proto.job import JobSpec, Resources
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.states import ENDED
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.forecast.estimator import by_rule
-from podyard_scheduler.inputs import verbs
-from podyard_scheduler.reports.reasons import can_start, why_waiting
+from podyard_scheduler.forecaster import ReplayForecaster
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.settings.scheduling import QueueSettings
 from podyard_shared.shell.core import Configured, Input
@@ -92,7 +90,7 @@ class _Replay:
         configured = Configured(settings)
         joined = [membership.HostJoined(host, "", 0) for node in nodes for host in node]
         self._exchange([configured], [configured, *joined], plan=False)
-        self._result = Result(self._scheduler.board.fleet.total(), [])
+        self._result = Result(self._scheduler.total_devices, [])
         self._arrivals: deque[tuple[Outcome, Resources]] = deque()
         requests: dict[tuple[int, str | None], tuple[Resources, int]] = {}
         for job in jobs:
@@ -110,6 +108,7 @@ class _Replay:
 
     def run(self, eta: bool, on_progress: Callable[[int], None] | None) -> Result:
         core, result, reported = self._scheduler, self._result, 0
+        forecaster = ReplayForecaster(core)
         while self._ended < len(result.outcomes):
             self._now = max(self._now, self._next_instant())
             # All that ends, then all that arrives, and only then one pass.
@@ -117,11 +116,9 @@ class _Replay:
             arrived = self._submit()
             self._exchange([], [], plan=True)
             for job_id, outcome in arrived if eta else ():
-                entry = core.board.entries[job_id]
-                wait = core.estimator.wait_on_demand(core.board, entry, self._now)
-                seconds, low, high = wait or by_rule(core.board, entry, self._now)
+                seconds, low, high = forecaster.wait(job_id, self._now)
                 outcome.forecast = round(seconds, 3), round(low, 3), round(high, 3)
-            held = core.board.room.held
+            held = core.held_devices
             if not result.in_use or result.in_use[-1][1] != held:
                 result.in_use.append((self._now, held))
             if on_progress and self._ended >= reported + 50:
@@ -139,10 +136,8 @@ class _Replay:
             self._scheduler.wake_at,
         )
         if instant == math.inf:
-            board = self._scheduler.board
-            entries = sorted(board.entries.values(), key=lambda entry: can_start(board, entry))
-            job = self._runs[entries[0].job.job_id].outcome.job
-            raise InvalidInput(f"{_place(job)} never starts: {why_waiting(board, [], entries[0])}")
+            job_id, reason = self._scheduler.stuck_job()
+            raise InvalidInput(f"{_place(self._runs[job_id].outcome.job)} never starts: {reason}")
         return instant
 
     def _is_current(self, time: float, job_id: str) -> bool:
@@ -177,7 +172,7 @@ class _Replay:
             estimate = job.estimate_s
             if self._known:
                 # Backfill plans with a user's own estimate where that is long enough.
-                ordered = self._scheduler.board.queue(queue).strategy == "sjf"
+                ordered = self._scheduler.strategy_of(queue) == "sjf"
                 estimate = max(job.runtime_s, 1e-3, 0 if ordered else estimate or 0)
             spec = JobSpec(
                 name=_name(job.name, "job"),
@@ -188,7 +183,7 @@ class _Replay:
                 estimate=estimate,
                 resources=resources,
             )
-            job_id = verbs.submit(self._scheduler.begin(self._now), _name(job.user, "user"), spec)
+            job_id = self._scheduler.submit(_name(job.user, "user"), spec, self._now)
             self._runs[job_id] = _Run(outcome, job.runtime_s)
             arrived.append((job_id, outcome))
         return arrived

@@ -14,7 +14,6 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.job_verbs import Cancel, Pause, Resume, Scale
 from podyard_scheduler.core import Scheduler
 from podyard_scheduler.forecast.estimator import finish, forecast
-from podyard_scheduler.reports.reasons import can_start
 from podyard_scheduler.state.model import State
 from podyard_shared.settings import ClusterSettings
 from support.yard import Yard
@@ -130,10 +129,10 @@ def act(yard, step):
 def check_limits(yard, config):
     held = Counter()
     for job in yard.core.state.jobs.values():
-        devices = yard.core.board.fleet.devices(job.shares)
+        devices = yard.core.index.fleet.devices(job.shares)
         held["all"] += devices
         held[job.spec.queue] += 0 if job.spec.reservation == "preemptible" else devices
-        assert all(yard.core.board.fleet.usable(share.host) for share in job.shares)
+        assert all(yard.core.index.fleet.usable(share.host) for share in job.shares)
         assert job.state != "running" or job.stop or job.runs
         assert job.state != "pending" or yard.status(job.job_id).reason
     assert held["all"] <= (config["max_devices"] or 16)
@@ -148,7 +147,7 @@ def test_limits_hold_replay_agrees_and_every_job_gets_its_turn(grid, config, ste
     for step in steps:
         act(yard, step)
         check_limits(yard, config)
-    finish(forecast(yard.core.board, yard.now))
+    finish(forecast(yard.core.index, yard.now))
     assert yard.replayed().state == yard.core.state
     snapshot = msgspec.json.decode(msgspec.json.encode(yard.core.state), type=State)
     assert snapshot == yard.core.state
@@ -159,13 +158,13 @@ def test_limits_hold_replay_agrees_and_every_job_gets_its_turn(grid, config, ste
     yard.catch_up()
     yard.restore(*yard.infos)
     yard.wait(7200)
-    board = yard.core.board
-    while running := [entry.job.job_id for entry in board.holders.values() if entry.job.runs]:
+    index = yard.core.index
+    while running := [live.job.job_id for live in index.holders.values() if live.job.runs]:
         yard.finish(running[0])
         check_limits(yard, config)
-    assert not [e for e in board.entries.values() if e.job.wants_room and can_start(board, e)]
-    assert board.room.held == 0
-    assert board.fleet.free() == 16
+    assert not [e for e in index.live_jobs.values() if e.job.wants_room and index.can_start(e)]
+    assert index.capacity.held == 0
+    assert index.fleet.free() == 16
 
 
 TRACE = st.lists(

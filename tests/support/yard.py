@@ -7,6 +7,7 @@ from podyard_proto.hosts import Generation, Member, Peer
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import parse
 from podyard_scheduler.core import Scheduler
+from podyard_scheduler.forecast.estimator import Estimator
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.shell.core import Command, Configured
 
@@ -15,7 +16,8 @@ class Yard:
     """Layout agrees at once. Processes stop at once too, unless `slow` is set."""
 
     def __init__(self, hosts=4, chips=1, **settings):
-        self.core = Scheduler()
+        self.estimator = Estimator()
+        self.core = Scheduler(estimate_wait=self.estimator.wait)
         self.now = 1000.0
         self.log = []
         self.published = []

@@ -10,13 +10,12 @@ from statistics import NormalDist
 from typing import Any
 
 from podyard_proto.scheduler import Allocated, Revoked, StateChanged
-from podyard_scheduler.planning.context import Grants
+from podyard_scheduler.planning.context import SchedulingContext
 from podyard_scheduler.planning.planner import Planner
-from podyard_scheduler.reports.reasons import can_start
 from podyard_scheduler.state.apply import apply
-from podyard_scheduler.state.index import Board
+from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.job import Job
-from podyard_scheduler.state.live_job import Entry
+from podyard_scheduler.state.live_job import LiveJob
 from podyard_scheduler.state.model import State
 from podyard_scheduler.state.run_times import RunTimes, groups
 
@@ -24,26 +23,26 @@ SCENARIOS = 7
 #: About how many waiting jobs a forecast follows. Later ones are reckoned from the last of these.
 HORIZON = 2000
 #: How far like jobs, as of one sweep, turn out long or short together.
-_LIKENESS = 0.3
+_GROUP_CORRELATION = 0.3
 _PASSES_PER_JOB = 20
 _NORMAL = NormalDist()
 
 
-class Future:
+class Rollout:
     """A copy of what matters of the board, taken at once; `run` then works on it at leisure."""
 
-    def __init__(self, board: Board, now: float, horizon: int = HORIZON) -> None:
+    def __init__(self, index: JobIndex, now: float, horizon: int = HORIZON) -> None:
         self.now = now
-        self._policy, self._fleet = board.policy, board.fleet.emptied()
-        self._settings, self._history = board.state.settings, board.state.history
-        self._hosts, self._starts = board.state.hosts.copy(), board.state.starts
-        self._seed = board.state.submissions
-        entries = {e.job.job_id: e for e in _followed(board, horizon)}
-        self.jobs = {job_id: _settled(entry.job) for job_id, entry in entries.items()}
-        self._measured = {job_id: e.remaining for job_id, e in entries.items() if e.remaining}
+        self._policy, self._fleet = index.policy, index.fleet.emptied()
+        self._settings, self._history = index.state.settings, index.state.history
+        self._hosts, self._starts = index.state.hosts.copy(), index.state.starts
+        self._seed = index.state.submissions
+        live_jobs = {e.job.job_id: e for e in _followed(index, horizon)}
+        self.jobs = {job_id: _settled(live.job) for job_id, live in live_jobs.items()}
+        self._measured = {job_id: e.remaining for job_id, e in live_jobs.items() if e.remaining}
         queues = {job.spec.queue for job in self.jobs.values()}
         users = {f"{job.spec.queue}/{job.user}" for job in self.jobs.values()}
-        accounts = board.state.accounts
+        accounts = index.state.accounts
         self._accounts = {key: copy(accounts[key]) for key in queues | users if key in accounts}
 
     def run(self) -> Generator[None, None, dict[str, list[float]]]:
@@ -52,20 +51,20 @@ class Future:
         starts: dict[str, list[float]] = {}
         for scenario in range(SCENARIOS):
             left = {job_id: times[scenario] for job_id, times in lengths.items()}
-            board = yield from self.board()
-            for job_id, time in (yield from _play(board, left, self.now)).items():
+            index = yield from self.index()
+            for job_id, time in (yield from _play(index, left, self.now)).items():
                 starts.setdefault(job_id, []).append(time)
         return {job_id: sorted(t) for job_id, t in starts.items() if len(t) == SCENARIOS}
 
-    def board(self) -> Generator[None, None, Board]:
+    def index(self) -> Generator[None, None, JobIndex]:
         accounts = {key: copy(account) for key, account in self._accounts.items()}
         state = State(self._settings, self._hosts, accounts=accounts, starts=self._starts)
-        board = Board(state, self._policy, self._fleet.copy())
+        index = JobIndex(state, self._policy, self._fleet.copy())
         for job_id, job in self.jobs.items():
             state.jobs[job_id] = copy(job)
-            board.add(state.jobs[job_id]).remaining = self._measured.get(job_id)
+            index.add(state.jobs[job_id]).remaining = self._measured.get(job_id)
             yield
-        return board
+        return index
 
     def _sample(self) -> Generator[None, None, dict[str, list[float]]]:
         """Each job's time left in each scenario. Every job is long in some and short in others."""
@@ -77,32 +76,32 @@ class Future:
             chances = ((n + 0.001 + 0.998 * dice.random()) / SCENARIOS for n in strata)
             return [math.sqrt(share) * _NORMAL.inv_cdf(chance) for chance in chances]
 
-        lengths, moods = {}, dict[str, list[float]]()
+        lengths, by_group = {}, dict[str, list[float]]()
         for job_id, job in self.jobs.items():
             ran = job.run_time(self.now)
             if (left := sum(self._measured.get(job_id, ())) - ran) > 0:
                 lengths[job_id] = [left] * SCENARIOS
                 continue
             group = groups(job)[-1]
-            mood = moods.get(group) or moods.setdefault(group, spread(_LIKENESS))
-            own = spread(1 - _LIKENESS)
-            quantiles = [_NORMAL.cdf(a + b) for a, b in zip(mood, own, strict=True)]
+            common = by_group.get(group) or by_group.setdefault(group, spread(_GROUP_CORRELATION))
+            own = spread(1 - _GROUP_CORRELATION)
+            quantiles = [_NORMAL.cdf(a + b) for a, b in zip(common, own, strict=True)]
             lengths[job_id] = run_times.left(job, ran, quantiles)
             yield
         return lengths
 
 
-def _followed(board: Board, horizon: int) -> Iterator[Entry]:
-    yield from board.holders.values()
-    yield from board.urgent.values()
-    waiting = sum(len(lane.items) for lane in board.lanes.values())
-    for lane in islice(board.lanes.values(), horizon):
-        for _, entry in lane.items[: math.ceil(horizon * len(lane.items) / waiting)]:
-            yield entry
-    followers = (job for jobs in board.followers.values() for job in jobs.values())
-    for job in islice(followers, horizon // 4):
+def _followed(index: JobIndex, horizon: int) -> Iterator[LiveJob]:
+    yield from index.holders.values()
+    yield from index.urgent.values()
+    waiting = sum(len(subqueue.items) for subqueue in index.subqueues.values())
+    for subqueue in islice(index.subqueues.values(), horizon):
+        for _, live in subqueue.items[: math.ceil(horizon * len(subqueue.items) / waiting)]:
+            yield live
+    dependents = (job for jobs in index.dependents.values() for job in jobs.values())
+    for job in islice(dependents, horizon // 4):
         if job.awaited and not job.stop:
-            yield board.entries[job.job_id]
+            yield index.live_jobs[job.job_id]
 
 
 def _settled(job: Job) -> Job:
@@ -114,13 +113,13 @@ def _settled(job: Job) -> Job:
 
 
 def _play(
-    board: Board, left: dict[str, float], now: float
+    index: JobIndex, left: dict[str, float], now: float
 ) -> Generator[None, None, dict[str, float]]:
     """With no new arrivals, until every job that can start has."""
-    waiting = {i for i, e in board.entries.items() if not e.job.runs and can_start(board, e)}
+    waiting = {i for i, e in index.live_jobs.items() if not e.job.runs and index.can_start(e)}
     total = {
-        job_id: min(entry.job.run_time(now) + left[job_id], entry.time_limit)
-        for job_id, entry in board.entries.items()
+        job_id: min(live.job.run_time(now) + left[job_id], live.time_limit)
+        for job_id, live in index.live_jobs.items()
     }
     starts: dict[str, float] = {}
     ends: list[tuple[float, str, int]] = []
@@ -131,30 +130,30 @@ def _play(
             heapq.heappush(ends, (end, job.job_id, job.allocation))
 
     def emit(event: Any) -> None:
-        apply(board, event, at_once=True)
+        apply(index, event, in_rollout=True)
         if type(event) is Allocated:
-            job = board.entries[event.job_id].job
+            job = index.live_jobs[event.job_id].job
             watch(job)
             if job.runs and job.job_id in waiting:
                 starts.setdefault(job.job_id, now)
             # What it gave up is free already, and no `Released` will come to say so.
-            board.dirty |= event.cause != "started"
+            index.dirty |= event.cause != "started"
 
-    for entry in board.holders.values():
-        watch(entry.job)
-    for _ in range(_PASSES_PER_JOB * len(board.entries)):
-        Planner(Grants(board, emit, now), defragment=False).run()
+    for live in index.holders.values():
+        watch(live.job)
+    for _ in range(_PASSES_PER_JOB * len(index.live_jobs)):
+        Planner(SchedulingContext(index, emit, now), defragment=False).run()
         yield
-        if not board.dirty:
-            now = min(ends[0][0] if ends else math.inf, board.wake_at)
+        if not index.dirty:
+            now = min(ends[0][0] if ends else math.inf, index.wake_at)
         if len(starts) == len(waiting) or now == math.inf:
             break
         while ends and ends[0][0] <= now:
             _, job_id, allocation = heapq.heappop(ends)
-            job = board.entries[job_id].job
+            job = index.live_jobs[job_id].job
             if job.allocation == allocation:
                 job.stop = "cancelled"
                 emit(Revoked(job_id, allocation + 1, "ended", "", now))
-                if job_id in board.followers:
+                if job_id in index.dependents:
                     emit(StateChanged(job_id, "completed", "", now))
     return starts

@@ -4,23 +4,23 @@ import heapq
 from typing import Any
 
 from podyard_scheduler.state.capacity import LEVELS, Queue
-from podyard_scheduler.state.index import Board
-from podyard_scheduler.state.live_job import Entry, Lane, Shape
+from podyard_scheduler.state.index import JobIndex
+from podyard_scheduler.state.live_job import LiveJob, ResourceRequest, Subqueue
 
 #: A lane's next job: its place, its index, and the lane.
-_Cursor = tuple[tuple[float, int], int, Lane]
+_Cursor = tuple[tuple[float, int], int, Subqueue]
 #: A user's line: its rank, its next job's place, and a heap of its lanes.
 _Line = tuple[float, tuple[float, int], list[_Cursor]]
 
 
-class Order:
+class QueueOrder:
     """One walk over some lanes. Each `first` is followed by one `advance` or `drop`."""
 
-    def __init__(self, board: Board, lanes: list[Lane], now: float) -> None:
-        self._board, self._now = board, now
+    def __init__(self, index: JobIndex, subqueues: list[Subqueue], now: float) -> None:
+        self._index, self._now = index, now
         by_user: dict[tuple[str, str], list[_Cursor]] = {}
-        for lane in lanes:
-            by_user.setdefault(lane.key[:2], []).append((lane.items[0][0], 0, lane))
+        for subqueue in subqueues:
+            by_user.setdefault(subqueue.key[:2], []).append((subqueue.key_at(0), 0, subqueue))
         self._queues: dict[str, list[_Line]] = {}
         for (name, _), cursors in by_user.items():
             heapq.heapify(cursors)
@@ -30,7 +30,7 @@ class Order:
         self._ranks: dict[str, tuple[Any, ...]] = {}
         self._current = ""
 
-    def first(self) -> tuple[Lane, int] | None:
+    def first(self) -> tuple[Subqueue, int] | None:
         """The lane and index of the job whose turn it is."""
         while self._queues:
             if len(self._queues) == 1:
@@ -39,21 +39,21 @@ class Order:
                 for name in self._queues.keys() - self._ranks.keys():
                     self._ranks[name] = self._rank(name)
                 self._current = min(self._ranks, key=self._ranks.__getitem__)
-            place, _, lane = self._queues[self._current][0][2][0]
+            sort_key, _, subqueue = self._queues[self._current][0][2][0]
             # Starts and evictions during the walk shift the lane.
-            index = lane.before(place)
-            if index < len(lane.items):
-                return lane, index
+            position = subqueue.position_of(sort_key)
+            if position < len(subqueue.items):
+                return subqueue, position
             self.drop()
         return None
 
-    def advance(self, index: int) -> None:
+    def advance(self, position: int) -> None:
         """Go on with this index of the current lane."""
         lines = self._queues[self._current]
         cursors = lines[0][2]
-        lane = cursors[0][2]
-        if index < len(lane.items):
-            heapq.heapreplace(cursors, (lane.items[index][0], index, lane))
+        subqueue = cursors[0][2]
+        if position < len(subqueue.items):
+            heapq.heapreplace(cursors, (subqueue.key_at(position), position, subqueue))
             heapq.heapreplace(lines, self._line(cursors))
             self._ranks.pop(self._current, None)
         else:
@@ -73,56 +73,56 @@ class Order:
         else:
             del self._queues[self._current]
 
-    def keep(self, shapes: set[Shape]) -> None:
+    def keep(self, shapes: set[ResourceRequest]) -> None:
         """Pass over the lanes of all other shapes."""
         self._ranks.clear()
         for name, lines in list(self._queues.items()):
             self._queues[name] = kept = []
             for rank, _, cursors in lines:
-                if cursors := sorted([c for c in cursors if c[2].shape in shapes]):
+                if cursors := sorted([c for c in cursors if c[2].request in shapes]):
                     kept.append((rank, cursors[0][0], cursors))
             heapq.heapify(kept)
             if not kept:
                 del self._queues[name]
 
     def _line(self, cursors: list[_Cursor]) -> _Line:
-        place, _, lane = cursors[0]
+        sort_key, _, subqueue = cursors[0]
         rank = 0.0
-        if lane.queue.by_user:
-            key = f"{lane.queue.name}/{lane.user}"
-            if lane.queue.strategy != "round_robin":
+        if subqueue.queue.by_user:
+            key = f"{subqueue.queue.name}/{subqueue.user}"
+            if subqueue.queue.strategy != "round_robin":
                 rank = self._usage(key)
-            elif account := self._board.state.accounts.get(key):
+            elif account := self._index.state.accounts.get(key):
                 rank = account.turn
-        return rank, place, cursors
+        return rank, sort_key, cursors
 
     def _rank(self, name: str) -> tuple[Any, ...]:
-        place, _, lane = self._queues[name][0][2][0]
-        if not lane.items:
+        sort_key, _, subqueue = self._queues[name][0][2][0]
+        if not subqueue.items:
             return ()
-        job = lane.items[min(lane.before(place), len(lane.items) - 1)][1].job
-        board, queue = self._board, lane.queue
-        borrows = not within_quota(board, queue, board.ask(lane.shape).devices)
-        policy = board.state.settings.reservation_policy
+        job = subqueue.items[min(subqueue.position_of(sort_key), len(subqueue.items) - 1)][1].job
+        index, queue = self._index, subqueue.queue
+        borrows = not within_quota(index, queue, index.minimum(subqueue.request).devices)
+        policy = index.state.settings.reservation_policy
         if policy == "fair":
             return borrows, self._usage(name) / queue.weight, job.number
         if policy == "priority":
             waited = job.waited_s + self._now - job.since
-            aged = queue.level + waited // board.state.settings.ageing
+            aged = queue.level + waited // index.state.settings.ageing
             return borrows, -aged, -LEVELS[job.spec.priority], job.number
         return borrows, job.number
 
     def _usage(self, key: str) -> float:
         """As it will be a little later, so that what was just granted counts already."""
-        half_life = self._board.state.settings.usage_half_life
-        account = self._board.state.accounts.get(key)
+        half_life = self._index.state.settings.usage_half_life
+        account = self._index.state.accounts.get(key)
         return account.usage(self._now + half_life / 24, half_life) if account else 0
 
 
-def within_quota(board: Board, queue: Queue, devices: float) -> bool:
-    return board.room.borrowed(queue) + devices <= 0
+def within_quota(index: JobIndex, queue: Queue, devices: float) -> bool:
+    return index.capacity.borrowed(queue) + devices <= 0
 
 
-def aged_level(board: Board, entry: Entry, level: int) -> int:
+def aged_level(index: JobIndex, live: LiveJob, level: int) -> int:
     """A running job keeps the levels that it gained by waiting."""
-    return level + int(entry.job.waited_s // board.state.settings.ageing)
+    return level + int(live.job.waited_s // index.state.settings.ageing)

@@ -6,14 +6,20 @@ import math
 from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import Blocked, Claimed, Promoted
 from podyard_scheduler.planning import sizing
-from podyard_scheduler.planning.backfill import Hold, HoldByMoves, has_room, room_soon
-from podyard_scheduler.planning.context import Grants, workers
-from podyard_scheduler.planning.order import Order
+from podyard_scheduler.planning.backfill import (
+    DefragReservation,
+    Reservation,
+    capacity_after_releases,
+    has_room,
+)
+from podyard_scheduler.planning.context import SchedulingContext
+from podyard_scheduler.planning.order import QueueOrder
 from podyard_scheduler.planning.preemption import make_room
-from podyard_scheduler.planning.victims import Victims
+from podyard_scheduler.planning.preemption_rules import PreemptionRules
 from podyard_scheduler.state.capacity import Queue
 from podyard_scheduler.state.job import Shares
-from podyard_scheduler.state.live_job import Ask, Entry, Lane
+from podyard_scheduler.state.live_job import LiveJob, MinimumSize, Subqueue
+from podyard_scheduler.wording import workers
 from podyard_shared.fleet import Need
 
 #: Making room is the slow part of a pass. The rest falls to the next, which is due at once.
@@ -21,220 +27,251 @@ _CLAIMS_PER_PASS = 3
 
 
 class Planner:
-    def __init__(self, grants: Grants, defragment: bool) -> None:
-        self._grants, self._board, self._now = grants, grants.board, grants.now
+    def __init__(self, context: SchedulingContext, defragment: bool) -> None:
+        self._context, self._index, self._now = context, context.index, context.now
         self._defragment = defragment
-        self._holds: list[Hold] = []
-        self._victims = Victims(grants)
+        self._reservations: list[Reservation] = []
+        self._preemption_rules = PreemptionRules(context)
         self._claims = 0
         #: What has already failed to fit beside some holds. Their room only shrinks in a pass.
-        self._too_large: set[tuple[Need, int, int, Queue | None, tuple[Hold, ...]]] = set()
+        self._too_large: set[tuple[Need, int, int, Queue | None, tuple[Reservation, ...]]] = set()
 
     @property
     def _is_spent(self) -> bool:
         return self._claims >= _CLAIMS_PER_PASS
 
-    def run(self) -> list[Hold]:
+    def run(self) -> list[Reservation]:
         """Returns the room that is kept for the jobs that are next."""
-        board, grants = self._board, self._grants
-        board.dirty, board.wake_at = False, math.inf
+        index, context = self._index, self._context
+        index.dirty, index.wake_at = False, math.inf
         # 1. Jobs leave hosts that are not usable.
-        if board.hosts_changed:
-            board.hosts_changed = False
-            sizing.repair(grants)
+        if index.hosts_changed:
+            index.hosts_changed = False
+            sizing.repair(context)
         # 2. Jobs that lost hosts, or for which room was made, go before all others.
-        for entry in sorted(board.urgent.values(), key=lambda e: (not e.job.claim, e.job.number)):
-            self._serve_urgent(entry)
-        if board.restless:
-            sizing.adjust(grants)
+        for live in sorted(index.urgent.values(), key=lambda e: (not e.job.claim, e.job.number)):
+            self._serve_urgent(live)
+        if index.off_target:
+            sizing.adjust(context)
         # 3. The queues, and after them the preemptible jobs.
-        if board.starving:
+        if index.promotions:
             self._promote()
-        for spare in (False, True) if board.lanes else ():
-            if lanes := [lane for lane in board.lanes.values() if lane.spare == spare]:
-                self._walk(lanes)
+        for preemptible in (False, True) if index.subqueues else ():
+            if subqueues := [
+                subqueue
+                for subqueue in index.subqueues.values()
+                if subqueue.preemptible == preemptible
+            ]:
+                self._walk(subqueues)
         # 4. Elastic jobs grow into what is left.
-        board.dirty |= self._is_spent
-        if board.restless and not self._is_spent:
-            sizing.grow(grants, self._holds)
-        if board.starving and board.lanes:
-            grants.wake(board.starving[0][0])
-        return self._holds
+        index.dirty |= self._is_spent
+        if index.off_target and not self._is_spent:
+            sizing.grow(context, self._reservations)
+        if index.promotions and index.subqueues:
+            context.wake(index.promotions[0][0])
+        return self._reservations
 
     def _promote(self) -> None:
-        board, limit = self._board, self._board.state.settings.starvation_limit
-        while board.starving:
-            due, job_id = board.starving[0]
-            entry = board.entries.get(job_id)
-            if entry and entry.lane and not entry.job.promoted:
-                if entry.job.since + limit <= self._now:
-                    self._grants.emit(Promoted(job_id))
+        index, limit = self._index, self._index.state.settings.starvation_limit
+        while index.promotions:
+            due, job_id = index.promotions[0]
+            live = index.live_jobs.get(job_id)
+            if live and live.subqueue and not live.job.promoted:
+                if live.job.since + limit <= self._now:
+                    self._context.emit(Promoted(job_id))
                     continue
-                if entry.job.since + limit == due:
+                if live.job.since + limit == due:
                     return
-            heapq.heappop(board.starving)
+            heapq.heappop(index.promotions)
 
-    def _serve_urgent(self, entry: Entry) -> None:
-        board, grants, job = self._board, self._grants, entry.job
-        need, ask = entry.shape.need, board.ask(entry.shape)
-        if not grants.may_plan(entry):
+    def _serve_urgent(self, live: LiveJob) -> None:
+        index, context, job = self._index, self._context, live.job
+        need, minimum = live.request.need, index.minimum(live.request)
+        if not context.may_plan(live):
             return
-        if shares := grants.find(entry, need, ask.workers, board.target(entry)):
+        if shares := context.find(live, need, minimum.workers, index.target(live)):
             if job.is_short and job.started_at is not None:
                 reason = f"hosts are free again, so it goes on with {workers(len(shares))}"
-                grants.allocate(entry, shares, "repaired", reason)
+                context.allocate(live, shares, "repaired", reason)
             else:
-                self._start(entry, shares)
+                self._start(live, shares)
             return
         if job.claim:
-            if self._is_clearing(entry):
+            if self._is_clearing(live):
                 return
-            grants.emit(Claimed(job.job_id, ()))
-        if job.is_short and ask.kinds:
-            if room := sizing.break_deadlock(grants, entry):
-                grants.claim(entry, room)
-            elif not make_room(grants, self._victims, entry, need, ask):
-                self._holds.append(Hold(board, entry, need, ask, self._now))
+            context.emit(Claimed(job.job_id, ()))
+        if job.is_short and minimum.kinds:
+            if freed := sizing.break_deadlock(context, live):
+                context.claim(live, freed)
+            elif not make_room(context, self._preemption_rules, live, need, minimum):
+                self._reservations.append(Reservation(index, live, need, minimum, self._now))
 
-    def _is_clearing(self, entry: Entry) -> bool:
+    def _is_clearing(self, live: LiveJob) -> bool:
         """Whether anything on the hosts that the job claims has yet to be given back."""
-        hosts = set(entry.job.claim)
+        hosts = set(live.job.claim)
         return any(
             share.host in hosts and share not in other.job.shares
-            for other in self._board.releasing.values()
+            for other in self._index.releasing.values()
             for share in other.footprint
         )
 
-    def _walk(self, lanes: list[Lane]) -> None:
-        board, order = self._board, Order(self._board, lanes, self._now)
-        earlier, shapes, version = len(self._holds), None, -1
+    def _walk(self, subqueues: list[Subqueue]) -> None:
+        index, order = self._index, QueueOrder(self._index, subqueues, self._now)
+        earlier, shapes, version = len(self._reservations), None, -1
         while not self._is_spent and (turn := order.first()):
             onward = self._consider(*turn)
             if onward is None:
                 order.drop()
             else:
                 order.advance(onward)
-            if version == board.version:
+            if version == index.version:
                 continue
             # Behind a hold that binds everybody, only what fits now is worth a look.
-            if bars := [hold for hold in self._holds[earlier:] if hold.binds_all]:
-                if not all(hold.backfill for hold in bars):
+            if bars := [
+                reservation for reservation in self._reservations[earlier:] if reservation.binds_all
+            ]:
+                if not all(reservation.backfill for reservation in bars):
                     return
-                before = shapes or {lane.shape for lane in lanes}
-                shapes = {s for s in before if board.fleet.fits(s.need, board.ask(s).workers)}
+                before = shapes or {subqueue.request for subqueue in subqueues}
+                shapes = {s for s in before if index.fleet.fits(s.need, index.minimum(s).workers)}
                 if not shapes:
                     return
                 if shapes != before:
                     order.keep(shapes)
-                version = board.version
+                version = index.version
 
-    def _consider(self, lane: Lane, index: int) -> int | None:
+    def _consider(self, subqueue: Subqueue, position: int) -> int | None:
         """Start a job if it may. Returns where to go on in its lane, if anywhere."""
-        board, entry = self._board, lane.items[index][1]
-        need, ask = lane.shape.need, board.ask(lane.shape)
-        holds = [h for h in self._holds if h.binds(entry) and not h.kinds.isdisjoint(ask.kinds)]
-        open_kinds = ask.kinds.difference(*[hold.kinds for hold in holds]) if holds else ask.kinds
+        index, live = self._index, subqueue.job_at(position)
+        need, minimum = subqueue.request.need, index.minimum(subqueue.request)
+        reservations = [
+            h for h in self._reservations if h.binds(live) and not h.kinds.isdisjoint(minimum.kinds)
+        ]
+        open_kinds = (
+            minimum.kinds.difference(*[reservation.kinds for reservation in reservations])
+            if reservations
+            else minimum.kinds
+        )
         if not open_kinds:
-            return self._backfill(lane, index, ask, holds) if holds else None
-        if ask.devices > min(board.room.cap, lane.queue.limit if entry.charged else math.inf):
+            return (
+                self._backfill(subqueue, position, minimum, reservations) if reservations else None
+            )
+        if minimum.devices > min(
+            index.capacity.cap, subqueue.queue.limit if live.quota_queue else math.inf
+        ):
             return None
-        if not self._grants.may_plan(entry):
-            return index + 1
-        needs = [need.on(kind) for kind in sorted(open_kinds)] if holds else [need]
+        if not self._context.may_plan(live):
+            return position + 1
+        needs = [need.on(kind) for kind in sorted(open_kinds)] if reservations else [need]
         for need in needs:
-            if (entry.footprint or board.fleet.fits(need, ask.workers)) and (
-                shares := self._grants.find(entry, need, ask.workers, board.target(entry))
+            if (live.footprint or index.fleet.fits(need, minimum.workers)) and (
+                shares := self._context.find(live, need, minimum.workers, index.target(live))
             ):
-                self._start(entry, shares)
-                return index
-        if holds:
-            onward = self._backfill(lane, index, ask, holds)
+                self._start(live, shares)
+                return position
+        if reservations:
+            onward = self._backfill(subqueue, position, minimum, reservations)
             if onward is not None:
                 return onward
-        hold = Hold(board, entry, need, ask._replace(kinds=open_kinds), self._now)
-        self._ask_for_moves(hold)
-        if not entry.job.asking:
+        reservation = Reservation(index, live, need, minimum._replace(kinds=open_kinds), self._now)
+        self._ask_for_moves(reservation)
+        if not live.job.asking:
             for need in needs:
-                if make_room(self._grants, self._victims, entry, need, ask):
+                if make_room(self._context, self._preemption_rules, live, need, minimum):
                     self._claims += 1
-                    return index
-        self._holds.append(hold)
-        if self._defragment and (by_moves := HoldByMoves.beside(hold)):
-            self._holds.append(by_moves)
-        return None if hold.lends and lane.sliced else index + 1
+                    return position
+        self._reservations.append(reservation)
+        if self._defragment and (by_moves := DefragReservation.beside(reservation)):
+            self._reservations.append(by_moves)
+        return None if reservation.lends and subqueue.time_sliced else position + 1
 
-    def _backfill(self, lane: Lane, index: int, ask: Ask, holds: list[Hold]) -> int | None:
-        board, entry, need = self._board, lane.items[index][1], lane.shape.need
-        if not (has_room(board.room, entry, need, ask) and all(h.backfill for h in holds)):
+    def _backfill(
+        self,
+        subqueue: Subqueue,
+        position: int,
+        minimum: MinimumSize,
+        reservations: list[Reservation],
+    ) -> int | None:
+        index, live, need = self._index, subqueue.job_at(position), subqueue.request.need
+        if not (
+            has_room(index.capacity, live, need, minimum) and all(h.backfill for h in reservations)
+        ):
             return None
-        if not self._grants.may_plan(entry):
-            return index + 1
+        if not self._context.may_plan(live):
+            return position + 1
         # It runs beyond the start of these jobs, so it must leave them their room.
-        outlasted = [hold for hold in holds if entry.length_s > hold.window]
-        for high in dict.fromkeys((board.target(entry), ask.workers)):
-            if shares := self._beside(entry, need, ask.workers, high, outlasted):
-                promised = None if outlasted == holds else self._now + entry.length_s
-                self._start(entry, shares, holds[0].entry, promised)
-                return index
+        outlasted = [
+            reservation for reservation in reservations if live.length_s > reservation.window
+        ]
+        for high in dict.fromkeys((index.target(live), minimum.workers)):
+            if shares := self._beside(live, need, minimum.workers, high, outlasted):
+                promised = None if outlasted == reservations else self._now + live.length_s
+                self._start(live, shares, reservations[0].live, promised)
+                return position
         # Its like would fare no better, unless they end in time.
-        window = max((hold.window for hold in outlasted), default=0)
-        for later in range(index + 1, len(lane.items)) if window else ():
-            if lane.items[later][1].length_s <= window:
+        window = max((reservation.window for reservation in outlasted), default=0)
+        for later in range(position + 1, len(subqueue.items)) if window else ():
+            if subqueue.job_at(later).length_s <= window:
                 return later
         return None
 
     def _beside(
-        self, entry: Entry, need: Need, low: int, high: int, holds: list[Hold]
+        self, live: LiveJob, need: Need, low: int, high: int, reservations: list[Reservation]
     ) -> Shares | None:
         """Shares that delay none of these jobs: the best, else the best off their hosts."""
-        fleet, avoid = self._board.fleet, set[str]()
+        fleet, avoid = self._index.fleet, set[str]()
         least = fleet.demand(need, low)
-        attempt = need, low, high, entry.charged, tuple(holds)
-        if attempt in self._too_large or not all(hold.could_spare(need, least) for hold in holds):
+        attempt = need, low, high, live.quota_queue, tuple(reservations)
+        if attempt in self._too_large or not all(
+            reservation.could_spare(need, least) for reservation in reservations
+        ):
             return None
         for _ in range(2):
-            shares = self._grants.find(entry, need, low, high, avoid)
+            shares = self._context.find(live, need, low, high, avoid)
             if shares is None:
                 break
             devices = fleet.devices(shares)
-            if all(hold.spares(entry, shares, devices) for hold in holds):
-                for hold in holds:
-                    hold.concede(entry, shares, devices)
+            if all(reservation.spares(live, shares, devices) for reservation in reservations):
+                for reservation in reservations:
+                    reservation.concede(live, shares, devices)
                 return shares
-            avoid = avoid.union(*(hold.hosts() for hold in holds))
+            avoid = avoid.union(*(reservation.hosts() for reservation in reservations))
         self._too_large.add(attempt)
         return None
 
-    def _ask_for_moves(self, hold: Hold) -> None:
-        board, entry, ask = self._board, hold.entry, hold.ask
+    def _ask_for_moves(self, reservation: Reservation) -> None:
+        index, live, minimum = self._index, reservation.live, reservation.minimum
         if (
             self._defragment
-            and not entry.job.asking
-            and entry.asked_at != board.version
-            and ask.devices <= min(board.fleet.free(), board.room.headroom(entry.charged))
-            and (shortfall := board.fleet.shortfall(hold.need, ask.workers))
+            and not live.job.asking
+            and live.moves_asked_at != index.version
+            and minimum.devices
+            <= min(index.fleet.free(), index.capacity.headroom(live.quota_queue))
+            and (shortfall := index.fleet.shortfall(reservation.need, minimum.workers))
             and shortfall.resource == "fragmentation"
-            and not room_soon(board).fleet.fits(hold.need, ask.workers)
+            and not capacity_after_releases(index).fleet.fits(reservation.need, minimum.workers)
         ):
-            entry.asked_at = board.version
-            job = entry.job
-            self._grants.emit(Blocked(job.job_id, job.spec, ask.workers, hold.window or None))
-        if entry.job.asking:
-            hold.backfill = hold.lends = False
+            live.moves_asked_at = index.version
+            job = live.job
+            self._context.emit(
+                Blocked(job.job_id, job.spec, minimum.workers, reservation.window or None)
+            )
+        if live.job.asking:
+            reservation.backfill = reservation.lends = False
 
     def _start(
         self,
-        entry: Entry,
+        live: LiveJob,
         shares: Shares,
-        ahead_of: Entry | None = None,
+        ahead_of: LiveJob | None = None,
         promised_end: float | None = None,
     ) -> None:
-        job, target = entry.job, self._board.target(entry)
+        job, target = live.job, self._index.target(live)
         reason = f"{'resumes' if job.allocation else 'starts'} on {workers(len(shares))}"
         if len(shares) < target:
             reason += f", as there is no room for {target}"
         if ahead_of:
             reason += f", ahead of {ahead_of.job.job_id}, which it does not delay"
         if promised_end:
-            reason += f" if it ends within {format_duration(entry.length_s)}"
-        self._grants.allocate(entry, shares, "started", reason, promised_end)
+            reason += f" if it ends within {format_duration(live.length_s)}"
+        self._context.allocate(live, shares, "started", reason, promised_end)

@@ -3,12 +3,13 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from podyard_scheduler.planning.backfill import has_room, room_soon
-from podyard_scheduler.planning.context import Grants, largest, workers
-from podyard_scheduler.planning.victims import WORDING, Victim, Victims
-from podyard_scheduler.state.capacity import Room
+from podyard_scheduler.planning.backfill import capacity_after_releases, has_room
+from podyard_scheduler.planning.context import SchedulingContext, largest
+from podyard_scheduler.planning.preemption_rules import WORDING, PreemptionRules, Victim
+from podyard_scheduler.state.capacity import Capacity
 from podyard_scheduler.state.job import Shares
-from podyard_scheduler.state.live_job import Ask, Entry
+from podyard_scheduler.state.live_job import LiveJob, MinimumSize
+from podyard_scheduler.wording import workers
 from podyard_shared.fleet import Need
 
 #: What stopping a job costs at the least, in seconds of its devices.
@@ -17,7 +18,7 @@ _RESTART_S = 60.0
 _ATTEMPTS = 8
 
 
-class _Piece(NamedTuple):
+class _Candidate(NamedTuple):
     """Shares that can be taken from a job as one."""
 
     #: Jobs that agreed to yield go before others, and among either, shrinking before stopping.
@@ -27,67 +28,78 @@ class _Piece(NamedTuple):
     shares: Shares
 
 
-def make_room(grants: Grants, rules: Victims, head: Entry, need: Need, ask: Ask) -> bool:
+def make_room(
+    context: SchedulingContext,
+    rules: PreemptionRules,
+    head: LiveJob,
+    need: Need,
+    minimum: MinimumSize,
+) -> bool:
     """Whether room is on its way for the job, and claimed."""
-    board = grants.board
-    victims = rules.of(head, ask.devices)
+    index = context.index
+    victims = rules.of(head, minimum.devices)
     if not victims:
         return False
-    free = board.fleet.free() + head.job.devices
-    free += sum(board.fleet.devices(entry.footprint) for entry in board.releasing.values())
-    if need.percent == 100 and free + sum(v.entry.job.devices for v in victims) < ask.devices:
+    free = index.fleet.free() + head.job.devices
+    free += sum(index.fleet.devices(live.footprint) for live in index.releasing.values())
+    if need.percent == 100 and free + sum(v.live.job.devices for v in victims) < minimum.devices:
         return False
-    room = _room_for(grants, head)
+    capacity = _capacity_for(context, head)
     for _ in range(_ATTEMPTS):
-        plan = _plan(grants, room.copy(), head, need, ask, victims)
+        plan = _plan(context, capacity.copy(), head, need, minimum, victims)
         if plan is None:
             return False
         shares, kept = plan
-        cuts = [(v, v.entry.job.devices - board.fleet.devices(rest)) for v, rest in kept]
-        if (spared := rules.overstepped(head, ask.devices, cuts)) is None:
-            _carry_out(grants, head, shares, kept)
+        losses = [(v, v.live.job.devices - index.fleet.devices(rest)) for v, rest in kept]
+        if (spared := rules.overstepped(head, minimum.devices, losses)) is None:
+            _carry_out(context, head, shares, kept)
             return bool(head.job.claim)
         victims = [victim for victim in victims if victim is not spared]
     return False
 
 
-def _room_for(grants: Grants, head: Entry) -> Room:
+def _capacity_for(context: SchedulingContext, head: LiveJob) -> Capacity:
     """The room that there will soon be, less what is being cleared for other jobs."""
-    board, room = grants.board, room_soon(grants.board)
-    for other in board.urgent.values():
+    index, capacity = context.index, capacity_after_releases(context.index)
+    for other in index.urgent.values():
         if other.job.claim and other is not head:
-            room.fleet.give(other.job.shares)
-            room.fleet.take(other.job.claimed_shares)
-    room.fleet.give(head.job.shares)
-    room.count(head.charged, -head.job.devices)
-    return room
+            capacity.fleet.give(other.job.shares)
+            capacity.fleet.take(other.job.claimed_shares)
+    capacity.fleet.give(head.job.shares)
+    capacity.count(head.quota_queue, -head.job.devices)
+    return capacity
 
 
 def _plan(
-    grants: Grants, room: Room, head: Entry, need: Need, ask: Ask, victims: list[Victim]
+    context: SchedulingContext,
+    capacity: Capacity,
+    head: LiveJob,
+    need: Need,
+    minimum: MinimumSize,
+    victims: list[Victim],
 ) -> tuple[Shares, list[tuple[Victim, Shares]]] | None:
     """The job's shares, and what each job that loses any is left with."""
-    chosen = _choose(grants, room, head, need, ask, victims)
+    chosen = _choose(context, capacity, head, need, minimum, victims)
     if chosen is None:
         return None
-    for piece in chosen:
-        _free(room, piece.victim.entry, piece.shares)
-    room.fleet.take(head.job.shares)
-    shares = room.fleet.find(need, ask.workers, head.job.shares)
-    room.fleet.give(head.job.shares)
-    if shares is None or room.fleet.devices(shares) > room.headroom(head.charged):
+    for candidate in chosen:
+        _free(capacity, candidate.victim.live, candidate.shares)
+    capacity.fleet.take(head.job.shares)
+    shares = capacity.fleet.find(need, minimum.workers, head.job.shares)
+    capacity.fleet.give(head.job.shares)
+    if shares is None or capacity.fleet.devices(shares) > capacity.headroom(head.quota_queue):
         return None
-    _occupy(room, head, shares)
+    _occupy(capacity, head, shares)
     # Hand back all that turned out not to be needed, the dearest first.
     taken: dict[Victim, Shares] = {}
-    for piece in sorted(chosen, key=lambda piece: piece[:2], reverse=True):
-        taken[piece.victim] = taken.get(piece.victim, ()) + piece.shares
+    for candidate in sorted(chosen, key=lambda candidate: candidate[:2], reverse=True):
+        taken[candidate.victim] = taken.get(candidate.victim, ()) + candidate.shares
     kept = []
     for victim, lost in taken.items():
-        job = victim.entry.job
-        _free(room, victim.entry, tuple(share for share in job.shares if share not in lost))
-        rest = _remains(grants, room, victim.entry, head)
-        _occupy(room, victim.entry, rest)
+        job = victim.live.job
+        _free(capacity, victim.live, tuple(share for share in job.shares if share not in lost))
+        rest = _remains(context, capacity, victim.live, head)
+        _occupy(capacity, victim.live, rest)
         if rest != job.shares:
             kept.append((victim, rest))
     if any(victim.ground == "idle" and not rest for victim, rest in kept):
@@ -96,72 +108,83 @@ def _plan(
 
 
 def _choose(
-    grants: Grants, room: Room, head: Entry, need: Need, ask: Ask, victims: list[Victim]
-) -> list[_Piece] | None:
+    context: SchedulingContext,
+    capacity: Capacity,
+    head: LiveJob,
+    need: Need,
+    minimum: MinimumSize,
+    victims: list[Victim],
+) -> list[_Candidate] | None:
     """Look no further than the first tier with which the job would fit."""
-    if has_room(room, head, need, ask):
+    if has_room(capacity, head, need, minimum):
         return []
-    pieces = sorted((p for v in victims for p in _pieces(grants, v)), key=lambda piece: piece[:2])
-    trial, offered, costs = room.copy(), list[_Piece](), list[float]()
-    for _, tier in groupby(pieces, key=lambda piece: piece.tier):
+    candidates = sorted(
+        (p for v in victims for p in _candidates(context, v)), key=lambda candidate: candidate[:2]
+    )
+    trial, offered, costs = capacity.copy(), list[_Candidate](), list[float]()
+    for _, tier in groupby(candidates, key=lambda candidate: candidate.tier):
         costs = [cost / 1000 for cost in costs]
-        for piece in tier:
-            _free(trial, piece.victim.entry, piece.shares)
-            offered.append(piece)
-            costs.append(piece.cost)
-        if has_room(trial, head, need, ask):
+        for candidate in tier:
+            _free(trial, candidate.victim.live, candidate.shares)
+            offered.append(candidate)
+            costs.append(candidate.cost)
+        if has_room(trial, head, need, minimum):
             break
     else:
         return None
-    holdings = {number: piece.shares for number, piece in enumerate(offered)}
-    numbers = room.fleet.cheapest_victims(need, ask.workers, holdings, dict(enumerate(costs)))
+    holdings = {number: candidate.shares for number, candidate in enumerate(offered)}
+    numbers = capacity.fleet.cheapest_victims(
+        need, minimum.workers, holdings, dict(enumerate(costs))
+    )
     if numbers is None:
         return None
     chosen = [offered[number] for number in numbers]
-    if ask.devices > room.headroom(head.charged):
+    if minimum.devices > capacity.headroom(head.quota_queue):
         # It lacks quota too, which any device of its own queue, or under the cap, gives back.
-        trial = room.copy()
-        for piece in chosen:
-            _free(trial, piece.victim.entry, piece.shares)
-        for number, piece in enumerate(offered):
-            if ask.devices > trial.headroom(head.charged) and number not in numbers:
-                _free(trial, piece.victim.entry, piece.shares)
-                chosen.append(piece)
+        trial = capacity.copy()
+        for candidate in chosen:
+            _free(trial, candidate.victim.live, candidate.shares)
+        for number, candidate in enumerate(offered):
+            if minimum.devices > trial.headroom(head.quota_queue) and number not in numbers:
+                _free(trial, candidate.victim.live, candidate.shares)
+                chosen.append(candidate)
     return chosen
 
 
-def _pieces(grants: Grants, victim: Victim) -> list[_Piece]:
-    job, fleet = victim.entry.job, grants.board.fleet
+def _candidates(context: SchedulingContext, victim: Victim) -> list[_Candidate]:
+    job, fleet = victim.live.job, context.index.fleet
     forced = victim.ground not in ("preemptible", "idle", "overrun")
     each = job.devices / len(job.shares)
-    core, pieces = job.shares, []
+    core, candidates = job.shares, []
     if len(job.shares) > job.min_workers:
         core = job.shares[: job.min_workers]
-        if fleet.sizes(victim.entry.shape.need):
-            elsewhere = grants.board.state.hosts.keys() - {share.host for share in job.shares}
-            need = victim.entry.shape.need
+        if fleet.sizes(victim.live.request.need):
+            elsewhere = context.index.state.hosts.keys() - {share.host for share in job.shares}
+            need = victim.live.request.need
             core = fleet.find(need, job.min_workers, job.shares, elsewhere) or job.shares
         tier = forced, False, victim.standing
-        pieces = [_Piece(tier, each, victim, (s,)) for s in job.shares if s not in core]
+        candidates = [_Candidate(tier, each, victim, (s,)) for s in job.shares if s not in core]
     if victim.ground != "idle":
-        lost_s = 0 if job.spec.can_resume or not job.runs else grants.now - job.run_began
+        lost_s = 0 if job.spec.can_resume or not job.runs else context.now - job.run_began
         cost = job.devices * (_RESTART_S + lost_s + (0 if job.spec.can_resume else _RESTART_S))
         if victim.ground == "service":
             # Its aim is the least delay over all jobs, so it stops as few as it can.
             cost = _RESTART_S + job.devices / 1000
         # Of two equal jobs, the younger gives way.
         cost *= 1 + 1e-3 / job.number
-        pieces.append(_Piece((forced, True, victim.standing), cost, victim, core))
-    return pieces
+        candidates.append(_Candidate((forced, True, victim.standing), cost, victim, core))
+    return candidates
 
 
-def _remains(grants: Grants, room: Room, entry: Entry, head: Entry) -> Shares:
+def _remains(
+    context: SchedulingContext, capacity: Capacity, live: LiveJob, head: LiveJob
+) -> Shares:
     """The most of a job's own shares that it can go on with."""
-    job, need = entry.job, entry.shape.need
-    free = tuple(share for share in job.shares if room.fleet.is_free([share]))
-    allowed = room.cap - room.held
-    if entry.charged is head.charged:
-        allowed = room.headroom(entry.charged)
+    job, need = live.job, live.request.need
+    free = tuple(share for share in job.shares if capacity.fleet.is_free([share]))
+    allowed = capacity.cap - capacity.held
+    if live.quota_queue is head.quota_queue:
+        allowed = capacity.headroom(live.quota_queue)
     most = int(min(len(free), allowed / job.devices * len(job.shares) + 1e-9))
     if most == len(job.shares):
         return job.shares
@@ -169,34 +192,34 @@ def _remains(grants: Grants, room: Room, entry: Entry, head: Entry) -> Shares:
         return free[: max(0, most)]
     if most < job.min_workers:
         return ()
-    elsewhere = grants.board.state.hosts.keys() - {share.host for share in free}
-    room.fleet.take(free)
-    size = largest(room.fleet, job, need, job.min_workers, most, free, elsewhere)
-    rest = room.fleet.find(need, size, free, elsewhere) if size else None
-    room.fleet.give(free)
+    elsewhere = context.index.state.hosts.keys() - {share.host for share in free}
+    capacity.fleet.take(free)
+    size = largest(capacity.fleet, job, need, job.min_workers, most, free, elsewhere)
+    rest = capacity.fleet.find(need, size, free, elsewhere) if size else None
+    capacity.fleet.give(free)
     return rest or ()
 
 
 def _carry_out(
-    grants: Grants, head: Entry, shares: Shares, kept: list[tuple[Victim, Shares]]
+    context: SchedulingContext, head: LiveJob, shares: Shares, kept: list[tuple[Victim, Shares]]
 ) -> None:
     job_id = head.job.job_id
     for victim, rest in kept:
-        entry, why = victim.entry, f"for {job_id}: {WORDING[victim.ground]}"
+        live, why = victim.live, f"for {job_id}: {WORDING[victim.ground]}"
         if rest:
-            sizes = f"from {len(entry.job.shares)} to {workers(len(rest))}"
-            grants.allocate(entry, rest, "preempted", f"shrunk {sizes} {why}")
+            sizes = f"from {len(live.job.shares)} to {workers(len(rest))}"
+            context.allocate(live, rest, "preempted", f"shrunk {sizes} {why}")
         else:
-            grants.revoke(entry, "preempted", f"preempted {why}")
+            context.revoke(live, "preempted", f"preempted {why}")
     if kept:
-        grants.claim(head, shares)
+        context.claim(head, shares)
 
 
-def _free(room: Room, entry: Entry, shares: Shares) -> None:
-    room.fleet.give(shares)
-    room.count(entry.charged, -room.fleet.devices(shares))
+def _free(capacity: Capacity, live: LiveJob, shares: Shares) -> None:
+    capacity.fleet.give(shares)
+    capacity.count(live.quota_queue, -capacity.fleet.devices(shares))
 
 
-def _occupy(room: Room, entry: Entry, shares: Shares) -> None:
-    room.fleet.take(shares)
-    room.count(entry.charged, room.fleet.devices(shares))
+def _occupy(capacity: Capacity, live: LiveJob, shares: Shares) -> None:
+    capacity.fleet.take(shares)
+    capacity.count(live.quota_queue, capacity.fleet.devices(shares))

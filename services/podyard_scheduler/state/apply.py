@@ -13,11 +13,11 @@ from podyard_proto.job_verbs import WorkerStatus
 from podyard_proto.layout import HostMapped
 from podyard_proto.states import ENDED, JOB, move
 from podyard_scheduler.state import goodput, usage
-from podyard_scheduler.state.index import Board
+from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.job import Job, Shares
-from podyard_scheduler.state.live_job import Entry
-from podyard_scheduler.state.model import ENDED_BYTES, ENDED_JOBS, Account, Ended, State
-from podyard_scheduler.state.plain_status import plain_status
+from podyard_scheduler.state.live_job import LiveJob
+from podyard_scheduler.state.model import ENDED_BYTES, ENDED_JOBS, Account, EndedJob, State
+from podyard_scheduler.state.stored_status import stored_status
 
 _HOLDING = (events.Allocated, events.Revoked, events.Answered)
 _WARNINGS = 20
@@ -31,33 +31,37 @@ def source_of(spec: JobSpec) -> str | None:
     return source if source and _is_job_id(source) else None
 
 
-def apply(board: Board, event: Any, at_once: bool = False) -> None:
-    """With `at_once`, as in a forecast, a plan holds and old shares are free with no word back."""
+def apply(index: JobIndex, event: Any, in_rollout: bool = False) -> None:
+    """Change the state and the index by one event.
+
+    A rollout has no layout service and no hosts to answer it. So with `in_rollout`, an allocation
+    is confirmed at once, and the shares that a job gives up are free at once.
+    """
     kind = type(event)
     if kind is events.Submitted:
-        _submitted(board, event)
+        _submitted(index, event)
     elif kind is events.HostNoted:
         mapped = msgspec.convert(event.mapped, HostMapped)
-        board.state.hosts[mapped.info.name] = mapped
-        board.fleet.update(mapped)
-        board.remap()
+        index.state.hosts[mapped.info.name] = mapped
+        index.fleet.update(mapped)
+        index.note_hosts_changed()
     elif kind is events.HostDropped:
-        del board.state.hosts[event.host]
-        board.fleet.remove(event.host)
-        board.remap()
+        del index.state.hosts[event.host]
+        index.fleet.remove(event.host)
+        index.note_hosts_changed()
     elif kind in _NOTES:
-        _NOTES[kind](board, board.entries[event.job_id].job, event)
+        _NOTES[kind](index, index.live_jobs[event.job_id].job, event)
     else:
-        entry = board.entries[event.job_id]
-        if not at_once and kind in _HOLDING:
-            usage.accrue(board.state, entry.job, event.time)
-        _CHANGES[kind](board, entry, event)
-        if at_once:
-            entry.job.placed, entry.job.plans = entry.job.shares, ()
+        live = index.live_jobs[event.job_id]
+        if not in_rollout and kind in _HOLDING:
+            usage.accrue(index.state, live.job, event.time)
+        _CHANGES[kind](index, live, event)
+        if in_rollout:
+            live.job.placed, live.job.plans = live.job.shares, ()
         if kind is not events.StateChanged or event.state in ENDED:
-            board.index(entry)
-        if entry.job.state in ENDED and not at_once and not (entry.footprint or entry.job.plans):
-            _retire(board, entry.job)
+            index.refresh(live)
+        if live.job.state in ENDED and not in_rollout and not (live.footprint or live.job.plans):
+            _retire(index, live.job)
 
 
 def new_job(state: State, event: events.Submitted) -> Job:
@@ -82,15 +86,15 @@ def new_job(state: State, event: events.Submitted) -> Job:
     return job
 
 
-def _submitted(board: Board, event: events.Submitted) -> None:
-    state = board.state
+def _submitted(index: JobIndex, event: events.Submitted) -> None:
+    state = index.state
     job = state.jobs[event.job_id] = new_job(state, event)
     state.submissions += 1
     job.pace = state.history.note_submission(event.user, event.time)
     if event.request_id:
         state.receipts.add(event.user, event.request_id, event.job_id, event.time)
-    board.add(job)
-    board.dirty = True
+    index.add(job)
+    index.dirty = True
 
 
 def _start_from(job: Job, path: str | None) -> None:
@@ -99,8 +103,8 @@ def _start_from(job: Job, path: str | None) -> None:
     job.spec = replace(job.spec, checkpoint=checkpoint)
 
 
-def _accounts(board: Board, job: Job) -> list[Account]:
-    accounts = board.state.accounts
+def _accounts(index: JobIndex, job: Job) -> list[Account]:
+    accounts = index.state.accounts
     if len(accounts) > _ACCOUNTS:
         idle = [key for key, account in accounts.items() if not account.devices]
         for key in sorted(idle, key=lambda key: accounts[key].time)[: _ACCOUNTS // 2]:
@@ -109,8 +113,8 @@ def _accounts(board: Board, job: Job) -> list[Account]:
     return [accounts.get(key) or accounts.setdefault(key, Account()) for key in keys]
 
 
-def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float) -> None:
-    job, state = entry.job, board.state
+def _set_shares(index: JobIndex, live: LiveJob, shares: Shares, devices: float, now: float) -> None:
+    job, state = live.job, index.state
     ran = job.runs
     job.shares = shares
     starts = job.runs and not ran
@@ -121,8 +125,8 @@ def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float
         earned = state.settings.starvation_limit / 8 if job.promoted else 0
         job.protected_until = now + max(state.settings.min_run_time, earned)
         job.promoted = False
-        board.watch_limit(entry)
-    for account in _accounts(board, job):
+        index.watch_limit(live)
+    for account in _accounts(index, job):
         account.change(devices - job.devices, now, state.settings.usage_half_life)
         if starts:
             account.turn = state.starts
@@ -134,8 +138,8 @@ def _hold(board: Board, entry: Entry, shares: Shares, devices: float, now: float
         job.swaps = tuple(swap for swap in job.swaps if swap[0] in hosts)
 
 
-def _allocated(board: Board, entry: Entry, event: events.Allocated) -> None:
-    job = entry.job
+def _allocated(index: JobIndex, live: LiveJob, event: events.Allocated) -> None:
+    job = live.job
     job.tally(event.time)
     if event.cause == "repaired":
         job.regain = max(job.regain, len(job.shares))
@@ -143,8 +147,8 @@ def _allocated(board: Board, entry: Entry, event: events.Allocated) -> None:
         job.regain = 0
     if event.cause == "started":
         job.promised_end = event.promised_end
-    board.state.preemptions += event.cause == "preempted"
-    board.state.moves += event.cause == "moved"
+    index.state.preemptions += event.cause == "preempted"
+    index.state.moves += event.cause == "moved"
     job.allocation, job.revoked, job.settled = event.allocation, None, False
     job.plans += ((event.allocation, event.shares),)
     job.hosts = tuple(dict.fromkeys((*job.hosts, *[share.host for share in event.shares])))
@@ -153,21 +157,21 @@ def _allocated(board: Board, entry: Entry, event: events.Allocated) -> None:
         job.min_workers = event.min_workers
     if job.spec.can_resume:
         job.kind = event.kind or job.kind
-    _hold(board, entry, event.shares, event.devices, event.time)
+    _set_shares(index, live, event.shares, event.devices, event.time)
 
 
-def _revoked(board: Board, entry: Entry, event: events.Revoked) -> None:
-    job = entry.job
+def _revoked(index: JobIndex, live: LiveJob, event: events.Revoked) -> None:
+    job = live.job
     job.tally(event.time)
-    board.state.preemptions += event.cause == "preempted"
+    index.state.preemptions += event.cause == "preempted"
     job.allocation, job.revoked, job.regain = event.allocation, event.cause, 0
     job.plans += ((event.allocation, ()),)
-    _hold(board, entry, (), 0, event.time)
-    board.dirty = True
+    _set_shares(index, live, (), 0, event.time)
+    index.dirty = True
 
 
-def _answered(board: Board, entry: Entry, event: events.Answered) -> None:
-    job = entry.job
+def _answered(index: JobIndex, live: LiveJob, event: events.Answered) -> None:
+    job = live.job
     shares = dict(job.plans)[event.allocation]
     job.plans = tuple([plan for plan in job.plans if plan[0] > event.allocation])
     if event.refusal is None:
@@ -175,97 +179,97 @@ def _answered(board: Board, entry: Entry, event: events.Answered) -> None:
         job.refusals = 0
         return
     job.refusals, job.refused_at = job.refusals + 1, event.time
-    board.dirty = board.hosts_changed = True
+    index.dirty = index.hosts_changed = True
     if not job.plans:
         job.tally(event.time)
         job.reason = f"layout refused a plan: {event.refusal}"
-        _hold(board, entry, job.placed, board.fleet.devices(job.placed), event.time)
+        _set_shares(index, live, job.placed, index.fleet.devices(job.placed), event.time)
 
 
-def _vacated(board: Board, entry: Entry, event: events.Vacated) -> None:
-    job, hosts, newest = entry.job, {event.host, *event.others}, event.allocation
+def _vacated(index: JobIndex, live: LiveJob, event: events.Vacated) -> None:
+    job, hosts, newest = live.job, {event.host, *event.others}, event.allocation
     job.releasing = tuple([r for r in job.releasing if r[1].host not in hosts or r[0] > newest])
-    board.dirty = True
+    index.dirty = True
 
 
-def _scaled(board: Board, entry: Entry, event: events.Scaled) -> None:
-    job = entry.job
+def _scaled(index: JobIndex, live: LiveJob, event: events.Scaled) -> None:
+    job = live.job
     met = event.workers == job.generation_workers == len(job.shares) and not job.plans
     job.scales = () if met else (*job.scales, event.workers)
-    _retargeted(board, entry, events.Retargeted(job.job_id, event.workers, "as its user asked"))
+    _retargeted(index, live, events.Retargeted(job.job_id, event.workers, "as its user asked"))
 
 
-def _retargeted(board: Board, entry: Entry, event: events.Retargeted) -> None:
-    job = entry.job
-    job.target = _usable(job, max(entry.shape.low, event.workers))
+def _retargeted(index: JobIndex, live: LiveJob, event: events.Retargeted) -> None:
+    job = live.job
+    job.target = _usable(job, max(live.request.low, event.workers))
     job.target_reason, job.idle_only = event.reason, event.idle_only
-    board.dirty = True
+    index.dirty = True
 
 
-def _capped(board: Board, entry: Entry, event: events.Capped) -> None:
-    job = entry.job
+def _capped(index: JobIndex, live: LiveJob, event: events.Capped) -> None:
+    job = live.job
     job.tally(max(job.since, event.time))
     job.max_workers, job.sizes = event.max_workers, event.sizes
     job.min_workers = max(job.min_workers, min(job.sizes, default=1))
     job.scales = tuple(_usable(job, size) for size in job.scales)
     if job.target != (target := _usable(job, job.target)):
         job.target, job.target_reason = target, "its program can use no more"
-    board.dirty = True
+    index.dirty = True
 
 
 def _usable(job: Job, size: int) -> int:
     return job.usable(min(size, job.max_workers)) or job.sizes[0]
 
 
-def _swap_wanted(board: Board, entry: Entry, event: events.SwapWanted) -> None:
-    entry.job.swaps = tuple({**dict(entry.job.swaps), event.host: event.reason}.items())
-    board.dirty = True
+def _swap_wanted(index: JobIndex, live: LiveJob, event: events.SwapWanted) -> None:
+    live.job.swaps = tuple({**dict(live.job.swaps), event.host: event.reason}.items())
+    index.dirty = True
 
 
-def _claimed(board: Board, entry: Entry, event: events.Claimed) -> None:
-    job = entry.job
+def _claimed(index: JobIndex, live: LiveJob, event: events.Claimed) -> None:
+    job = live.job
     job.claim, job.claimed_devices, job.claimed_shares = event.hosts, event.devices, event.shares
 
 
-def _promoted(board: Board, entry: Entry, event: events.Promoted) -> None:
-    entry.job.promoted = True
-    board.leave_lane(entry)
+def _promoted(index: JobIndex, live: LiveJob, event: events.Promoted) -> None:
+    live.job.promoted = True
+    index.leave_subqueue(live)
 
 
-def _stop_ordered(board: Board, entry: Entry, event: events.StopOrdered) -> None:
-    job = entry.job
+def _stop_ordered(index: JobIndex, live: LiveJob, event: events.StopOrdered) -> None:
+    job = live.job
     job.tally(event.time)
     job.stop, job.reason = event.state, event.reason
     job.drop_claim()
-    board.dirty = True
+    index.dirty = True
 
 
-def _state_changed(board: Board, entry: Entry, event: events.StateChanged) -> None:
-    job = entry.job
+def _state_changed(index: JobIndex, live: LiveJob, event: events.StateChanged) -> None:
+    job = live.job
     job.state, job.reason = move(JOB, job.state, event.state), event.reason
     if event.state == "running" and job.started_at is None:
         job.started_at = event.time
     if event.state in ENDED:
         job.ended_at, job.workers = event.time, {}
         job.drop_claim()
-        board.dirty = True
-        board.state.outcomes[event.state] = board.state.outcomes.get(event.state, 0) + 1
+        index.dirty = True
+        index.state.outcomes[event.state] = index.state.outcomes.get(event.state, 0) + 1
         if job.started_at is not None:
-            board.state.history.add(job)
+            index.state.history.add(job)
     if event.state == "completed":
-        for follower in board.followers.get(job.job_id, {}).values():
-            follower.tally(event.time)
-            follower.awaited = tuple(other for other in follower.awaited if other != job.job_id)
-            board.index(board.entries[follower.job_id])
+        for dependent in index.dependents.get(job.job_id, {}).values():
+            dependent.tally(event.time)
+            dependent.awaited = tuple(other for other in dependent.awaited if other != job.job_id)
+            index.refresh(index.live_jobs[dependent.job_id])
 
 
-def _retire(board: Board, job: Job) -> None:
-    state = board.state
-    board.remove(job)
+def _retire(index: JobIndex, job: Job) -> None:
+    state = index.state
+    index.remove(job)
     del state.jobs[job.job_id]
     goodput.close(state, job)
-    status = msgspec.json.encode(plain_status(job))
-    state.ended[job.job_id] = Ended(
+    status = msgspec.json.encode(stored_status(job))
+    state.ended[job.job_id] = EndedJob(
         job.number, job.user, job.state, job.started_at, job.checkpoint, status, job.hosts
     )
     state.ended_bytes += state.ended[job.job_id].size
@@ -275,47 +279,47 @@ def _retire(board: Board, job: Job) -> None:
             state.ended_bytes -= state.ended.pop(job_id).size
 
 
-def _stopped(board: Board, job: Job, event: events.Stopped) -> None:
+def _stopped(index: JobIndex, job: Job, event: events.Stopped) -> None:
     job.settled = True
 
 
-def _blocked(board: Board, job: Job, event: events.Blocked) -> None:
+def _blocked(index: JobIndex, job: Job, event: events.Blocked) -> None:
     job.asking = True
 
 
-def _advised(board: Board, job: Job, event: events.Advised) -> None:
+def _advised(index: JobIndex, job: Job, event: events.Advised) -> None:
     job.asking, job.advice = False, event.reason
-    board.dirty = True
+    index.dirty = True
 
 
-def _generation(board: Board, job: Job, event: events.GenerationNoted) -> None:
+def _generation(index: JobIndex, job: Job, event: events.GenerationNoted) -> None:
     job.generation, job.generation_workers = event.number, event.workers
-    goodput.begin(board.state, job, event)
+    goodput.begin(index.state, job, event)
     while event.workers in job.scales:
         job.scales = job.scales[job.scales.index(event.workers) + 1 :]
 
 
-def _progress(board: Board, job: Job, event: events.ProgressNoted) -> None:
+def _progress(index: JobIndex, job: Job, event: events.ProgressNoted) -> None:
     job.step, job.steps, job.metrics = event.step, event.steps, event.metrics
     job.generation_workers = 0
 
 
-def _worker(board: Board, job: Job, event: events.WorkerNoted) -> None:
+def _worker(index: JobIndex, job: Job, event: events.WorkerNoted) -> None:
     if event.state is None:
         job.workers.pop(event.host, None)
     else:
         job.workers[event.host] = WorkerStatus(event.rank, event.host, event.pid, event.state)
 
 
-def _checkpoint(board: Board, job: Job, event: events.CheckpointNoted) -> None:
+def _checkpoint(index: JobIndex, job: Job, event: events.CheckpointNoted) -> None:
     job.checkpoint = event.path
     job.books = replace(job.books, saved_at=event.time or job.books.saved_at)
-    for follower in board.followers.get(job.job_id, {}).values():
-        if follower.source == job.job_id and not follower.allocation and event.path:
-            _start_from(follower, event.path)
+    for dependent in index.dependents.get(job.job_id, {}).values():
+        if dependent.source == job.job_id and not dependent.allocation and event.path:
+            _start_from(dependent, event.path)
 
 
-def _warning(board: Board, job: Job, event: events.WarningNoted) -> None:
+def _warning(index: JobIndex, job: Job, event: events.WarningNoted) -> None:
     job.warnings.pop(event.topic, None)
     if event.text:
         job.warnings[event.topic] = event.text
@@ -324,7 +328,7 @@ def _warning(board: Board, job: Job, event: events.WarningNoted) -> None:
 
 
 #: The events that can change what a job holds or waits for, and those that cannot.
-_CHANGES: dict[type, Callable[[Board, Entry, Any], None]] = {
+_CHANGES: dict[type, Callable[[JobIndex, LiveJob, Any], None]] = {
     events.Allocated: _allocated,
     events.Revoked: _revoked,
     events.Answered: _answered,
@@ -338,12 +342,12 @@ _CHANGES: dict[type, Callable[[Board, Entry, Any], None]] = {
     events.StopOrdered: _stop_ordered,
     events.StateChanged: _state_changed,
 }
-_NOTES: dict[type, Callable[[Board, Job, Any], None]] = {
+_NOTES: dict[type, Callable[[JobIndex, Job, Any], None]] = {
     events.Stopped: _stopped,
     events.Blocked: _blocked,
     events.Advised: _advised,
     events.GenerationNoted: _generation,
-    events.TimeNoted: lambda board, job, event: goodput.end(board.state, job, event),
+    events.TimeNoted: lambda index, job, event: goodput.end(index.state, job, event),
     events.ProgressNoted: _progress,
     events.WorkerNoted: _worker,
     events.CheckpointNoted: _checkpoint,

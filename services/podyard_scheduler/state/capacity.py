@@ -44,7 +44,7 @@ class Queue:
         )
 
 
-class Room:
+class Capacity:
     """A `queue` of `None` stands for a preemptible job, which counts against no quota."""
 
     __slots__ = ("cap", "fleet", "held", "used")
@@ -56,8 +56,8 @@ class Room:
         self.held = 0.0
         self.used: dict[str, float] = {}
 
-    def copy(self) -> "Room":
-        other = Room(self.fleet.copy(), self.cap)
+    def copy(self) -> "Capacity":
+        other = Capacity(self.fleet.copy(), self.cap)
         other.held, other.used = self.held, self.used.copy()
         return other
 

@@ -31,30 +31,30 @@ def unsettled_device_seconds(job: Job, progress: Progress | None, now: float) ->
 
 
 def begin(state: State, job: Job, event: GenerationNoted) -> None:
-    books = job.books
-    _settle(state, job, None, event.time, books.gap)
+    account = job.books
+    _settle(state, job, None, event.time, account.gap)
     job.books = replace(
         job.books,
         began=event.time,
-        saved_at=books.saved_at if books.gap == "recovery_s" else event.time,
+        saved_at=account.saved_at if account.gap == "recovery_s" else event.time,
         workers=event.workers,
-        resizes=books.resizes + (books.workers not in (0, event.workers)),
+        resizes=account.resizes + (account.workers not in (0, event.workers)),
     )
 
 
 def end(state: State, job: Job, event: TimeNoted) -> None:
     failed = event.ending == "failed"
     _settle(state, job, event.spent, event.time, "recovery_s" if failed else "saving_s")
-    books = replace(job.books, began=None, failures=job.books.failures + failed)
+    account = replace(job.books, began=None, failures=job.books.failures + failed)
     if event.spent:
-        books = replace(books, stepped_at=event.spent.time)
+        account = replace(account, stepped_at=event.spent.time)
     if failed:
-        books = replace(books, gap="recovery_s")
+        account = replace(account, gap="recovery_s")
     elif event.ending == "finished":
-        books = replace(books, gap="saving_s" if job.spec.program else "startup_s")
+        account = replace(account, gap="saving_s" if job.spec.program else "startup_s")
     elif event.spent or not job.spec.program:
-        books = replace(books, gap="startup_s")
-    job.books = books
+        account = replace(account, gap="startup_s")
+    job.books = account
 
 
 def close(state: State, job: Job) -> None:
@@ -76,10 +76,10 @@ def _settle(state: State, job: Job, spent: Spent | None, now: float, tail: str) 
 
 def _unsettled(job: Job, spent: Spent | None, now: float, tail: str) -> dict[str, float]:
     """`tail` is the part for the time after the worker's last word."""
-    books = job.books
-    whole = max(0.0, books.held_s + _open_s(job, now) - sum(astuple(books.settled)))
-    if books.began is None or (spent is None and job.spec.program):
-        return {books.gap: whole}
+    account = job.books
+    whole = max(0.0, account.held_s + _open_s(job, now) - sum(astuple(account.settled)))
+    if account.began is None or (spent is None and job.spec.program):
+        return {account.gap: whole}
     if spent is None:
         return {"productive_s": whole}  # A command tells nothing of its time.
     parts = {name: max(0.0, getattr(spent.parts, name)) for name in _LAST_FIRST}
@@ -89,14 +89,14 @@ def _unsettled(job: Job, spent: Spent | None, now: float, tail: str) -> dict[str
         left -= parts[name]
     after = min(left, max(0.0, now - spent.time))
     before = parts.pop("startup_s") + left - after
-    for name, seconds in ((books.gap, before), (tail, after)):
+    for name, seconds in ((account.gap, before), (tail, after)):
         parts[name] = parts.get(name, 0) + seconds
     return parts
 
 
 def _weighted(job: Job, parts: dict[str, float], now: float) -> dict[str, float]:
-    books, whole = job.books, sum(parts.values())
-    device_s = books.device_s + job.devices * _open_s(job, now) - books.settled_device_s
+    account, whole = job.books, sum(parts.values())
+    device_s = account.device_s + job.devices * _open_s(job, now) - account.settled_device_s
     return {name: max(0.0, device_s) * s / whole for name, s in parts.items()} if whole else {}
 
 

@@ -10,7 +10,7 @@ from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import WorkerStatus
 from podyard_proto.scheduler import RevokeCause
 from podyard_proto.states import ENDED, JobState
-from podyard_scheduler.state.time_accounts import Books
+from podyard_scheduler.state.time_accounts import TimeAccount
 
 Shares = tuple[Share, ...]
 
@@ -104,7 +104,7 @@ class Job(Struct, gc=False):
     warnings: dict[str, str] = {}
     started_at: float | None = None
     ended_at: float | None = None
-    books: Books = Books()
+    books: TimeAccount = TimeAccount()
 
     @property
     def runs(self) -> bool:

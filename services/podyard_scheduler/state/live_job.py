@@ -9,8 +9,11 @@ from podyard_scheduler.state.capacity import Queue
 from podyard_scheduler.state.job import Job, Shares
 from podyard_shared.fleet import Need
 
+#: A waiting job's place in its queue: its rank by the queue's strategy, then its submission number.
+SortKey = tuple[float, int]
 
-class Shape(NamedTuple):
+
+class ResourceRequest(NamedTuple):
     """What a waiting job asks for. Jobs of one shape fit or fail together."""
 
     need: Need
@@ -21,7 +24,7 @@ class Shape(NamedTuple):
     sizes: tuple[int, ...] = ()
 
 
-class Ask(NamedTuple):
+class MinimumSize(NamedTuple):
     """The least that a shape can start with, on the hosts as they are now."""
 
     workers: int
@@ -30,37 +33,73 @@ class Ask(NamedTuple):
     kinds: frozenset[str]
 
 
-class Entry:
-    """A live job on the board."""
+class Groups(NamedTuple):
+    """Which of the `JobIndex` tables of the same names a job is in."""
+
+    holders: bool = False
+    releasing: bool = False
+    urgent: bool = False
+    off_target: bool = False
+    yielding: bool = False
+
+
+class Remaining(NamedTuple):
+    """The run time that a job has left, by its measured step rate."""
+
+    left_s: float
+    #: How long the job had run when that was measured.
+    ran_s: float
+
+    @property
+    def total_s(self) -> float:
+        return self.left_s + self.ran_s
+
+
+class ServiceLevel(NamedTuple):
+    """A running job's level under `least_served`, cached because every pass needs it."""
+
+    level: int
+    #: The cache holds while the job's `since` is this, and up to the time `until`.
+    since: float
+    until: float
+
+
+_IN_NO_GROUP = Groups()
+_UNKNOWN_LEVEL = ServiceLevel(0, math.nan, 0.0)
+
+
+class LiveJob:
+    """x"""
 
     __slots__ = (
-        "asked_at", "charged", "counted", "footprint", "job", "lane", "length_s", "level",
-        "members", "pending", "place", "progress", "queue", "remaining", "shape",
+        "charged_devices", "footprint", "groups", "job", "length_s", "moves_asked_at", "pending",
+        "progress", "queue", "quota_queue", "remaining", "request", "service_level",
+        "sort_key", "subqueue",
     )  # fmt: skip
 
     def __init__(self, job: Job, queue: Queue, need: Need) -> None:
         self.job = job
         self.queue = queue
         #: The queue whose quota it counts against.
-        self.charged = None if job.spec.reservation == "preemptible" else queue
+        self.quota_queue = None if job.spec.reservation == "preemptible" else queue
         low = job.spec.elastic.min_workers if job.spec.elastic else job.max_workers
-        self.shape = Shape(need, low, job.max_workers)
+        self.request = ResourceRequest(need, low, job.max_workers)
         self.footprint: Shares = ()
-        self.counted = 0.0
+        self.charged_devices = 0.0
         self.pending = False
-        self.members = False, False, False, False, False
-        self.lane: Lane | None = None
-        self.place: tuple[float, int] = (0, 0)
+        self.groups = _IN_NO_GROUP
+        self.subqueue: Subqueue | None = None
+        self.sort_key: SortKey = (0, 0)
         #: While it waits: how long it is known to run once started.
         self.length_s = math.inf
         #: The newest report of its present generation. Like `remaining`, a restart forgets it.
         self.progress: Progress | None = None
         #: The run time left at its measured step rate, and its run time when that was measured.
-        self.remaining: tuple[float, float] | None = None
+        self.remaining: Remaining | None = None
         #: Its level of service, for the job's `since` given, and until when.
-        self.level = (0, math.nan, 0.0)
+        self.service_level = _UNKNOWN_LEVEL
         #: The board's version when layout was last asked to make room for it.
-        self.asked_at = -1
+        self.moves_asked_at = -1
 
     @property
     def time_limit(self) -> float:
@@ -69,31 +108,50 @@ class Entry:
     def expected_left(self, now: float) -> float:
         """What its user is told. A time limit alone says little of when it will end."""
         if self.remaining:
-            return max(0.0, min(sum(self.remaining), self.time_limit) - self.job.run_time(now))
+            return max(0.0, min(self.remaining.total_s, self.time_limit) - self.job.run_time(now))
         overdue = (self.job.spec.estimate or 0) <= self.job.run_time(now)
         return math.inf if overdue else self.time_left(now)
 
     def time_left(self, now: float) -> float:
         """By its step rate, else its estimate, and at most its limit. Infinite if unknown."""
         ran = self.job.run_time(now)
-        expected = sum(self.remaining) if self.remaining else self.job.spec.estimate or 0
+        expected = self.remaining.total_s if self.remaining else self.job.spec.estimate or 0
         return min(expected if expected > ran else math.inf, max(ran, self.time_limit)) - ran
 
 
-LaneKey = tuple[str, str, bool, bool, Shape]
+class SubqueueKey(NamedTuple):
+    """What all the jobs of one subqueue have in common."""
+
+    queue: str
+    #: Empty unless the queue keeps its users apart.
+    user: str
+    preemptible: bool
+    #: Whether `least_served` may stop them to let others run.
+    time_sliced: bool
+    request: ResourceRequest
 
 
-class Lane:
-    """The waiting jobs of one queue, user and shape, in the order of the queue's strategy."""
+class Subqueue:
+    """The waiting jobs of one queue that differ only in their order, sorted by that order.
 
-    __slots__ = ("items", "key", "queue", "shape", "sliced", "spare", "user")
+    If one of them does not fit then none does, so a pass skips the rest at once. That is why the
+    time of a pass hardly depends on how many jobs wait.
+    """
 
-    def __init__(self, key: LaneKey, queue: Queue) -> None:
+    __slots__ = ("items", "key", "preemptible", "queue", "request", "time_sliced", "user")
+
+    def __init__(self, key: SubqueueKey, queue: Queue) -> None:
         self.key = key
         self.queue = queue
-        #: `spare` jobs are preemptible; `sliced` ones can be stopped by `least_served`.
-        _, self.user, self.spare, self.sliced, self.shape = key
-        self.items: list[tuple[tuple[float, int], Entry]] = []
+        _, self.user, self.preemptible, self.time_sliced, self.request = key
+        self.items: list[tuple[SortKey, LiveJob]] = []
 
-    def before(self, place: tuple[float, int]) -> int:
-        return bisect_left(self.items, (place,))
+    def position_of(self, sort_key: SortKey) -> int:
+        """How many of the jobs come before this sort key."""
+        return bisect_left(self.items, (sort_key,))
+
+    def job_at(self, position: int) -> LiveJob:
+        return self.items[position][1]
+
+    def key_at(self, position: int) -> SortKey:
+        return self.items[position][0]

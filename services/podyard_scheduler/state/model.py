@@ -9,8 +9,8 @@ from podyard_proto.layout import HostMapped
 from podyard_proto.states import JobState
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.request_ids import Receipts
-from podyard_scheduler.state.run_times import History
-from podyard_scheduler.state.time_accounts import Use
+from podyard_scheduler.state.run_times import RunTimeHistory
+from podyard_scheduler.state.time_accounts import DeviceUsage
 from podyard_shared.settings.scheduling import SchedulingSettings
 
 ENDED_JOBS = 10_000
@@ -49,7 +49,7 @@ class Account(Struct, gc=False):
         self.devices = round(self.devices + devices, 2)
 
 
-class Ended(Struct, frozen=True, gc=False):
+class EndedJob(Struct, frozen=True, gc=False):
     """What is kept of a job that has ended and holds nothing."""
 
     number: int
@@ -73,11 +73,11 @@ class State(Struct):
     #: In order of submission.
     jobs: dict[str, Job] = {}
     #: The newest ones, in order of ending.
-    ended: dict[str, Ended] = {}
+    ended: dict[str, EndedJob] = {}
     ended_bytes: int = 0
     #: By "queue" and by "queue/user".
     accounts: dict[str, Account] = {}
-    history: History = field(default_factory=History)
+    history: RunTimeHistory = field(default_factory=RunTimeHistory)
     receipts: Receipts = field(default_factory=Receipts)
     submissions: int = 0
     starts: int = 0
@@ -85,6 +85,6 @@ class State(Struct):
     moves: int = 0
     outcomes: dict[str, int] = {}
     #: By day, then by "user/queue".
-    usage: dict[int, dict[str, Use]] = {}
+    usage: dict[int, dict[str, DeviceUsage]] = {}
     #: Of all jobs, as far as their books are settled.
     device_seconds: Goodput = Goodput()

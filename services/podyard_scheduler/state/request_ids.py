@@ -33,9 +33,9 @@ class Receipts(Struct):
         job = self.recent.get(key)
         for page in self.pages if job is None else ():
             keys = memoryview(page.keys).cast("Q")
-            index = bisect_left(keys, key)
-            if index < len(keys) and keys[index] == key:
-                job = memoryview(page.jobs).cast("Q")[index]
+            position = bisect_left(keys, key)
+            if position < len(keys) and keys[position] == key:
+                job = memoryview(page.jobs).cast("Q")[position]
         return None if job is None else f"j-{job:0{2 * _ID_BYTES}x}"
 
     def add(self, user: str, request_id: str, job_id: str, now: float) -> None:

@@ -32,7 +32,7 @@ _PRIORS = {
 }
 
 
-class History(Struct):
+class RunTimeHistory(Struct):
     #: A moving mean of run times: by user and name, by user, and of all.
     typical: dict[str, float] = {}
     #: For each group of like jobs, how many ended in each bin.
@@ -69,7 +69,7 @@ class History(Struct):
 class RunTimes:
     """Survival curves at one moment. Running jobs count too, or long ones would be missed."""
 
-    def __init__(self, history: History, running: Iterable[Job], now: float) -> None:
+    def __init__(self, history: RunTimeHistory, running: Iterable[Job], now: float) -> None:
         self._ends, self._longest = history.ends, history.longest_s
         self._ages: dict[str, list[float]] = defaultdict(list)
         self._hazards: dict[str, list[float]] = {}

@@ -7,7 +7,7 @@ from msgspec import Struct
 from podyard_proto.accounting import Goodput
 
 
-class Books(Struct, frozen=True, gc=False):
+class TimeAccount(Struct, frozen=True, gc=False):
     #: For how long the job has held devices, and its device-seconds, up to `time`.
     held_s: float = 0
     device_s: float = 0
@@ -28,7 +28,7 @@ class Books(Struct, frozen=True, gc=False):
     resizes: int = 0
 
 
-class Use(Struct, array_like=True, gc=False):
+class DeviceUsage(Struct, array_like=True, gc=False):
     device_s: float = 0
     cost: float = 0
     unpriced_device_s: float = 0

@@ -8,7 +8,8 @@ from podyard_proto.accounting import Usage, UsagePage, UsageRow
 from podyard_proto.subjects import ADMIN
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.model import State
-from podyard_scheduler.state.time_accounts import Use
+from podyard_scheduler.state.time_accounts import DeviceUsage
+from podyard_shared.paging import by_position, fill_page
 
 DAY_S = 86400
 #: The oldest days go once there are more than this, or more than this many entries in all.
@@ -19,19 +20,19 @@ _PAGE_ROWS = 1000
 
 def accrue(state: State, job: Job, now: float) -> None:
     """Charge for the job's shares up to now. Call it before they change."""
-    books = job.books
-    elapsed = max(0.0, now - books.time) if job.shares else 0.0
+    account = job.books
+    elapsed = max(0.0, now - account.time) if job.shares else 0.0
     if elapsed:
         rate, key = _rate(state, job), f"{job.user}/{job.spec.queue}"
-        for day, seconds in _days(books.time, now):
+        for day, seconds in _days(account.time, now):
             if day not in state.usage:
-                _make_room(state.usage)
+                _drop_oldest_days(state.usage)
             _add(state.usage.setdefault(day, {}), key, rate, seconds)
     job.books = replace(
-        books,
-        held_s=books.held_s + elapsed,
-        device_s=books.device_s + elapsed * job.devices,
-        time=max(now, books.time),
+        account,
+        held_s=account.held_s + elapsed,
+        device_s=account.device_s + elapsed * job.devices,
+        time=max(now, account.time),
     )
 
 
@@ -41,7 +42,7 @@ def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
     def is_asked(day: int) -> bool:
         return request.first_day <= day and (request.last_day is None or day <= request.last_day)
 
-    totals: dict[str, Use] = {}
+    totals: dict[str, DeviceUsage] = {}
     for day in filter(is_asked, state.usage):
         for key, use in state.usage[day].items():
             _add(totals, key, use, 1)
@@ -55,11 +56,11 @@ def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
         for owner, queue in [key.split("/")]
         if user in (owner, ADMIN) and use.device_s
     ]
-    end = request.cursor + _PAGE_ROWS
-    return UsagePage(tuple(rows[request.cursor : end]), end if end < len(rows) else None)
+    found = fill_page(by_position(rows, request.cursor), max_items=_PAGE_ROWS)
+    return UsagePage(found.items, found.cursor)
 
 
-def _rate(state: State, job: Job) -> Use:
+def _rate(state: State, job: Job) -> DeviceUsage:
     """What one second adds. A job pays for its part of each host's chips."""
     per_hour = unpriced = whole = 0.0
     for share in job.shares:
@@ -70,11 +71,11 @@ def _rate(state: State, job: Job) -> Use:
             unpriced += chips
         else:
             per_hour += host.info.price_per_hour * chips / host.info.chips
-    return Use(job.devices, per_hour / 3600, job.devices * unpriced / whole if whole else 0)
+    return DeviceUsage(job.devices, per_hour / 3600, job.devices * unpriced / whole if whole else 0)
 
 
-def _add(totals: dict[str, Use], key: str, use: Use, times: float) -> None:
-    total = totals.get(key) or totals.setdefault(key, Use())
+def _add(totals: dict[str, DeviceUsage], key: str, use: DeviceUsage, times: float) -> None:
+    total = totals.get(key) or totals.setdefault(key, DeviceUsage())
     total.device_s += use.device_s * times
     total.cost += use.cost * times
     total.unpriced_device_s += use.unpriced_device_s * times
@@ -86,6 +87,6 @@ def _days(start: float, end: float) -> Iterator[tuple[int, float]]:
         yield day, max(0.0, min(end, (day + 1) * DAY_S) - max(start, day * DAY_S))
 
 
-def _make_room(usage: dict[int, dict[str, Use]]) -> None:
+def _drop_oldest_days(usage: dict[int, dict[str, DeviceUsage]]) -> None:
     while len(usage) >= DAYS or sum(map(len, usage.values())) > _ENTRIES:
         del usage[min(usage)]

@@ -7,15 +7,14 @@ from datetime import datetime
 import msgspec
 from nats.aio.client import Client
 
-from podyard_proto.subjects import BUNDLE_BUCKET, BUNDLE_STREAM
+from podyard_proto.subjects import BUNDLE_STREAM
 from podyard_shared.bus import streams
+from podyard_shared.bus.bundle_store import CHUNKS, META
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.settings.retention import in_bytes
 
 #: A client that was told "it is stored" has this long to submit its jobs.
 GRACE_S = 600.0
-
-_META, _CHUNKS = (f"$O.{BUNDLE_BUCKET}.{kind}" for kind in "MC")
 
 
 class _Meta(msgspec.Struct):
@@ -41,7 +40,7 @@ class BundleRetention:
         js, keep = client.jetstream(), settings.retention
         stored: list[tuple[str, _Meta]] = []
         after = 0
-        while found := await streams.next_stored(client, BUNDLE_STREAM, after, f"{_META}.>"):
+        while found := await streams.next_stored(client, BUNDLE_STREAM, after, f"{META}.>"):
             stored.append((found.subject, msgspec.json.decode(found.data, type=_Meta)))
             after = found.sequence
         now, names = time.time(), {meta.name for _, meta in stored}
@@ -60,12 +59,12 @@ class BundleRetention:
             # Jobs may have come since the sweep began.
             if is_safe and is_due and meta.name not in self._needed():
                 await js.purge_stream(BUNDLE_STREAM, subject=subject)
-                await js.purge_stream(BUNDLE_STREAM, subject=f"{_CHUNKS}.{meta.nuid}")
+                await js.purge_stream(BUNDLE_STREAM, subject=f"{CHUNKS}.{meta.nuid}")
                 excess -= meta.size
 
         # Chunks with no name are of an upload that is under way, or whose leader died.
-        chunks = (await js.stream_info(BUNDLE_STREAM, f"{_CHUNKS}.>")).state.subjects or {}
-        nameless = chunks.keys() - {f"{_CHUNKS}.{meta.nuid}" for _, meta in stored}
+        chunks = (await js.stream_info(BUNDLE_STREAM, f"{CHUNKS}.>")).state.subjects or {}
+        nameless = chunks.keys() - {f"{CHUNKS}.{meta.nuid}" for _, meta in stored}
         self._orphans = {subject: self._orphans.get(subject, now) for subject in nameless}
         for subject, since in self._orphans.items():
             if now - since > GRACE_S:

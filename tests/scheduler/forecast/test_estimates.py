@@ -5,16 +5,16 @@ import copy
 import pytest
 
 from podyard_proto.job import JobSpec, Resources
-from podyard_scheduler.forecast import rollout as forecasting
-from podyard_scheduler.forecast.dry_run import dry_run
+from podyard_scheduler.forecast import rollout
 from podyard_scheduler.forecast.estimator import finish, forecast
 from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
+from podyard_scheduler.reports.dry_run import dry_run
 from support.yard import Yard
 
 
 def waits(yard, *jobs):
     core = yard.core
-    core.estimator.adopt(core.board, finish(forecast(core.board, yard.now)), yard.now)
+    yard.estimator.adopt(core.index, finish(forecast(core.index, yard.now)), yard.now)
     statuses = [yard.status(job) for job in jobs]
     return [(s.start_eta_low_s, s.start_eta_s, s.start_eta_high_s) for s in statuses]
 
@@ -52,7 +52,7 @@ def test_known_run_times_give_exact_starts_and_change_nothing():
     assert waits(yard, *jobs) == [(70, 70, 70), (120, 120, 120), (320, 320, 320)]
     assert yard.status(jobs[0]).finish_eta_s == 120
     spec = JobSpec(command=("true",), estimate=5, resources=Resources(2))
-    estimate = finish(dry_run(yard.core.board, yard.core.estimator, "ann", spec, yard.now))
+    estimate = finish(dry_run(yard.core.index, yard.estimator, "ann", spec, yard.now))
     assert (estimate.start_eta_s, estimate.finish_eta_s) == (330, 335)
     assert "2 jobs ahead" in estimate.reason
     assert yard.core.state == before
@@ -76,4 +76,4 @@ def test_jobs_beyond_the_horizon_are_reckoned_from_the_pace_of_the_line():
     waits(yard)
     late = [yard.submit(estimate=10) for _ in range(3)]
     assert [yard.status(job).start_eta_s for job in (jobs[-1], *late)] == [40, 50, 60, 70]
-    assert len(forecasting.Future(yard.core.board, yard.now, horizon=3).jobs) == 4
+    assert len(rollout.Rollout(yard.core.index, yard.now, horizon=3).jobs) == 4

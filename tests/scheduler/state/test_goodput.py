@@ -12,7 +12,9 @@ from podyard_proto.accounting import Goodput, Spent, Usage
 from podyard_proto.hosts import Generation, Member, Peer
 from podyard_proto.inventory import HostInfo
 from podyard_proto.output import Progress
-from podyard_scheduler.reports import job_metrics, metrics
+from podyard_scheduler.metrics import cluster
+from podyard_scheduler.metrics import jobs as job_metrics
+from podyard_scheduler.metrics.waits import MeteredScheduler
 from podyard_scheduler.state import usage
 from podyard_scheduler.state.model import State
 from podyard_shared.shell.core import Report
@@ -43,7 +45,7 @@ def report(yard, job, step, **parts):
 def scrape(yard):
     return {
         (sample.name, *sample.labels.values()): sample.value
-        for family in metrics.collect(yard.core.board, yard.now)
+        for family in cluster.collect(yard.core.index, yard.now)
         for sample in family.samples
     }
 
@@ -196,7 +198,7 @@ def test_only_so_many_jobs_have_series_and_a_stuck_one_is_among_them(monkeypatch
 
 def test_a_start_is_held_against_its_forecast():
     yard = Yard(hosts=0)
-    yard.core = metrics.Observed()
+    yard.core = MeteredScheduler()
     yard.add(HostInfo("h0", 1, cpu_cores=8, memory_gb=32))
     first, second = yard.submit(estimate=100), yard.submit()
     told = yard.status(second).start_eta_s

@@ -4,7 +4,7 @@ from podyard_proto.job_verbs import JobStatus
 from podyard_scheduler.state.job import Job
 
 
-def plain_status(job: Job) -> JobStatus:
+def stored_status(job: Job) -> JobStatus:
     workers = sorted(
         job.workers.values(), key=lambda w: (w.state in ("removing", "failed"), w.rank)
     )

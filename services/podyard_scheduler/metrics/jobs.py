@@ -11,9 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from podyard_proto.job import DEFAULT_CHECKPOINT_S
 from podyard_proto.job_verbs import JobStatus
 from podyard_scheduler.state import goodput
-from podyard_scheduler.state.index import Board
-from podyard_scheduler.state.live_job import Entry
-from podyard_scheduler.state.plain_status import plain_status
+from podyard_scheduler.state.index import JobIndex
+from podyard_scheduler.state.live_job import LiveJob
+from podyard_scheduler.state.stored_status import stored_status
 
 #: The most jobs that have series: of those that hold devices, and of those that have ended.
 LISTED = 400
@@ -36,7 +36,7 @@ _COUNTERS = {"failures": "Generations that ended in a fault.", "resizes": "Its c
 _decode_status = msgspec.json.Decoder(JobStatus).decode
 
 
-def collect(board: Board, now: float) -> Iterator[Metric]:
+def collect(index: JobIndex, now: float) -> Iterator[Metric]:
     info = GaugeMetricFamily(
         "podyard_job_info", "Always 1.", labels=["job_id", "name", "user", "queue"]
     )
@@ -51,7 +51,7 @@ def collect(board: Board, now: float) -> Iterator[Metric]:
         for kind, table in kinds
         for name, meaning in table.items()
     }
-    for status, values in _listed(board, now):
+    for status, values in _listed(index, now):
         job_id = status.job_id
         info.add_metric([job_id, status.name[:100], status.user, status.queue], 1)
         for part in goodput.PARTS:
@@ -64,66 +64,68 @@ def collect(board: Board, now: float) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "podyard_jobs_unlisted",
         f"Jobs that hold devices and have no series, because {LISTED} others have.",
-        max(0, len(board.holders) - LISTED),
+        max(0, len(index.holders) - LISTED),
     )
 
 
-def _listed(board: Board, now: float) -> Iterator[tuple[JobStatus, dict[str, float]]]:
-    def rank(entry: Entry) -> tuple[bool, float, int]:
-        job = entry.job
-        overdue = now - job.books.saved_at > 2 * _checkpoint_interval(entry)
-        stuck = bool(job.spec.program) and (overdue or _step_age(entry, now) > _STUCK_S)
+def _listed(index: JobIndex, now: float) -> Iterator[tuple[JobStatus, dict[str, float]]]:
+    def rank(live: LiveJob) -> tuple[bool, float, int]:
+        job = live.job
+        overdue = now - job.books.saved_at > 2 * _checkpoint_interval(live)
+        stuck = bool(job.spec.program) and (overdue or _step_age(live, now) > _STUCK_S)
         return stuck, job.devices, -job.number
 
-    for entry in heapq.nlargest(LISTED, board.holders.values(), key=rank):
-        job, heard = entry.job, entry.progress
+    for live in heapq.nlargest(LISTED, index.holders.values(), key=rank):
+        job, progress = live.job, live.progress
         status = msgspec.structs.replace(
-            plain_status(job),
-            goodput=goodput.so_far(job, heard, now),
-            step=heard.step if heard else job.step,
-            steps=heard.steps if heard else job.spec.steps or job.steps,
+            stored_status(job),
+            goodput=goodput.so_far(job, progress, now),
+            step=progress.step if progress else job.step,
+            steps=progress.steps if progress else job.spec.steps or job.steps,
         )
-        yield status, _values(board, entry, now)
-    for ended in islice(reversed(board.state.ended.values()), LISTED_ENDED):
+        yield status, _values(index, live, now)
+    for ended in islice(reversed(index.state.ended.values()), LISTED_ENDED):
         if ended.started_at is not None:
             status = _decode_status(ended.status)
             if now - (status.ended_at or 0) <= LINGER_S:
                 yield status, {"workers": 0}
 
 
-def _values(board: Board, entry: Entry, now: float) -> dict[str, float]:
-    job, heard = entry.job, entry.progress
+def _values(index: JobIndex, live: LiveJob, now: float) -> dict[str, float]:
+    job, progress = live.job, live.progress
     values: dict[str, float] = {
         "workers": job.generation_workers,
         "failures": job.books.failures,
         "resizes": job.books.resizes,
     }
     if job.spec.program:
-        values["step_age_seconds"] = _step_age(entry, now)
-    if heard:
+        values["step_age_seconds"] = _step_age(live, now)
+    if progress:
         values["checkpoint_age_seconds"] = max(0.0, now - job.books.saved_at)
-        values["checkpoint_interval_seconds"] = _checkpoint_interval(entry)
-        if heard.step_flops and heard.step_s and (peak := _peak_flops(board, entry)):
-            values["flop_utilization_ratio"] = heard.step_flops / heard.step_s / peak
+        values["checkpoint_interval_seconds"] = _checkpoint_interval(live)
+        if progress.step_flops and progress.step_s and (peak := _peak_flops(index, live)):
+            values["flop_utilization_ratio"] = progress.step_flops / progress.step_s / peak
     return values
 
 
-def _step_age(entry: Entry, now: float) -> float:
-    since = entry.progress.time if entry.progress else entry.job.books.stepped_at
-    return max(0.0, now - max(since, entry.job.run_began))
+def _step_age(live: LiveJob, now: float) -> float:
+    since = live.progress.time if live.progress else live.job.books.stepped_at
+    return max(0.0, now - max(since, live.job.run_began))
 
 
-def _checkpoint_interval(entry: Entry) -> float:
-    settings, heard = entry.job.spec.checkpoint, entry.progress
-    counted = settings.every_steps * heard.mean_step_s if settings.every_steps and heard else None
-    return min(filter(None, (settings.every, counted)), default=DEFAULT_CHECKPOINT_S)
+def _checkpoint_interval(live: LiveJob) -> float:
+    settings, progress = live.job.spec.checkpoint, live.progress
+    charged_devices = (
+        settings.every_steps * progress.mean_step_s if settings.every_steps and progress else None
+    )
+    return min(filter(None, (settings.every, charged_devices)), default=DEFAULT_CHECKPOINT_S)
 
 
-def _peak_flops(board: Board, entry: Entry) -> float:
+def _peak_flops(index: JobIndex, live: LiveJob) -> float:
     """0 if it is unknown for any host. An emulated chip has none of the real one's."""
     peak = 0.0
-    for share in entry.job.shares:
-        host = board.state.hosts.get(share.host)
+    for share in live.job.shares:
+        host = index.state.hosts.get(share.host)
         if host is None or host.info.emulated or not host.info.tflops:
             return 0
         devices = len(share.chips) * host.info.devices_per_chip * share.percent / 100

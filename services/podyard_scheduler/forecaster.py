@@ -14,9 +14,9 @@ from podyard_proto.job_verbs import DryRun, Estimate
 from podyard_proto.parsing import parse
 from podyard_proto.replies import Refused
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.forecast.dry_run import dry_run
-from podyard_scheduler.forecast.estimator import forecast
-from podyard_scheduler.inputs import verbs
+from podyard_scheduler.forecast.estimator import Estimator, Wait, forecast, wait_by_rule_of_thumb
+from podyard_scheduler.inputs import user_requests
+from podyard_scheduler.reports.dry_run import dry_run
 from podyard_shared.shell.core import Input
 
 log = logging.getLogger(__name__)
@@ -29,24 +29,24 @@ _POLL_S = 0.05
 _STALE_S = 5.0
 
 
-class Foresight:
-    def __init__(self, core: Scheduler) -> None:
-        self._core = core
+class BackgroundForecaster:
+    def __init__(self, core: Scheduler, estimator: Estimator) -> None:
+        self._core, self._estimator = core, estimator
         self._one_dry_run = asyncio.Lock()
 
-    async def keep_forecasting(self, _: Client, offer: Callable[[Input], None]) -> None:
+    async def keep_forecasting(self, _: Client, _offer: Callable[[Input], None]) -> None:
         core, seen, made_at = self._core, None, -math.inf
         while True:
             await asyncio.sleep(_POLL_S)
-            board, began = core.board, time.monotonic()
-            changes = board.version, board.state.submissions, len(board.lanes), id(board)
-            if len(board.entries) == len(board.holders) and not board.urgent:
+            index, began = core.index, time.monotonic()
+            changes = index.version, index.state.submissions, len(index.subqueues), id(index)
+            if len(index.live_jobs) == len(index.holders) and not index.urgent:
                 continue
             if changes != seen or began - made_at > _STALE_S:
                 seen, made_at = changes, began
                 try:
-                    made = await _slowly(forecast(board, time.time()))
-                    core.estimator.adopt(core.board, made, time.time())
+                    made = await _in_slices(forecast(index, time.time()))
+                    self._estimator.adopt(core.index, made, time.time())
                 except Exception:
                     # It works on copies, so scheduling itself is unharmed and must go on.
                     log.exception("a forecast failed")
@@ -58,13 +58,27 @@ class Foresight:
         async with self._one_dry_run:
             core = self._core
             try:
-                verbs.check(core.board, user, spec)
-            except verbs.Refusal as refusal:
+                user_requests.check(core.index, user, spec)
+            except user_requests.Refusal as refusal:
                 return refusal.reply
-            return await _slowly(dry_run(core.board, core.estimator, user, spec, time.time()))
+            return await _in_slices(dry_run(core.index, self._estimator, user, spec, time.time()))
 
 
-async def _slowly(work: Generator[None, None, T]) -> T:
+class ReplayForecaster:
+    """Forecasts for a replay, whose simulated clock leaves no background to run them in."""
+
+    def __init__(self, core: Scheduler) -> None:
+        self._core, self._estimator = core, Estimator()
+
+    def wait(self, job_id: str, now: float) -> Wait:
+        """The start estimate for a job that has just been submitted."""
+        index = self._core.index
+        live = index.live_jobs[job_id]
+        wait = self._estimator.wait_on_demand(index, live, now)
+        return wait or wait_by_rule_of_thumb(index, live, now)
+
+
+async def _in_slices(work: Generator[None, None, T]) -> T:
     while True:
         until = time.monotonic() + _SLICE_S
         try:
