@@ -6,12 +6,9 @@ The file is gzipped lines of JSON: a header, one line for each stored message, a
 import asyncio
 import gzip
 import itertools
-import os
-import tempfile
 import time
 import zlib
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +24,8 @@ from podyard_proto.base import Message, Value
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.records import StateHead, UnreadableLog
 from podyard_proto.subjects import BUNDLE_STREAM, OUTPUT_STREAM, SERVICES, STATE_STREAM, Service
-from podyard_shared.bus import eventlog, statestore, streams
+from podyard_shared import atomic
+from podyard_shared.bus import bundle_store, eventlog, statestore, streams
 from podyard_shared.bus.connection import encode
 from podyard_shared.bus.statestore import StateSnapshot
 from podyard_shared.settings import ClusterSettings
@@ -41,7 +39,7 @@ _TIMEOUT_S = 30.0
 _LOGS = {subjects.log(service): service for service in SERVICES}
 
 
-class Header(Message, frozen=True, tag="PodyardBackup"):
+class BackupHeader(Message, frozen=True, tag="PodyardBackup"):
     format: int
     time: float
 
@@ -52,7 +50,7 @@ class Copy(Message, frozen=True):
     data: bytes
 
 
-class State(Message, frozen=True):
+class SavedSnapshot(Message, frozen=True, tag="State"):
     service: Service
     head: StateHead
     packed: bytes
@@ -84,41 +82,36 @@ class Contents(NamedTuple):
     kept: dict[str, list[int]]
 
 
-class _Overtaken(Exception):
+class _PurgedMeanwhile(Exception):
     """A leader purged records that were yet to be copied."""
 
 
 async def back_up(client: Client, path: Path) -> Summary:
     """Of a running cluster. It holds all that was acknowledged before the call."""
     for _ in range(_TRIES):
-        # It is private, as it holds jobs' secrets, and it has its name only once it is whole.
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".podyard-") as folder:
-            draft = Path(folder, "backup")
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as raw:
-                try:
-                    with gzip.GzipFile("", "wb", 1, raw) as file:
-                        await _copy(client, lambda line: file.write(encode(line) + b"\n"))
-                except _Overtaken:
-                    continue
-                except NotFoundError:
-                    raise InvalidInput("this NATS server holds no Podyard cluster") from None
-                raw.flush()
-                os.fsync(raw.fileno())
-            summary = survey(draft).summary
-            draft.replace(path)
-            return summary
+        try:
+            # The file holds jobs' secrets, so only its owner may read it.
+            with atomic.replacing(path, mode=0o600, durable=True) as draft:
+                with gzip.GzipFile("", "wb", 1, draft) as file:
+                    await _copy(client, lambda line: file.write(encode(line) + b"\n"))
+                draft.flush()
+                return survey(Path(draft.name)).summary
+        except _PurgedMeanwhile:
+            continue
+        except NotFoundError:
+            raise InvalidInput("this NATS server holds no Podyard cluster") from None
     raise UnreadableLog("records are missing from the logs, or are purged faster than we copy")
 
 
 async def _copy(client: Client, write: Callable[[Message], object]) -> None:
-    write(Header(records.FORMAT, time.time()))
+    write(BackupHeader(records.FORMAT, time.time()))
     await client.jetstream().stream_info(STATE_STREAM)
     # Snapshots first, so that none is newer than the cut; bundles last, so that none is missing.
     heads: dict[Service, StateHead | None] = dict.fromkeys(SERVICES)
     for service in SERVICES:
         if snapshot := await statestore.load(client, service):
             heads[service] = snapshot.head
-            write(State(service, snapshot.head, snapshot.packed))
+            write(SavedSnapshot(service, snapshot.head, snapshot.packed))
     for service, end in (await _consistent_cut(client)).items():
         floor = needed = statestore.floor(service, heads)
         async for stored in _up_to(client, subjects.log_stream(service), end):
@@ -126,7 +119,7 @@ async def _copy(client: Client, write: Callable[[Message], object]) -> None:
             if stored.subject in _LOGS and not eventlog.is_stray(stored):
                 write(Copy(stored.subject, stored.sequence, stored.data))
         if needed != end or floor > end:
-            raise _Overtaken
+            raise _PurgedMeanwhile
     for stream in (BUNDLE_STREAM, OUTPUT_STREAM):
         end = (await client.jetstream().stream_info(stream)).state.last_seq
         async for stored in _up_to(client, stream, end):
@@ -151,7 +144,7 @@ async def _consistent_cut(client: Client) -> dict[Service, int]:
         stream, end = subjects.log_stream(service), cut[service]
         stored = await streams.next_stored(client, stream, end - 1)
         if stored is None or stored.sequence != end:
-            raise _Overtaken
+            raise _PurgedMeanwhile
         if eventlog.is_stray(stored):
             return False
         record = records.decode_record(stored.data, f"record {end} of the {service} log")
@@ -177,8 +170,8 @@ async def restore(client: Client, contents: Contents, settings: ClusterSettings)
         # A backup leaves out renewals and what was purged, and the logs start at 1 again.
         return {name: bisect_right(kept.get(name, ()), at) for name, at in cursors.items()}
 
-    async def store(line: Copy | State) -> None:
-        if isinstance(line, State):
+    async def store(line: Copy | SavedSnapshot) -> None:
+        if isinstance(line, SavedSnapshot):
             (sequence,) = renumbered({line.service: line.head.sequence}).values()
             head = replace(line.head, sequence=sequence, cursors=renumbered(line.head.cursors))
             await statestore.save(client, StateSnapshot(line.service, head, line.packed))
@@ -193,7 +186,7 @@ async def restore(client: Client, contents: Contents, settings: ClusterSettings)
         else:
             await js.publish(line.subject, line.data)
 
-    lines = (line for line in _lines(path) if not isinstance(line, Header))
+    lines = (line for line in _lines(path) if not isinstance(line, BackupHeader))
     while batch := list(itertools.islice(lines, _AT_ONCE)):
         await asyncio.gather(*map(store, batch))
     await js.purge_stream(STATE_STREAM, subject=subjects.restoring())
@@ -221,32 +214,34 @@ async def _clear(client: Client, settings: ClusterSettings) -> None:
 def survey(path: Path) -> Contents:
     """Raises `UnreadableLog` for a file that is damaged, or of a newer format."""
     kept: dict[str, list[int]] = {service: [] for service in SERVICES}
-    counts: Counter[str] = Counter()
+    bundles = output_messages = 0
     made_at = 0.0
     for line in _lines(path):
-        if isinstance(line, Header):
+        if isinstance(line, BackupHeader):
             made_at = line.time
-        elif isinstance(line, State):
+        elif isinstance(line, SavedSnapshot):
             records.decode_stored(encode(line.head), StateHead, f"a snapshot in {path}")
         elif service := _LOGS.get(line.subject):
             records.decode_record(line.data, f"a record in {path}")
             kept[service].append(line.sequence)
-        elif line.subject.startswith((f"$O.{subjects.BUNDLE_BUCKET}.", f"{subjects.ROOT}.output.")):
-            counts[line.subject.split(".")[2]] += 1
+        elif line.subject.startswith(f"{bundle_store.PREFIX}."):
+            bundles += line.subject.startswith(f"{bundle_store.META}.")
+        elif line.subject.startswith(f"{subjects.ROOT}.output."):
+            output_messages += 1
         else:
             raise UnreadableLog(f"{path} is damaged: {line.subject[:80]!r} is in no stream")
-    summary = Summary(made_at, sum(map(len, kept.values())), counts["M"], counts["output"])
+    summary = Summary(made_at, sum(map(len, kept.values())), bundles, output_messages)
     return Contents(path, summary, kept)
 
 
-def _lines(path: Path) -> Iterator[Header | Copy | State]:
-    decode = msgspec.json.Decoder(Copy | State | End).decode
+def _lines(path: Path) -> Iterator[BackupHeader | Copy | SavedSnapshot]:
+    decode = msgspec.json.Decoder(Copy | SavedSnapshot | End).decode
     try:
         with gzip.open(path) as file:
             first = file.readline(limits.KIB)
             if b'"PodyardBackup"' not in first:
                 raise UnreadableLog(f"{path} is not a Podyard backup")
-            yield records.decode_stored(first, Header, str(path))
+            yield records.decode_stored(first, BackupHeader, str(path))
             for line in map(decode, file):
                 if isinstance(line, End):
                     file.read()  # Only at its end does gzip compare the checksum.

@@ -22,9 +22,9 @@ from podyard.access.certificates import Pair
 from podyard.access.roles import SYSTEM, Principal, Role
 from podyard.access.roster import ACCOUNTS_FILE, FORMAT, Roster, Server, server_name
 from podyard.errors import PodyardError
-from podyard.local.folder import write_private
 from podyard_proto import subjects
 from podyard_proto.parsing import InvalidInput, suggest
+from podyard_shared import atomic
 from podyard_shared.bus.login import CA_FILE
 
 _BUILT_IN: dict[str, Role] = {
@@ -169,4 +169,4 @@ def _password() -> str:
 
 def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    write_private(path, data)
+    atomic.write(path, data, mode=0o600)

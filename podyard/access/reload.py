@@ -9,6 +9,7 @@ from podyard.access.folder import AccessFolder
 from podyard.access.roles import SYSTEM
 from podyard.access.roster import ACCOUNTS_FILE, Roster
 from podyard_shared import bus
+from podyard_shared.bus.nats_internals import server_id
 
 _CONNECT_S = 2.0
 _RELOAD_S = 60.0
@@ -29,7 +30,7 @@ async def _reload(folder: AccessFolder, roster: Roster, number: int) -> str:
     except bus.Unreachable as error:
         return str(error)
     try:
-        server = f"$SYS.REQ.SERVER.{client._server_info['server_id']}"
+        server = f"$SYS.REQ.SERVER.{server_id(client)}"
         for _ in range(2):  # Version 2.10 connects a new account's imports only at the second.
             answer = await client.request(f"{server}.RELOAD", b"", timeout=_RELOAD_S)
             if failure := msgspec.json.decode(answer.data).get("error"):

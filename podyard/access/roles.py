@@ -12,6 +12,7 @@ from typing import Any, Literal
 from podyard_proto import subjects
 from podyard_proto.base import Value
 from podyard_proto.subjects import ANY, ROOT, SERVICES
+from podyard_shared.bus import bundle_store
 
 Role = Literal["user", "admin", "host", "sensor", "service", "system"]
 Config = dict[str, Any]
@@ -21,7 +22,7 @@ SYSTEM = "system"
 
 #: What one service alone may publish, besides its own log, lease and snapshots.
 _SENT_BY = {
-    "scheduler": [f"{ROOT}.job.>", f"$O.{subjects.BUNDLE_BUCKET}.>"],
+    "scheduler": [f"{ROOT}.job.>", f"{bundle_store.PREFIX}.>"],
     "layout": [],
     "membership": [f"{ROOT}.host.>", *(f"{ROOT}.{kind}.>" for kind in subjects.RELAYED)],
 }

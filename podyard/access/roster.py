@@ -10,6 +10,7 @@ from podyard.access import roles
 from podyard.access.roles import Config, Principal
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.addresses import host_and_port
 from podyard_shared.bus.login import CA_FILE, PORT
 
 FORMAT = 1
@@ -36,8 +37,7 @@ class Server(Value, frozen=True):
         return cls(found[1] or found[2], port)
 
     def address(self, host: str | None = None, offset: int = 0) -> str:
-        host = host or self.host
-        return f"{f'[{host}]' if ':' in host else host}:{self.port + offset}"
+        return host_and_port(host or self.host, self.port + offset)
 
 
 class Roster(Value, frozen=True):

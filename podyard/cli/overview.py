@@ -3,8 +3,9 @@
 from collections import deque
 from typing import Any
 
-from podyard.cli.news import headline
+from podyard.cli.headlines import headline
 from podyard.client import AsyncClient
+from podyard.client.paging import pages
 from podyard_proto.job_verbs import JobList, Jobs, JobStatus, QueueStatus
 from podyard_proto.layout_verbs import GetMap, MapPage, MappedHost, PodStatistics
 from podyard_proto.storage_verbs import EventPage, Events, History, HistoryPage
@@ -64,34 +65,27 @@ class Overview:
         self.curves = {job.job_id: self.curves.get(job.job_id) or Curve() for job in drawn}
         for job in drawn:
             await self._extend(client, job)
-        for _ in range(_PAGES):
-            page = await client.request("events", self._next_events, EventPage)
+        async for page in pages(client, "events", self._next_events, EventPage, at_most=_PAGES):
             for group in page.groups:
                 heading = {"time": group.time, "service": group.service}
                 self.events += (heading | event for event in group.events if headline(event))
             self._next_events = Events(cursor=page.cursor)
-            if not page.more:
-                break
 
     async def _extend(self, client: AsyncClient, job: JobStatus) -> None:
         curve = self.curves[job.job_id]
-        for _ in range(_PAGES):
-            page = await client.request("history", History(job.job_id, curve.cursor), HistoryPage)
+        async for page in pages(
+            client, "history", History(job.job_id, curve.cursor), HistoryPage, at_most=_PAGES
+        ):
             for row in page.rows:
                 curve.add(row.step, row.metrics.get("loss"))
             curve.cursor = page.cursor
-            if not page.more:
-                break
         curve.add(job.step, job.metrics["loss"])  # A long history takes several looks.
 
 
 async def read_map(client: AsyncClient) -> tuple[list[PodStatistics], list[MappedHost]]:
     pods: list[PodStatistics] = []
     hosts: list[MappedHost] = []
-    cursor: int | None = 0
-    while cursor is not None:
-        page = await client.request("map", GetMap(cursor), MapPage)
+    async for page in pages(client, "map", GetMap(0), MapPage):
         pods += page.pods
         hosts += page.hosts
-        cursor = page.cursor
     return pods, hosts

@@ -12,6 +12,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from podyard.client.connection import Connection
+from podyard.client.paging import pages
 from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
 from podyard_proto.accounting import Usage, UsagePage, UsageRow
@@ -22,7 +23,7 @@ from podyard_proto.states import ENDED
 from podyard_shared.bus.connection import BUS_ERRORS
 
 if TYPE_CHECKING:
-    from podyard.client.shipping import Shipper
+    from podyard.client.uploading import Uploader
     from podyard.job_file import JobSource
     from podyard_proto.job import JobSpec
 
@@ -55,12 +56,12 @@ class AsyncClient(Connection):
 
         With `ship=False`, the hosts find `workdir` at the same path as this machine does.
         """
-        # Imported here, like the shipper, so that commands that only ask start faster.
+        # Imported here, like the uploader, so that commands that only ask start faster.
         from podyard.job_file import load_job
 
         spec = await self._with_checkpoint_paths(load_job(spec_or_path, params))
         if ship and not spec.bundle:
-            digest = await self._shipper.ship(spec)
+            digest = await self._uploader.upload(spec)
             spec = msgspec.structs.replace(spec, bundle=digest, workdir=None)
         request = job_verbs.Submit(msgspec.to_builtins(spec), request_id or uuid.uuid4().hex)
         return (await self.request("submit", request, job_verbs.Accepted)).job_id
@@ -81,13 +82,8 @@ class AsyncClient(Connection):
     async def usage(self, since: date | None = None, until: date | None = None) -> list[UsageRow]:
         """Device-hours and cost by user and queue, over whole days of UTC, both ends included."""
         first, last = (max(0, (d - date(1970, 1, 1)).days) if d else None for d in (since, until))
-        rows: list[UsageRow] = []
-        cursor: int | None = 0
-        while cursor is not None:
-            page = await self.request("usage", Usage(first or 0, last, cursor), UsagePage)
-            rows += page.rows
-            cursor = page.cursor
-        return rows
+        found = pages(self, "usage", Usage(first or 0, last, 0), UsagePage)
+        return [row async for page in found for row in page.rows]
 
     async def status(self, job_id: str) -> JobStatus:
         return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus)
@@ -106,22 +102,14 @@ class AsyncClient(Connection):
 
     async def jobs(self) -> list[JobStatus]:
         """The user's jobs, oldest first."""
-        jobs: list[JobStatus] = []
-        cursor: int | None = 0
-        while cursor is not None:
-            page = await self.request("jobs", job_verbs.Jobs(cursor), job_verbs.JobList)
-            jobs += (JobStatus(**msgspec.structs.asdict(job)) for job in page.jobs)
-            cursor = page.cursor
-        return jobs
+        found = pages(self, "jobs", job_verbs.Jobs(0), job_verbs.JobList)
+        return [
+            JobStatus(**msgspec.structs.asdict(job)) async for page in found for job in page.jobs
+        ]
 
     async def hosts(self) -> list[HostStatus]:
-        hosts: list[HostStatus] = []
-        cursor: int | None = 0
-        while cursor is not None:
-            page = await self.request("hosts", host_verbs.Hosts(cursor), host_verbs.HostList)
-            hosts += page.hosts
-            cursor = page.cursor
-        return hosts
+        found = pages(self, "hosts", host_verbs.Hosts(0), host_verbs.HostList)
+        return [host async for page in found for host in page.hosts]
 
     async def drain(self, host: str) -> HostStatus:
         return await self.request("drain", host_verbs.Drain(_id(host, "host name")), HostStatus)
@@ -192,13 +180,11 @@ class AsyncClient(Connection):
         patience = OUTAGE_S if follow else None
         while True:
             ended = not follow or await self._has_ended(job_id)
-            more = True
-            while more:
-                request = storage_verbs.Logs(_id(job_id), cursor)
-                page = await self.request("logs", request, storage_verbs.LogPage, patience)
+            request = storage_verbs.Logs(_id(job_id), cursor)
+            async for page in pages(self, "logs", request, storage_verbs.LogPage, timeout=patience):
                 for line in page.lines:
                     yield line
-                cursor, more = page.cursor, page.more
+                cursor = page.cursor
             if ended:
                 if cursor == 0:
                     await self.status(job_id)  # Tells a wrong id from a silent job.
@@ -208,17 +194,14 @@ class AsyncClient(Connection):
     async def history(self, job_id: str) -> list[dict[str, Any]]:
         """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
         rows: dict[int, dict[str, Any]] = {}
-        cursor, more = 0, True
-        while more:
-            request = storage_verbs.History(_id(job_id), cursor)
-            page = await self.request("history", request, storage_verbs.HistoryPage)
+        request = storage_verbs.History(_id(job_id), 0)
+        async for page in pages(self, "history", request, storage_verbs.HistoryPage):
             for row in page.rows:
                 known = rows.get(row.step)
                 if known is None or row.generation > known["generation"]:
                     rows[row.step] = msgspec.structs.asdict(row)
                 elif row.generation == known["generation"]:
                     known["metrics"] |= row.metrics
-            cursor, more = page.cursor, page.more
         if not rows:
             await self.status(job_id)
         return [rows[step] for step in sorted(rows)]
@@ -262,21 +245,21 @@ class AsyncClient(Connection):
         request = storage_verbs.Events(job_id)
         patience = OUTAGE_S if follow else None
         while True:
-            page = await self.request("events", request, storage_verbs.EventPage, patience)
-            for group in page.groups:
-                for event in group.events:
-                    yield {"time": group.time, "service": group.service, **event}
-            request = storage_verbs.Events(job_id, page.cursor)
-            if not page.more:
-                if not follow:
-                    return
-                await asyncio.sleep(POLL_S)
+            found = pages(self, "events", request, storage_verbs.EventPage, timeout=patience)
+            async for page in found:
+                for group in page.groups:
+                    for event in group.events:
+                        yield {"time": group.time, "service": group.service, **event}
+                request = storage_verbs.Events(job_id, page.cursor)
+            if not follow:
+                return
+            await asyncio.sleep(POLL_S)
 
     @cached_property
-    def _shipper(self) -> "Shipper":
-        from podyard.client.shipping import Shipper
+    def _uploader(self) -> "Uploader":
+        from podyard.client.uploading import Uploader
 
-        return Shipper(self)
+        return Uploader(self)
 
     async def _patient_status(self, job_id: str) -> JobStatus:
         return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus, OUTAGE_S)

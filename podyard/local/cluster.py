@@ -21,15 +21,15 @@ from podyard.local.folder import (
     LOOPBACK,
     USER,
     ClusterFolder,
-    Plan,
-    Shape,
+    ClusterPlan,
+    ClusterShape,
     data_home,
     listens,
-    write_private,
 )
 from podyard.local.processes import SUPERVISOR
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput
+from podyard_shared import atomic
 
 READY_TIMEOUT_S = 120.0
 #: How often a program that is restarted may die before `up` gives up on it.
@@ -52,7 +52,7 @@ class LocalCluster:
 
     @classmethod
     @contextlib.contextmanager
-    def temporary(cls, shape: Shape) -> Iterator[Ready]:
+    def temporary(cls, shape: ClusterShape) -> Iterator[Ready]:
         path = Path(tempfile.mkdtemp(prefix="podyard-"))
         cluster = cls(path, temporary=True)
         try:
@@ -92,10 +92,12 @@ class LocalCluster:
         folder.create()
         with folder.locked():
             before, previous = processes.running(folder), folder.read_plan()
-            shape = msgspec.structs.replace(previous.shape if previous else Shape(), **changes)
+            shape = msgspec.structs.replace(
+                previous.shape if previous else ClusterShape(), **changes
+            )
             checkpoints = data_home() / "checkpoints" if self._temporary else folder.checkpoints
             plan = planning.make_plan(folder, shape, previous, before, checkpoints)
-            write_private(folder.nats_config, planning.nats_config(folder, plan))
+            atomic.write(folder.nats_config, planning.nats_config(folder, plan), mode=0o600)
             folder.write_plan(plan)
             folder.stopping.unlink(missing_ok=True)
             stale = set(processes.recorded(folder).values())
@@ -138,7 +140,7 @@ class LocalCluster:
                 start_new_session=True,
             )
 
-    def _wait_until_ready(self, plan: Plan, stale: set[str]) -> Ready:
+    def _wait_until_ready(self, plan: ClusterPlan, stale: set[str]) -> Ready:
         deadline = time.monotonic() + READY_TIMEOUT_S
         deaths: defaultdict[str, set[str]] = defaultdict(set)
         asked = time.monotonic()
@@ -175,7 +177,7 @@ class LocalCluster:
         return PodyardError("\n  ".join([f"{name} {what}; the end of {log}:", *tail]))
 
 
-def _answers(plan: Plan, name: str, pids: dict[str, int]) -> bool:
+def _answers(plan: ClusterPlan, name: str, pids: dict[str, int]) -> bool:
     port = plan.programs[name].port
     if name not in pids or name == "nats":
         return name in pids and listens(port)

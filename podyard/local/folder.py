@@ -12,20 +12,22 @@ import msgspec
 from podyard.errors import PodyardError
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput
+from podyard_shared import atomic
+from podyard_shared.wording import counted
 
 FORMAT = 1
 USER = "admin"
 LOOPBACK = "127.0.0.1"
 
 
-class Program(Value, frozen=True):
+class ProcessSpec(Value, frozen=True):
     command: tuple[str, ...]
     #: Where it serves /metrics and /healthz; for NATS, where clients connect.
     port: int
     is_host: bool = False
 
 
-class Shape(Value, frozen=True):
+class ClusterShape(Value, frozen=True):
     """What was asked of `podyard up`."""
 
     hosts: int = 2
@@ -39,16 +41,15 @@ class Shape(Value, frozen=True):
             return f"an emulated {self.pod}"
         if self.devices_per_host is None:
             return "one host with this machine's devices"
-        hosts = f"{self.hosts} host{'s' * (self.hosts != 1)}"
-        return f"{hosts} with {self.devices_per_host} CPU device{'s' * (self.devices_per_host > 1)}"
+        return f"{counted(self.hosts, 'host')} with {counted(self.devices_per_host, 'CPU device')}"
 
 
-class Plan(Value, frozen=True):
+class ClusterPlan(Value, frozen=True):
     format: int
     password: str
-    shape: Shape
+    shape: ClusterShape
     #: In the order in which they start.
-    programs: dict[str, Program]
+    programs: dict[str, ProcessSpec]
     environment: dict[str, str]
 
     @property
@@ -98,33 +99,25 @@ class ClusterFolder:
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 
-    def read_plan(self) -> Plan | None:
+    def read_plan(self) -> ClusterPlan | None:
         try:
             fields = msgspec.json.decode(self._plan.read_bytes(), type=dict)
             if (found := fields.get("format")) != FORMAT:
                 raise PodyardError(f"{self._plan} has format {found}; this Podyard reads {FORMAT}")
-            return msgspec.convert(fields, Plan)
+            return msgspec.convert(fields, ClusterPlan)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except msgspec.DecodeError as error:
             raise PodyardError(f"{self._plan} is damaged: {error}") from None
 
-    def write_plan(self, plan: Plan) -> None:
-        write_private(self._plan, msgspec.json.format(msgspec.json.encode(plan)))
+    def write_plan(self, plan: ClusterPlan) -> None:
+        atomic.write(self._plan, msgspec.json.format(msgspec.json.encode(plan)), mode=0o600)
 
     def url_if_running(self) -> str | None:
         plan = self.read_plan()
         if plan and not self.stopping.exists() and listens(plan.programs["nats"].port):
             return plan.url
         return None
-
-
-def write_private(path: Path, data: bytes) -> None:
-    """A reader sees the old content or the new, never a part."""
-    scratch = path.with_name(f"{path.name}.{os.getpid()}")
-    with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(data)
-    scratch.replace(path)
 
 
 def listens(port: int) -> bool:

@@ -8,7 +8,15 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from podyard.local.folder import FORMAT, LOOPBACK, USER, ClusterFolder, Plan, Program, Shape
+from podyard.local.folder import (
+    FORMAT,
+    LOOPBACK,
+    USER,
+    ClusterFolder,
+    ClusterPlan,
+    ClusterShape,
+    ProcessSpec,
+)
 from podyard.local.nats_server import find_nats_server
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.subjects import SERVICES
@@ -27,11 +35,11 @@ Flags = dict[str, object]
 
 def make_plan(
     folder: ClusterFolder,
-    shape: Shape,
-    previous: Plan | None,
+    shape: ClusterShape,
+    previous: ClusterPlan | None,
     running: Collection[str],
     checkpoints: Path,
-) -> Plan:
+) -> ClusterPlan:
     """It keeps the previous plan's password and ports, and leaves running programs as they are."""
     settings = load_settings(Path(shape.config) if shape.config else None)
     hosts = _hosts(shape)
@@ -52,20 +60,20 @@ def make_plan(
         taken.add(port := next(filter(_is_free, ports)))
         return port
 
-    def program(name: str) -> Program:
+    def program(name: str) -> ProcessSpec:
         port = port_of(name)
         if name == "nats":
             server = find_nats_server(settings.nats_server)
-            return Program((str(server), "-c", str(folder.nats_config)), port)
+            return ProcessSpec((str(server), "-c", str(folder.nats_config)), port)
         http: Flags = {"http": f"{LOOPBACK}:{port}"}
         if name in SERVICES:
-            return Program(
+            return ProcessSpec(
                 (*PODYARD, "serve", name, *_words(http | {"config": shape.config})), port
             )
         flags = hosts[name] | http | {"name": name, "dir": folder.hosts / name}
-        return Program((*PODYARD, "executor", *_words(flags)), port, is_host=True)
+        return ProcessSpec((*PODYARD, "executor", *_words(flags)), port, is_host=True)
 
-    return Plan(
+    return ClusterPlan(
         format=FORMAT,
         password=previous.password if previous else secrets.token_hex(16),
         shape=shape,
@@ -77,7 +85,7 @@ def make_plan(
     )
 
 
-def nats_config(folder: ClusterFolder, plan: Plan) -> bytes:
+def nats_config(folder: ClusterFolder, plan: ClusterPlan) -> bytes:
     config = {
         "listen": f"{LOOPBACK}:{plan.programs['nats'].port}",
         "authorization": {"user": USER, "password": plan.password},
@@ -86,7 +94,7 @@ def nats_config(folder: ClusterFolder, plan: Plan) -> bytes:
     return json.dumps(config, indent=2, ensure_ascii=False).encode()
 
 
-def _hosts(shape: Shape) -> dict[str, Flags]:
+def _hosts(shape: ClusterShape) -> dict[str, Flags]:
     if shape.pod is None:
         if not 0 <= shape.hosts <= MAX_HOSTS:
             raise InvalidInput(f"a local cluster has at most {MAX_HOSTS} hosts, not {shape.hosts}")
@@ -116,7 +124,7 @@ def _hosts(shape: Shape) -> dict[str, Flags]:
     }
 
 
-def _refuse_changes(old: Shape, new: Shape, running: Collection[str]) -> None:
+def _refuse_changes(old: ClusterShape, new: ClusterShape, running: Collection[str]) -> None:
     if new.config != old.config and any(service in running for service in SERVICES):
         change = f"the config {old.config}" if old.config else "no config file"
     elif any(

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from podyard.local.folder import ClusterFolder, write_private
+from podyard.local.folder import ClusterFolder
+from podyard_shared import atomic
 
 SUPERVISOR = "supervisor"
 #: How long hosts have to save their jobs, and then how long any process has to exit.
@@ -46,7 +47,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def record(folder: ClusterFolder, name: str, pid: int) -> None:
-    write_private(folder.state / f"{name}.pid", identity(psutil.Process(pid)).encode())
+    atomic.write(folder.state / f"{name}.pid", identity(psutil.Process(pid)).encode(), mode=0o600)
 
 
 def recorded(folder: ClusterFolder) -> dict[str, str]:

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from podyard.local import processes
-from podyard.local.folder import ClusterFolder, Plan
+from podyard.local.folder import ClusterFolder, ClusterPlan
 from podyard_executor.processes import warden
 
 TICK_S = 0.25
@@ -66,7 +66,7 @@ class Supervisor:
             or not self._folder.state.exists()
         )
 
-    def _start_missing(self, plan: Plan, everything: bool) -> None:
+    def _start_missing(self, plan: ClusterPlan, everything: bool) -> None:
         for name, program in plan.programs.items():
             if name in self._running and processes.is_alive(self._running[name]):
                 continue
@@ -83,7 +83,7 @@ class Supervisor:
             except OSError as error:
                 _log(f"cannot start {name}: {error}")
 
-    def _start(self, name: str, plan: Plan) -> None:
+    def _start(self, name: str, plan: ClusterPlan) -> None:
         command = plan.programs[name].command
         appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         pid = os.posix_spawn(
@@ -101,7 +101,7 @@ class Supervisor:
         processes.record(self._folder, name, pid)
         _log(f"started {name} as pid {pid}")
 
-    def _trim_logs(self, plan: Plan) -> None:
+    def _trim_logs(self, plan: ClusterPlan) -> None:
         for path in map(self._folder.log, (*plan.programs, processes.SUPERVISOR)):
             with contextlib.suppress(OSError):
                 if path.stat().st_size > LOG_BYTES:

@@ -40,7 +40,7 @@ def read_text(path: Path) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class TableRow:
     #: The file and the line.
     where: str
     cells: dict[str, str]
@@ -83,7 +83,7 @@ class Row:
 
 def read_rows(
     path: Path, text: str, required: Collection[str], numeric: Collection[str]
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     lines = io.StringIO(text, newline=None).readlines()
     start, delimiter, header = _find_header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -103,7 +103,7 @@ def read_rows(
         where = f"{path}, line {line}"
         if any(cells[len(header) :]):
             raise InvalidInput(f"{where}: {len(cells)} fields, but the header has {len(header)}")
-        yield Row(where, dict(zip(header, cells, strict=False)), decimal)
+        yield TableRow(where, dict(zip(header, cells, strict=False)), decimal)
 
 
 def _find_header(

@@ -8,7 +8,7 @@ from typing import get_args
 
 import msgspec
 
-from podyard.simulator.tables import Row, read_rows, read_text
+from podyard.simulator.tables import TableRow, read_rows, read_text
 from podyard_proto.job import Priority
 from podyard_proto.job_verbs import JobStatus
 from podyard_proto.parsing import InvalidInput
@@ -142,7 +142,7 @@ def _from_swf(path: Path, text: str) -> list[TraceJob]:
         if len(fields) < _SWF_FIELDS:
             raise InvalidInput(f"{where}: {len(fields)} fields, but the format has {_SWF_FIELDS}")
         known = {name: fields[i] for name, i in columns.items() if fields[i].split(".")[0] != "-1"}
-        row = Row(where, known, ".")
+        row = TableRow(where, known, ".")
         size = "processors" if "processors" in known else "requested processors"
         if not all(name in known and row.number(name) for name in ("run time", size)):
             continue
@@ -161,7 +161,7 @@ def _from_swf(path: Path, text: str) -> list[TraceJob]:
     return jobs
 
 
-def _devices(row: Row, column: str) -> int:
+def _devices(row: TableRow, column: str) -> int:
     expected = "a whole number, 1 or more"
     devices = row.number(column, expected)
     if devices < 1 or devices != int(devices):

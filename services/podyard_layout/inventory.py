@@ -1,6 +1,6 @@
 """A host's entry on the map: its executor's word, amended by the topology file and its zone."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -11,7 +11,7 @@ from podyard_shared.settings.topology import PodEntry, Topology
 from podyard_shared.topology.accelerators import GPUS, TPUS, canonical_kind, parse_shape
 
 
-class Word(NamedTuple):
+class MembershipView(NamedTuple):
     """What membership last said of a host."""
 
     reported: HostInfo
@@ -19,7 +19,7 @@ class Word(NamedTuple):
     reason: str
 
     @classmethod
-    def behind(cls, mapped: HostMapped) -> "Word":
+    def of(cls, mapped: HostMapped) -> "MembershipView":
         reason = "" if mapped.state == "ready" else mapped.reason
         return cls(mapped.reported or mapped.info, mapped.state, reason)
 
@@ -39,7 +39,7 @@ class Inventory:
                 self._groups.setdefault(member, set()).add(group)
 
     def amend(self, reported: HostInfo) -> HostInfo:
-        given: dict[str, Any] = {"kind": canonical_kind(reported.kind), **_from_table(reported)}
+        given: dict[str, object] = {"kind": canonical_kind(reported.kind), **_from_table(reported)}
         if reported.name in self._hosts:
             pod, host = self._hosts[reported.name]
             named = structs.asdict(host) | {"coordinates": host.place, "pod": pod.name}
@@ -51,11 +51,13 @@ class Inventory:
         topology = info.pod_topology or _topology(self._pods.get(info.pod))
         return structs.replace(info, groups=tuple(sorted(groups)), pod_topology=topology)
 
-    def entry(self, word: Word, info: HostInfo, zone: ZoneChanged | None, note: str) -> HostMapped:
+    def entry(
+        self, view: MembershipView, info: HostInfo, zone: ZoneChanged | None, note: str
+    ) -> HostMapped:
         """`note` is the reason where nothing is wrong with the host."""
         pod = self._pods.get(info.pod) or PodEntry(info.pod)
-        if word.state != "ready":
-            usable, reason = False, word.reason
+        if view.state != "ready":
+            usable, reason = False, view.reason
         elif mismatch := _mismatch(pod, info):
             usable, reason = False, mismatch
         elif zone and zone.heat == "critical":
@@ -66,8 +68,8 @@ class Inventory:
             info,
             usable,
             reason,
-            word.state,
-            reported=None if info == word.reported else word.reported,
+            view.state,
+            reported=None if info == view.reported else view.reported,
             heat=zone.heat if zone else "unknown",
             celsius=zone.celsius if zone else None,
             aligned=pod.aligned,
@@ -75,9 +77,9 @@ class Inventory:
         )
 
 
-def _from_table(reported: HostInfo) -> dict[str, Any]:
+def _from_table(reported: HostInfo) -> dict[str, object]:
     kind = canonical_kind(reported.kind)
-    known: dict[str, Any] = {}
+    known: dict[str, object] = {}
     if tpu := TPUS.get(kind):
         known = {
             "device_name": tpu.device_names[0],

@@ -1,6 +1,7 @@
 """All that layout stores: the replay of its own log."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -13,6 +14,20 @@ from podyard_shared.fleet import Fleet
 REMEMBERED_JOBS = 10_000
 
 
+class LostShare(NamedTuple):
+    """A share that a job must release, and the allocation that took it away."""
+
+    allocation: int
+    share: Share
+
+
+class ProposedMove(NamedTuple):
+    """A move that layout has proposed to the scheduler, and when it did."""
+
+    time: float
+    move: layout.Move
+
+
 class Holding(Struct):
     """A job that holds chips, or is releasing some."""
 
@@ -21,10 +36,10 @@ class Holding(Struct):
     allocation: int
     shares: tuple[Share, ...] = ()
     #: By host: what the job has lost there, after the allocation that took it away.
-    releasing: dict[str, list[tuple[int, Share]]] = {}
+    releasing: dict[str, list[LostShare]] = {}
     #: When its last move was proposed; and a proposal that it has yet to follow.
     moved_at: float | None = None
-    proposed: tuple[float, layout.Move] | None = None
+    proposed: ProposedMove | None = None
 
     def claims(self) -> list[Share]:
         """What no other job may have. A share that it lost and took back counts once."""
@@ -67,8 +82,8 @@ class Ledger:
                     state.jobs[event.job_id] = Holding(event, event.allocation)
                     state.answered.pop(event.job_id, None)
                 holding = state.jobs[event.job_id]
-                if holding.proposed and set(holding.proposed[1].shares) == set(event.shares):
-                    holding.moved_at = holding.proposed[0]
+                if holding.proposed and set(holding.proposed.move.shares) == set(event.shares):
+                    holding.moved_at = holding.proposed.time
                 holding.placed, holding.proposed = event, None
                 self._hold(event.job_id, holding, event.allocation, event.shares)
             case layout.Withdrawn() if event.job_id in state.jobs:
@@ -98,7 +113,7 @@ class Ledger:
                     state.hot_since.pop(event.zone, None)
             case layout.MovesProposed():
                 for move in event.moves:
-                    state.jobs[move.job_id].proposed = event.time, move
+                    state.jobs[move.job_id].proposed = ProposedMove(event.time, move)
 
     def _hold(
         self, job_id: str, holding: Holding, allocation: int, shares: tuple[Share, ...]
@@ -106,7 +121,7 @@ class Ledger:
         before, staying = set(holding.claims()), set(shares)
         for share in holding.shares:
             if share not in staying:
-                holding.releasing.setdefault(share.host, []).append((allocation, share))
+                holding.releasing.setdefault(share.host, []).append(LostShare(allocation, share))
         holding.shares, holding.allocation = shares, allocation
         self.fleet.take([share for share in shares if share not in before])
         self._forget_if_empty(job_id, holding)
@@ -114,7 +129,7 @@ class Ledger:
     def _release(self, event: layout.Released) -> None:
         holding = self.state.jobs[event.job_id]
         entries = holding.releasing.pop(event.host)
-        if later := [entry for entry in entries if entry[0] > event.allocation]:
+        if later := [entry for entry in entries if entry.allocation > event.allocation]:
             holding.releasing[event.host] = later
         freed = _shares(entries).difference(_shares(later))
         kept = (share for share in holding.shares if share.host == event.host)
@@ -135,5 +150,5 @@ class Ledger:
             self.state.answered = dict(list(answered.items())[-REMEMBERED_JOBS:])
 
 
-def _shares(entries: Iterable[tuple[int, Share]]) -> set[Share]:
+def _shares(entries: Iterable[LostShare]) -> set[Share]:
     return {share for _, share in entries}

@@ -1,18 +1,26 @@
 """Keeps the map's hosts in step with membership, the topology file and the zones."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import structs
 
-from podyard_layout.inventory import Inventory, Word, zone_of
+from podyard_layout.inventory import Inventory, MembershipView, zone_of
 from podyard_layout.ledger import Ledger
 from podyard_proto import layout, membership
 from podyard_proto.inventory import HostInfo
-from podyard_shared.fleet.atlas import grid_shape
+from podyard_shared.fleet.host_index import grid_shape
 from podyard_shared.settings.topology import Topology
 from podyard_shared.topology.accelerators import Sides
 
-_Place = tuple[str, str, Sides, Sides]
+
+class _Place(NamedTuple):
+    """One position on one pod's grid. Only one host can have it."""
+
+    pod: str
+    kind: str
+    pod_shape: Sides
+    coordinates: Sides
 
 
 class Mapper:
@@ -21,7 +29,7 @@ class Mapper:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._inventory = Inventory(Topology())
-        self._changed: dict[str, Word] = {}
+        self._changed: dict[str, MembershipView] = {}
         #: Who is in each zone, and who claims each place. The first `configure` fills these.
         self.zones: dict[str, set[str]] = {}
         self._claims: dict[_Place, list[str]] = {}
@@ -33,12 +41,12 @@ class Mapper:
             self._touch(name)
 
     def joined(self, event: membership.HostJoined) -> None:
-        self._changed[event.info.name] = Word(event.info, "ready", "")
+        self._changed[event.info.name] = MembershipView(event.info, "ready", "")
 
     def changed(self, event: membership.HostChanged) -> None:
         if event.host in self._changed or event.host in self._ledger.state.hosts:
-            word = self._touch(event.host)
-            self._changed[event.host] = Word(word.reported, event.state, event.reason)
+            view = self._touch(event.host)
+            self._changed[event.host] = MembershipView(view.reported, event.state, event.reason)
 
     def forget(self, host: str, emit: Callable[[layout.Event], None]) -> None:
         self.flush(emit)
@@ -55,10 +63,10 @@ class Mapper:
         if not self._changed:
             return
         state = self._ledger.state
-        for word in list(self._changed.values()):
-            for rival in self._index(self._inventory.amend(word.reported)):
+        for view in list(self._changed.values()):
+            for rival in self._index(self._inventory.amend(view.reported)):
                 self._touch(rival)
-        entries = [self._entry(name, word) for name, word in self._changed.items()]
+        entries = [self._entry(name, view) for name, view in self._changed.items()]
         self._changed.clear()
         entries = [entry for entry in entries if entry != state.hosts.get(entry.info.name)]
         # A host leaves its place before another takes it, even where two swap.
@@ -70,9 +78,9 @@ class Mapper:
             if entry != state.hosts.get(entry.info.name):
                 emit(entry)
 
-    def _touch(self, name: str) -> Word:
+    def _touch(self, name: str) -> MembershipView:
         if name not in self._changed:
-            self._changed[name] = Word.behind(self._ledger.state.hosts[name])
+            self._changed[name] = MembershipView.of(self._ledger.state.hosts[name])
         return self._changed[name]
 
     def _index(self, info: HostInfo) -> list[str]:
@@ -98,19 +106,20 @@ class Mapper:
             self._claims[place] = rivals.copy()
         return rivals
 
-    def _entry(self, name: str, word: Word) -> layout.HostMapped:
+    def _entry(self, name: str, view: MembershipView) -> layout.HostMapped:
         info, note = self._indexed[name], ""
         place = _place(info)
-        if place and (owner := min(self._claims[place], key=self._seniority)) != name:
-            note = f"its coordinates {list(place[3])} are {owner}'s, so it joins no larger slice"
+        if place and (owner := min(self._claims[place], key=self._claim_order)) != name:
+            note = f"its coordinates {list(place.coordinates)} are {owner}'s"
+            note += ", so it joins no larger slice"
         elif info.coordinates and any(info.coordinates) and not place:
             note = f"its coordinates {list(info.coordinates)} are not on its pod's grid"
         if note:
             info = structs.replace(info, coordinates=None)
         zone = self._ledger.state.zones.get(zone_of(info))
-        return self._inventory.entry(word, info, zone, note)
+        return self._inventory.entry(view, info, zone, note)
 
-    def _seniority(self, name: str) -> tuple[bool, bool, str]:
+    def _claim_order(self, name: str) -> tuple[bool, bool, str]:
         """A place stays with its host until that is lost and another claims it."""
         mapped = self._ledger.state.hosts.get(name)
         has_it = mapped is not None and _place(mapped.info) == _place(self._indexed[name])
@@ -119,4 +128,6 @@ class Mapper:
 
 def _place(info: HostInfo) -> _Place | None:
     shape = grid_shape(info)
-    return (info.pod, info.kind, shape, info.coordinates) if shape and info.coordinates else None
+    return (
+        _Place(info.pod, info.kind, shape, info.coordinates) if shape and info.coordinates else None
+    )

@@ -14,9 +14,11 @@ def arrange(
     """The shares in rank order, and how they are joined. `before` is the job's last order."""
     if not shares:
         return (), Geometry()
-    sites = fleet.atlas.sites
+    by_name = fleet.host_index.by_name
     if tpu := TPUS.get(fleet.kind(shares)):
-        ranked = tuple(sorted(shares, key=lambda share: (share.slice, sites[share.host].slot)))
+        ranked = tuple(
+            sorted(shares, key=lambda share: (share.slice, by_name[share.host].bit_index))
+        )
         return ranked, _slices(fleet, tpu, ranked)
     if len(shares) == 1:
         return tuple(shares), _ring(1)
@@ -24,8 +26,8 @@ def arrange(
     ranks = {share.host: rank for rank, share in enumerate(before)}
 
     def order(share: Share) -> tuple[int, str, int]:
-        site = sites[share.host]
-        return ranks.get(share.host, len(ranks)), site.info.rack or "", site.slot
+        indexed = by_name[share.host]
+        return ranks.get(share.host, len(ranks)), indexed.info.rack or "", indexed.bit_index
 
     return tuple(sorted(shares, key=order)), _ring(len(shares))
 
@@ -42,7 +44,7 @@ def _slices(fleet: Fleet, tpu: Tpu, shares: Sequence[Share]) -> Geometry:
     hosts = high[0] - low[0] + 1, high[1] - low[1] + 1, high[2] - low[2] + 1
     block = CHIP_BOUNDS.get(len(shares[0].chips), (1, len(shares[0].chips), 1))
     shape = hosts[0] * block[0], hosts[1] * block[1], hosts[2] * block[2]
-    pods = {fleet.atlas.sites[share.host].model.pod.shape for share in firsts.values()}
+    pods = {fleet.host_index.by_name[share.host].host_type.pod.shape for share in firsts.values()}
     x, y, z = (all(_wraps(tpu, shape, pod, axis) for pod in pods) for axis in range(3))
     axes = 3 if tpu.cubes else 2
     return Geometry(

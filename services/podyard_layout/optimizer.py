@@ -17,8 +17,9 @@ from podyard_proto.layout import Move, MovesProposed
 from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import Blocked
 from podyard_shared.fleet import Fleet, Need
-from podyard_shared.fleet.openings import Openings
+from podyard_shared.fleet.victims import VictimSearch
 from podyard_shared.settings.layout import LayoutSettings
+from podyard_shared.wording import counted
 
 #: What a job is taken to wait where nothing says when the jobs in its way will end.
 UNKNOWN_WAIT_S = 3600.0
@@ -30,7 +31,7 @@ _PLACES_PER_BOX = 8
 _PLACES = 64
 
 
-class _Plan(NamedTuple):
+class _MovePlan(NamedTuple):
     fleet: Fleet
     moves: dict[str, tuple[Share, ...]]
     room: tuple[Share, ...]
@@ -62,7 +63,7 @@ class Optimizer:
         cost = self._settings.move_cost * sum(map(fleet.devices, plan.moves.values()))
         if gain <= cost:
             return decline(
-                f"moving {_jobs(len(plan.moves))} would cost {cost:,.0f} device-seconds "
+                f"moving {counted(len(plan.moves), 'job')} would cost {cost:,.0f} device-seconds "
                 f"and save {gain:,.0f}"
             )
         moves = tuple(self._ready(plan))
@@ -81,7 +82,7 @@ class Optimizer:
         warm = [name for name, host in state.hosts.items() if host.heat in ("warm", "critical")]
         for job_id, holding in self._jobs.items():
             within = sorted(zones.intersection(zone_of(fleet.info(s.host)) for s in holding.shares))
-            asked = holding.proposed and self._is_recent(holding.proposed[0])
+            asked = holding.proposed and self._is_recent(holding.proposed.time)
             if not within or asked or not self._may_move(holding):
                 continue
             if shares := fleet.find(self._need(holding), len(holding.shares), holding.shares, warm):
@@ -99,19 +100,19 @@ class Optimizer:
         movable: set[str],
         moved: dict[str, tuple[Share, ...]],
         smaller_than: float,
-    ) -> _Plan | None:
+    ) -> _MovePlan | None:
         """The plan with the fewest moves that gives a job its room. `fleet` is left as it is."""
         if room := fleet.find(need, workers):
             fleet = fleet.copy()
             fleet.take(room)
-            return _Plan(fleet, moved, room)
+            return _MovePlan(fleet, moved, room)
         sizes = {job: fleet.devices(self._jobs[job].shares) for job in self._jobs if job in movable}
         holdings = {job: self._jobs[job].shares for job in sizes if sizes[job] < smaller_than}
         # The fewest jobs first, and of those the smallest.
         scale = sum(sizes.values()) + 1
-        openings = Openings(fleet, holdings, {job: 1 + sizes[job] / scale for job in holdings})
-        best: _Plan | None = None
-        for going in islice(openings.cheapest_first(need, workers), _PLACES_PER_BOX):
+        search = VictimSearch(fleet, holdings, {job: 1 + sizes[job] / scale for job in holdings})
+        best: _MovePlan | None = None
+        for going in islice(search.cheapest_first(need, workers), _PLACES_PER_BOX):
             if self._tries <= 0 or (best and len(best.moves) <= len(moved) + len(going)):
                 break
             self._tries -= 1
@@ -129,7 +130,7 @@ class Optimizer:
         going: list[str],
         movable: set[str],
         moved: dict[str, tuple[Share, ...]],
-    ) -> _Plan | None:
+    ) -> _MovePlan | None:
         """Take the room that these jobs are in, and find each a place, if need be by more moves."""
         with fleet.without([share for job in going for share in self._jobs[job].shares]):
             room = fleet.find(need, workers)
@@ -150,9 +151,9 @@ class Optimizer:
                 fleet, moved, shares = plan
             fleet.give(old)
             moved = {**moved, job: shares}
-        return _Plan(fleet, moved, room)
+        return _MovePlan(fleet, moved, room)
 
-    def _ready(self, plan: _Plan) -> Iterator[Move]:
+    def _ready(self, plan: _MovePlan) -> Iterator[Move]:
         """The moves that need no other to be made first."""
         fleet = self._ledger.fleet
         for job_id, shares in plan.moves.items():
@@ -192,7 +193,3 @@ class Optimizer:
         return structs.replace(
             need, kind=info.kind, devices=len(share.chips) * info.devices_per_chip
         )
-
-
-def _jobs(count: int) -> str:
-    return f"{count} job{'' if count == 1 else 's'}"

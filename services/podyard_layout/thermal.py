@@ -13,7 +13,7 @@ from podyard_shared.settings.layout import ThermalSettings
 STEP_CELSIUS = 3.0
 #: For this many times `stale_after`, a sensor that was hot and fell silent keeps its zone from
 #: counting as cool, whatever the others read.
-_DOUBT = 10
+_SILENT_HOT_SENSOR_FACTOR = 10
 _LEVELS: tuple[Heat, ...] = ("cool", "warm", "critical")
 
 
@@ -34,7 +34,7 @@ def host_reading(info: HostInfo, telemetry: Telemetry) -> ZoneReading:
     return ZoneReading(_worst(celsius), _worst([chip.throttle for chip in telemetry.chips]))
 
 
-class Thermometer:
+class ZoneMonitor:
     def __init__(self) -> None:
         #: By zone, then by host, or "" for the site's own sensor.
         self._readings: dict[str, dict[str, _Reading]] = {}
@@ -70,7 +70,7 @@ class Thermometer:
         for source, reading in list(sources.items()):
             if now - reading.time <= limits.stale_after:
                 fresh.append(reading)
-            elif now - reading.time <= _DOUBT * limits.stale_after:
+            elif now - reading.time <= _SILENT_HOT_SENSOR_FACTOR * limits.stale_after:
                 doubt |= _heat(reading.celsius, reading.throttle, "cool", limits) != "cool"
             else:
                 del sources[source]

@@ -137,12 +137,12 @@ def _slices(fleet: Fleet, pod: list[HostMapped]) -> Iterator[tuple[Sides, bool]]
     """The shapes that a TPU pod offers, and whether one of each is free."""
     tpu, idle = TPUS[pod[0].info.kind], fleet.idle()
     hosts = fleet.mask(host.info.name for host in pod)
-    for box, origins in fleet.atlas.boxes(tpu.kind):
+    for box, origins in fleet.host_index.boxes(tpu.kind):
         if origins & hosts:
             yield box.shape, bool(origins & hosts & box.inside(idle))
     for host in pod:
         info, load = host.info, fleet.load(host.info.name)
-        alone = fleet.atlas.sites[info.name].model.alone
+        alone = fleet.host_index.by_name[info.name].host_type.alone
         sizes = (*tpu.parts, info.chips) if not host.whole_pod_only else (info.chips,) * alone
         for chips in sizes:
             if chips <= info.chips and chips in CHIP_BOUNDS:

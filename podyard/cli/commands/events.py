@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from podyard.cli.news import headline
+from podyard.cli.headlines import headline
 from podyard.cli.options import Follow, Json, Url
 from podyard.cli.output import print_json, say
 from podyard.client import AsyncClient

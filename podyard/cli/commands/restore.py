@@ -9,10 +9,10 @@ from podyard.cli.options import Dir, Json, Url
 from podyard.cli.output import print_json, say
 from podyard.errors import PodyardError
 from podyard.local import planning, processes
-from podyard.local.folder import ClusterFolder, Shape, write_private
+from podyard.local.folder import ClusterFolder, ClusterShape
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.records import UnreadableLog
-from podyard_shared import bus
+from podyard_shared import atomic, bus
 from podyard_shared.settings import load_settings
 
 
@@ -72,11 +72,11 @@ def _local_server(path: Path | None, config: Path | None) -> Iterator[str]:
         if processes.running(folder):
             raise InvalidInput(f"a cluster is running in {folder.path}; restore into a new --dir")
         previous = folder.read_plan()
-        shape = Shape(config=str(config.absolute()) if config else None)
+        shape = ClusterShape(config=str(config.absolute()) if config else None)
         plan = planning.make_plan(
             folder, previous.shape if previous else shape, previous, (), folder.checkpoints
         )
-        write_private(folder.nats_config, planning.nats_config(folder, plan))
+        atomic.write(folder.nats_config, planning.nats_config(folder, plan), mode=0o600)
         folder.write_plan(plan)
         with folder.log("nats").open("ab") as log:
             server = subprocess.Popen(plan.programs["nats"].command, stdout=log, stderr=log)

@@ -16,7 +16,7 @@ from podyard.client.address import find_url
 from podyard.errors import PodyardError
 from podyard.job_file import files_of, load_job
 from podyard.local.cluster import LocalCluster
-from podyard.local.fitting import fit
+from podyard.local.temporary import cluster_for
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.states import ENDED
@@ -62,7 +62,7 @@ def command(
 
     if ship:
         files_of(spec)  # A folder that cannot be shipped is refused before anything starts.
-    shape, spec = fit(spec)
+    shape, spec = cluster_for(spec)
     note(f"No cluster is running, so this job gets a temporary one: {shape.describe()}.")
     with LocalCluster.temporary(shape) as ready:
         try:

@@ -9,6 +9,7 @@ from podyard_proto.inventory import Geometry
 from podyard_proto.layout_verbs import Holder, MappedHost, PodStatistics
 from podyard_shared.topology.accelerators import parse_shape
 from podyard_shared.topology.geometry import host_grid
+from podyard_shared.wording import counted
 
 By = Literal["job", "health", "temperature"]
 
@@ -53,7 +54,7 @@ class Tile(NamedTuple):
     about: str = ""
 
 
-class Pod(NamedTuple):
+class PodPicture(NamedTuple):
     title: str
     summary: str
     #: Its grid's layers, by z, y and x; and its hosts that are on no grid.
@@ -62,7 +63,7 @@ class Pod(NamedTuple):
 
 
 class Picture(NamedTuple):
-    pods: list[Pod]
+    pods: list[PodPicture]
     legend: list[Mark]
     #: What is the matter with hosts, a line for each cause.
     notes: list[str]
@@ -80,7 +81,7 @@ def compose(pods: Sequence[PodStatistics], hosts: Sequence[MappedHost], by: By) 
     return Picture(drawn, [*(jobs.values() if by == "job" else ()), *legend], _notes(hosts, by))
 
 
-def _pod(pod: PodStatistics, hosts: list[MappedHost], by: By, jobs: dict[str, Mark]) -> Pod:
+def _pod(pod: PodStatistics, hosts: list[MappedHost], by: By, jobs: dict[str, Mark]) -> PodPicture:
     grid = host_grid(parse_shape(pod.topology)) if pod.topology else (1, 1, 1)
     layers: list[list[list[Tile]]] = []
     loose = []
@@ -102,7 +103,7 @@ def _pod(pod: PodStatistics, hosts: list[MappedHost], by: By, jobs: dict[str, Ma
     if pod.largest_free_slice:
         summary += f"; largest free slice {pod.largest_free_slice}"
     summary += f"; fragmentation {pod.fragmentation:.0%}" if pod.free else ""
-    return Pod(title, summary, layers, loose)
+    return PodPicture(title, summary, layers, loose)
 
 
 def _chips(host: MappedHost, by: By, jobs: dict[str, Mark]) -> tuple[Mark, ...]:
@@ -137,7 +138,7 @@ def _job_marks(hosts: Sequence[MappedHost]) -> dict[str, Mark]:
         marks[job_id] = Mark(
             _JOB_SYMBOLS[number % len(_JOB_SYMBOLS)],
             _JOB_COLOURS[number % len(_JOB_COLOURS)],
-            f"{job_id} {holder.name} ({holder.user}), {size:g} device{'s' * (size != 1)}{joined}",
+            f"{job_id} {holder.name} ({holder.user}), {counted(size, 'device')}{joined}",
         )
     return marks
 
@@ -174,7 +175,7 @@ def _notes(hosts: Sequence[MappedHost], by: By) -> list[str]:
     return notes
 
 
-def _tiles(pod: Pod) -> Iterator[Tile]:
+def _tiles(pod: PodPicture) -> Iterator[Tile]:
     yield from (tile for layer in pod.layers for row in layer for tile in row)
     yield from pod.loose
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from podyard.cli import describe, news
+from podyard.cli import describe, headlines
 from podyard.cli.drawing import terminal
 from podyard.cli.drawing.picture import Picture, compose
 from podyard.cli.output import printable
@@ -48,9 +48,9 @@ def _divide(height: int, wanted: list[int]) -> list[int]:
     """Each section gets a first helping, in order of importance, before any gets more."""
     jobs, curves, queues, pods, events = range(5)
     given = [0] * len(wanted)
-    helpings = [(jobs, 5), (queues, 3), (pods, 6), (events, 3), (curves, 1 + _CURVE_ROWS)]
-    helpings += [(jobs, 11), (queues, 6), (pods, 18), (events, 7), (jobs, height), (events, height)]
-    for section, most in helpings:
+    rounds = [(jobs, 5), (queues, 3), (pods, 6), (events, 3), (curves, 1 + _CURVE_ROWS)]
+    rounds += [(jobs, 11), (queues, 6), (pods, 18), (events, 7), (jobs, height), (events, height)]
+    for section, most in rounds:
         count = min(wanted[section], most, given[section] + height - sum(given))
         if count >= (wanted[section] if section == curves else min(2, wanted[section])):
             given[section] = max(given[section], count)
@@ -186,8 +186,8 @@ def _events(seen: Overview, width: int) -> list[Text]:
 
 def _event(event: dict[str, Any]) -> Text:
     clock = time.strftime("%H:%M:%S ", time.localtime(event["time"]))
-    style = "red" if news.is_trouble(event) else ""
-    return Text.assemble((clock, "dim"), (_one_line(news.headline(event)), style))
+    style = "red" if headlines.is_trouble(event) else ""
+    return Text.assemble((clock, "dim"), (_one_line(headlines.headline(event)), style))
 
 
 def _one_line(text: str) -> str:

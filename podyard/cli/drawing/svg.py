@@ -3,7 +3,7 @@
 import textwrap
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from podyard.cli.drawing.picture import Mark, Picture, Pod, Tile
+from podyard.cli.drawing.picture import Mark, Picture, PodPicture, Tile
 from podyard.cli.output import printable
 
 _WIDTH = 760
@@ -38,7 +38,7 @@ class _Canvas:
         SubElement(self.root, "rect", width="100%", height="100%", fill="#ffffff")
         self.y, self.right = _MARGIN, 0
 
-    def pod(self, pod: Pod) -> None:
+    def pod(self, pod: PodPicture) -> None:
         self.line(pod.title, font_weight="bold", font_size=15)
         self.line(pod.summary, fill=_FAINT)
         self.y += _GAP

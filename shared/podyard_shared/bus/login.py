@@ -20,6 +20,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from nats.aio.client import RawCredentials
 
 from podyard_proto.parsing import InvalidInput, suggest
+from podyard_shared.addresses import host_and_port
 
 #: The files that a URL may name, and the variable that stands in for each.
 FILES = {
@@ -73,7 +74,7 @@ class Login:
         elif name and "cert" not in files:
             name, secrets = None, {"token": name}
 
-        shown = tuple(f"{first.scheme}://{_place(server)}" for server in servers)
+        shown = tuple(f"{first.scheme}://{_address(server)}" for server in servers)
         if first.scheme != "tls" and (given := files.keys() - {"creds"}):
             raise InvalidInput(
                 f"{shown[0]} would be plain text, though there is a certificate for it "
@@ -107,9 +108,8 @@ def _servers(addresses: str) -> list[SplitResult]:
     return servers
 
 
-def _place(server: SplitResult) -> str:
-    host = str(server.hostname)
-    return f"{f'[{host}]' if ':' in host else host}:{server.port or PORT}"
+def _address(server: SplitResult) -> str:
+    return host_and_port(str(server.hostname), server.port or PORT)
 
 
 def _is_loopback(server: SplitResult) -> bool:

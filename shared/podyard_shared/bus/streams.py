@@ -15,6 +15,7 @@ from nats.js.errors import APIError, NotFoundError
 from podyard_proto import limits, subjects
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.subjects import ANY, ROOT
+from podyard_shared.bus import bundle_store
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.settings.retention import in_bytes
 
@@ -73,7 +74,7 @@ def configs(settings: ClusterSettings) -> list[StreamConfig]:
     # What an object store is made of, except that copies, which may be stale, answer no reads.
     bundles = lasting.evolve(
         name=subjects.BUNDLE_STREAM,
-        subjects=[f"$O.{subjects.BUNDLE_BUCKET}.{kind}.>" for kind in "CM"],
+        subjects=[f"{bundle_store.CHUNKS}.>", f"{bundle_store.META}.>"],
         allow_rollup_hdrs=True,
     )
     output = lasting.evolve(

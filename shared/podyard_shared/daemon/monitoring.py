@@ -16,6 +16,7 @@ from prometheus_client import (
 )
 
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.addresses import host_and_port
 
 _TIMEOUT_S = 10
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -79,4 +80,4 @@ def address_of(server: asyncio.Server, own: str) -> str:
     host, port = server.sockets[0].getsockname()[:2]
     bound = ipaddress.ip_address(host)
     host = own if bound.is_unspecified or bound.is_loopback else host
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return host_and_port(host, port)

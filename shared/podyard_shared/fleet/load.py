@@ -13,7 +13,7 @@ from podyard_shared.topology.geometry import bits
 _DIGITS = 6
 
 
-class Load(Struct, frozen=True, gc=False):
+class HostLoad(Struct, frozen=True, gc=False):
     shares: int = 0
     #: One bit for each chip that anybody uses.
     busy: int = 0
@@ -23,7 +23,7 @@ class Load(Struct, frozen=True, gc=False):
     memory_gb: float = 0
     exclusive: int = 0
 
-    def add(self, share: Share, sign: int) -> "Load":
+    def add(self, share: Share, sign: int) -> "HostLoad":
         """Take a share, or with a `sign` of -1, give it back."""
         chips, uneven = chip_mask(share.chips), self.uneven
         if share.percent == 100 and not uneven and self.busy & chips == (chips if sign < 0 else 0):
@@ -41,7 +41,7 @@ class Load(Struct, frozen=True, gc=False):
             cores = round(cores + sign * share.cpu_cores, _DIGITS)
             memory = round(memory + sign * share.memory_gb, _DIGITS)
         exclusive = self.exclusive + sign * share.exclusive
-        return Load(self.shares + sign, busy, uneven or None, cores, memory, exclusive)
+        return HostLoad(self.shares + sign, busy, uneven or None, cores, memory, exclusive)
 
     def percent(self, chip: int) -> int:
         if self.uneven and chip in self.uneven:
@@ -87,7 +87,7 @@ class Load(Struct, frozen=True, gc=False):
         return tuple(picked)
 
 
-IDLE = Load()
+IDLE = HostLoad()
 
 
 @lru_cache(maxsize=4096)

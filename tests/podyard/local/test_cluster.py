@@ -14,8 +14,8 @@ from podyard import Client, InvalidInput, PodyardError
 from podyard.job_file import load_job
 from podyard.local import processes
 from podyard.local.cluster import LocalCluster
-from podyard.local.fitting import fit
-from podyard.local.folder import Shape, listens
+from podyard.local.folder import ClusterShape, listens
+from podyard.local.temporary import cluster_for
 from support import PODYARD, Cluster, is_gone, podyard, wait_until
 
 STUBBORN = ["sh", "-c", "trap '' TERM; setsid sleep 600 & echo started; wait"]
@@ -135,15 +135,15 @@ def test_a_program_that_cannot_start_is_reported_with_its_log(folder, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "shape"),
     [
-        ({"resources": {"accelerator": "h100"}}, Shape(hosts=1, devices_per_host=None)),
-        ({"resources": {"workers": 3, "devices_per_worker": 2}}, Shape(3, 2)),
-        ({"elastic": {"max_workers": 3}}, Shape(3, 1)),
-        ({"resources": {"topology": "4x4", "cpu_cores": 99}}, Shape(pod="v5e-4x4")),
-        ({"resources": {"topology": "2x4", "workers": 4}}, Shape(pod="v5e-4x4")),
-        ({"resources": {"topology": "2x2x2"}}, Shape(pod="v4-2x2x2")),
+        ({"resources": {"accelerator": "h100"}}, ClusterShape(hosts=1, devices_per_host=None)),
+        ({"resources": {"workers": 3, "devices_per_worker": 2}}, ClusterShape(3, 2)),
+        ({"elastic": {"max_workers": 3}}, ClusterShape(3, 1)),
+        ({"resources": {"topology": "4x4", "cpu_cores": 99}}, ClusterShape(pod="v5e-4x4")),
+        ({"resources": {"topology": "2x4", "workers": 4}}, ClusterShape(pod="v5e-4x4")),
+        ({"resources": {"topology": "2x2x2"}}, ClusterShape(pod="v4-2x2x2")),
     ],
 )
 def test_a_temporary_cluster_fits_its_job(fields, shape):
-    found, spec = fit(load_job({"command": ["true"]} | fields))
+    found, spec = cluster_for(load_job({"command": ["true"]} | fields))
     assert found == shape
     assert spec.resources.cpu_cores == 0

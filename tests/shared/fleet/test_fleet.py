@@ -238,6 +238,6 @@ def test_hosts_that_come_and_go_leave_nothing_behind():
         fleet.update(HostMapped(info, True, ""))
         assert names(fleet.find(Need(kind="cpu"), 1)) == [info.name]
         fleet.remove(info.name)
-    assert fleet.atlas.usable.bit_length() == 4 and len(fleet.atlas.sites) == 4
+    assert fleet.host_index.usable.bit_length() == 4 and len(fleet.host_index.by_name) == 4
     assert set(names(box)).isdisjoint(names(fleet.find(Need(), 2)))
     assert (fleet.total(), fleet.free(), fleet.kinds()) == (16, 8, {"v5e"})

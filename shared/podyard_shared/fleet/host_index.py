@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from podyard_proto.inventory import Heat, HostInfo, Share
 from podyard_proto.layout import HostMapped
-from podyard_shared.fleet.load import Load
+from podyard_shared.fleet.load import HostLoad
 from podyard_shared.fleet.need import Need
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides, parse_shape
 from podyard_shared.topology.geometry import (
@@ -32,7 +32,15 @@ CACHE_ENTRIES = 20_000
 _HEAT_ORDER: dict[Heat, int] = {"cool": 0, "unknown": 1, "warm": 2, "critical": 3}
 
 
-class Pod(NamedTuple):
+class Temperature(NamedTuple):
+    """How warm a host's zone is. Cooler ones sort first."""
+
+    #: The place of its heat in `_HEAT_ORDER`.
+    level: int
+    celsius: float
+
+
+class PodSpec(NamedTuple):
     name: str
     kind: str
     #: Of its grid. A TPU host whose place is unknown is in a pod with none.
@@ -41,10 +49,10 @@ class Pod(NamedTuple):
     whole_only: bool
 
 
-class Model(NamedTuple):
+class HostType(NamedTuple):
     """All that decides whether a host could take a worker. Most fleets have only a few."""
 
-    pod: Pod
+    pod: PodSpec
     is_tpu: bool
     emulated: bool
     chips: int
@@ -87,15 +95,15 @@ class Model(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class IndexedHost:
     mapped: HostMapped
     info: HostInfo
-    model: Model
-    slot: int
+    host_type: HostType
+    bit_index: int
     bit: int
-    warmth: tuple[int, float]
+    temperature: Temperature
     #: Its load when one share is all of its chips and nothing else.
-    full: Load
+    full: HostLoad
 
     def is_all(self, share: Share) -> bool:
         return (
@@ -106,7 +114,7 @@ class Site:
 
 
 @dataclass(slots=True)
-class Offer:
+class EligibleHosts:
     """Hosts that could share one job: one kind and one chip count, and with no grid one pod."""
 
     kind: str
@@ -146,136 +154,153 @@ class Offer:
         return disjoint(boxes, hosts, count) is not None
 
 
-class Atlas:
+class HostIndex:
     """Never changed once it is made, so that copies of a fleet can share one."""
 
     def __init__(self) -> None:
-        self.sites: dict[str, Site] = {}
-        self.slots: dict[int, Site] = {}
+        self.by_name: dict[str, IndexedHost] = {}
+        self.by_bit_index: dict[int, IndexedHost] = {}
         self.usable = 0
-        self.models: dict[Model, int] = {}
+        self.host_types: dict[HostType, int] = {}
         self.racks: dict[str | None, int] = {}
-        self.warmths: dict[tuple[int, float], int] = {}
+        self.temperatures: dict[Temperature, int] = {}
         #: By their number of chips; and by their kind and devices to a chip.
         self.sizes: dict[int, int] = {}
         self.kinds: dict[tuple[str, int], int] = {}
         self._starts: dict[tuple[str, str, Sides], int] = {}
         self._end = self._removed = 0
-        self._offers: dict[Need, list[Offer]] = {}
+        self._eligible_sets: dict[Need, list[EligibleHosts]] = {}
         self._boxes: dict[str, list[tuple[Box, int]]] = {}
 
-    def with_host(self, mapped: HostMapped) -> "Atlas":
-        info, old = mapped.info, self.sites.get(mapped.info.name)
-        new = self._vacated(old)
-        slot, shape = new._slot_for(info, old)
-        warmth = _HEAT_ORDER[mapped.heat], 1000.0 if mapped.celsius is None else mapped.celsius
-        full = Load(1, (1 << info.chips) - 1)
-        site = Site(mapped, info, _model(mapped, shape), slot, 1 << slot, warmth, full)
-        new.sites[info.name] = new.slots[slot] = site
-        new._toggle(site)
-        new.usable |= site.bit if mapped.usable else 0
-        if not old or (old.model, old.slot) != (site.model, slot):
-            new._offers, new._boxes = {}, {}
+    def with_host(self, mapped: HostMapped) -> "HostIndex":
+        info, old = mapped.info, self.by_name.get(mapped.info.name)
+        new = self._copy_without(old)
+        bit_index, shape = new._bit_index_for(info, old)
+        celsius = 1000.0 if mapped.celsius is None else mapped.celsius
+        temperature = Temperature(_HEAT_ORDER[mapped.heat], celsius)
+        full = HostLoad(1, (1 << info.chips) - 1)
+        indexed = IndexedHost(
+            mapped, info, _host_type(mapped, shape), bit_index, 1 << bit_index, temperature, full
+        )
+        new.by_name[info.name] = new.by_bit_index[bit_index] = indexed
+        new._toggle(indexed)
+        new.usable |= indexed.bit if mapped.usable else 0
+        if not old or (old.host_type, old.bit_index) != (indexed.host_type, bit_index):
+            new._eligible_sets, new._boxes = {}, {}
         return new
 
-    def without_host(self, name: str) -> "Atlas":
+    def without_host(self, name: str) -> "HostIndex":
         """The other hosts keep their bits until most bits are unused; then all are dealt anew."""
-        new = self._vacated(self.sites[name])
-        del new.sites[name]
-        new._offers, new._boxes, new._removed = {}, {}, self._removed + 1
-        if new._removed <= len(new.sites):
+        new = self._copy_without(self.by_name[name])
+        del new.by_name[name]
+        new._eligible_sets, new._boxes, new._removed = {}, {}, self._removed + 1
+        if new._removed <= len(new.by_name):
             return new
-        return reduce(Atlas.with_host, (site.mapped for site in new.sites.values()), Atlas())
+        return reduce(
+            HostIndex.with_host, (indexed.mapped for indexed in new.by_name.values()), HostIndex()
+        )
 
-    def offers(self, need: Need) -> list[Offer]:
+    def eligible_sets(self, need: Need) -> list[EligibleHosts]:
         """The fastest kind first. Hosts count here whether or not they are usable."""
-        offers = self._offers.get(need)
-        if offers is None:
-            if len(self._offers) >= CACHE_ENTRIES:
-                self._offers.clear()
-            offers = self._offers[need] = self._make_offers(need)
-        return offers
+        eligible_sets = self._eligible_sets.get(need)
+        if eligible_sets is None:
+            if len(self._eligible_sets) >= CACHE_ENTRIES:
+                self._eligible_sets.clear()
+            eligible_sets = self._eligible_sets[need] = self._find_eligible_sets(need)
+        return eligible_sets
 
     def boxes(self, kind: str) -> list[tuple[Box, int]]:
         """Every box of several hosts on this kind's pods, with its origins; the largest first."""
         if kind not in self._boxes:
             found: Places = {}
-            for model in self.models:
-                if model.pod.kind == kind:
-                    for box, origins in self._pod_boxes(model.pod):
+            for host_type in self.host_types:
+                if host_type.pod.kind == kind:
+                    for box, origins in self._pod_boxes(host_type.pod):
                         found[box] = found.get(box, 0) | origins
             self._boxes[kind] = sorted(found.items(), key=lambda item: -item[0].size)
         return self._boxes[kind]
 
-    def _vacated(self, site: Site | None) -> "Atlas":
+    def _copy_without(self, indexed: IndexedHost | None) -> "HostIndex":
         new = copy(self)
-        new.sites, new.slots = dict(self.sites), dict(self.slots)
-        if site:
-            new._toggle(site)
-            new.usable &= ~site.bit
-            del new.slots[site.slot]
+        new.by_name, new.by_bit_index = dict(self.by_name), dict(self.by_bit_index)
+        if indexed:
+            new._toggle(indexed)
+            new.usable &= ~indexed.bit
+            del new.by_bit_index[indexed.bit_index]
         return new
 
-    def _slot_for(self, info: HostInfo, old: Site | None) -> tuple[int, Sides | None]:
+    def _bit_index_for(self, info: HostInfo, old: IndexedHost | None) -> tuple[int, Sides | None]:
         if shape := grid_shape(info):
             key = info.pod, info.kind, shape
             if key not in self._starts:
                 self._starts = {**self._starts, key: self._end}
                 self._end += prod(host_grid(shape))
-            slot = self._starts[key] + position(info.coordinates or (0, 0, 0), host_grid(shape))
-            if slot not in self.slots:
-                return slot, shape
-        if old and old.model.pod.shape is None:
-            return old.slot, None
+            bit_index = self._starts[key] + position(
+                info.coordinates or (0, 0, 0), host_grid(shape)
+            )
+            if bit_index not in self.by_bit_index:
+                return bit_index, shape
+        if old and old.host_type.pod.shape is None:
+            return old.bit_index, None
         self._end += 1
         return self._end - 1, None
 
-    def _toggle(self, site: Site) -> None:
-        info = site.info
-        self.models = _toggled(self.models, site.model, site.bit)
-        self.racks = _toggled(self.racks, info.rack, site.bit)
-        self.warmths = _toggled(self.warmths, site.warmth, site.bit)
-        self.sizes = _toggled(self.sizes, info.chips, site.bit)
-        self.kinds = _toggled(self.kinds, (info.kind, info.devices_per_chip), site.bit)
+    def _toggle(self, indexed: IndexedHost) -> None:
+        info = indexed.info
+        self.host_types = _toggled(self.host_types, indexed.host_type, indexed.bit)
+        self.racks = _toggled(self.racks, info.rack, indexed.bit)
+        self.temperatures = _toggled(self.temperatures, indexed.temperature, indexed.bit)
+        self.sizes = _toggled(self.sizes, info.chips, indexed.bit)
+        self.kinds = _toggled(self.kinds, (info.kind, info.devices_per_chip), indexed.bit)
 
-    def _pod_boxes(self, pod: Pod) -> Iterator[tuple[Box, int]]:
+    def _pod_boxes(self, pod: PodSpec) -> Iterator[tuple[Box, int]]:
         if pod.shape:
             start = self._starts[pod.name, pod.kind, pod.shape]
             for box, origins in legal_boxes(pod.kind, pod.shape, pod.aligned).items():
                 if box.shape == pod.shape or not pod.whole_only:
                     yield box, origins << start
 
-    def _make_offers(self, need: Need) -> list[Offer]:
-        groups: dict[Hashable, dict[Model, int]] = {}
-        for model, hosts in self.models.items():
-            if chips := model.chips_for(need):
-                reach = (chips == model.chips) if model.is_tpu else model.pod.name
-                key = model.pod.kind, model.emulated, model.devices_per_chip, chips, reach
-                groups.setdefault(key, {})[model] = hosts
-        offers = [self._offer(need, models) for models in groups.values()]
+    def _find_eligible_sets(self, need: Need) -> list[EligibleHosts]:
+        groups: dict[Hashable, dict[HostType, int]] = {}
+        for host_type, hosts in self.host_types.items():
+            if chips := host_type.chips_for(need):
+                reach = (chips == host_type.chips) if host_type.is_tpu else host_type.pod.name
+                key = (
+                    host_type.pod.kind,
+                    host_type.emulated,
+                    host_type.devices_per_chip,
+                    chips,
+                    reach,
+                )
+                groups.setdefault(key, {})[host_type] = hosts
+        eligible_sets = [self._eligible_set(need, host_types) for host_types in groups.values()]
         # Ordered by what they are, so that the order in which hosts changed decides nothing.
-        return sorted(offers, key=lambda o: (-o.tflops, -o.chips, o.hosts & -o.hosts))
+        return sorted(eligible_sets, key=lambda o: (-o.tflops, -o.chips, o.hosts & -o.hosts))
 
-    def _offer(self, need: Need, models: dict[Model, int]) -> Offer:
-        first = next(iter(models))
+    def _eligible_set(self, need: Need, host_types: dict[HostType, int]) -> EligibleHosts:
+        first = next(iter(host_types))
         chips, tpu = first.chips_for(need), TPUS.get(first.pod.kind)
-        tflops = max(model.tflops for model in models)
-        offer = Offer(first.pod.kind, chips, first.devices_per_chip, first.is_tpu, tflops)
-        offer.hosts = sum(models.values())
+        tflops = max(host_type.tflops for host_type in host_types)
+        eligible = EligibleHosts(
+            first.pod.kind, chips, first.devices_per_chip, first.is_tpu, tflops
+        )
+        eligible.hosts = sum(host_types.values())
         if not first.is_tpu:
-            offer.boxes = {1: {SINGLE: offer.hosts}}
-            return offer
+            eligible.boxes = {1: {SINGLE: eligible.hosts}}
+            return eligible
         whole = chips == first.chips
         shape = tpu.legal(need.topology) if tpu and need.topology else None
-        offer.repeats = bool(shape and whole and tpu and tpu.multi_slice)
+        eligible.repeats = bool(shape and whole and tpu and tpu.multi_slice)
         if shape is None or shape == CHIP_BOUNDS.get(chips):
-            singles = (h for m, h in models.items() if not m.pod.whole_only or (m.alone and whole))
+            singles = (
+                h for m, h in host_types.items() if not m.pod.whole_only or (m.alone and whole)
+            )
             if hosts := sum(singles):
-                offer.boxes[1] = {SINGLE: hosts}
-        for box, origins in self.boxes(offer.kind) if whole else ():
-            if shape in (None, box.shape) and (origins := origins & box.inside(offer.hosts)):
-                offer.boxes.setdefault(box.size, {})[box] = origins
-        return offer
+                eligible.boxes[1] = {SINGLE: hosts}
+        for box, origins in self.boxes(eligible.kind) if whole else ():
+            if shape in (None, box.shape) and (origins := origins & box.inside(eligible.hosts)):
+                eligible.boxes.setdefault(box.size, {})[box] = origins
+        return eligible
 
 
 def grid_shape(info: HostInfo) -> Sides | None:
@@ -289,10 +314,10 @@ def grid_shape(info: HostInfo) -> Sides | None:
     return shape if inside else None
 
 
-def _model(mapped: HostMapped, shape: Sides | None) -> Model:
+def _host_type(mapped: HostMapped, shape: Sides | None) -> HostType:
     info = mapped.info
-    return Model(
-        Pod(info.pod, info.kind, shape, mapped.aligned, mapped.whole_pod_only),
+    return HostType(
+        PodSpec(info.pod, info.kind, shape, mapped.aligned, mapped.whole_pod_only),
         info.platform == "tpu" or info.kind in TPUS,
         info.emulated,
         info.chips,

@@ -1,34 +1,32 @@
 """Which jobs stand between a waiting job and a place: to evict them, or to move them."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from podyard_proto.inventory import Share
-from podyard_shared.fleet.atlas import Offer
-from podyard_shared.fleet.load import Load
+from podyard_shared.fleet.host_index import EligibleHosts
+from podyard_shared.fleet.load import HostLoad
 from podyard_shared.fleet.need import Need
+from podyard_shared.fleet.occupancy import Occupancy
 from podyard_shared.topology.geometry import bits, each, places_in
-
-if TYPE_CHECKING:
-    from podyard_shared.fleet.fleet import Fleet
 
 K = TypeVar("K", bound=Hashable)
 
 
-class Openings(Generic[K]):
+class VictimSearch(Generic[K]):
     """`holdings` are the jobs that could go, with the shares that they have taken."""
 
     def __init__(
-        self, fleet: "Fleet", holdings: Mapping[K, Sequence[Share]], cost: Mapping[K, float]
+        self, fleet: Occupancy, holdings: Mapping[K, Sequence[Share]], cost: Mapping[K, float]
     ) -> None:
         self._fleet = fleet
         self._keys = list(holdings)
         self._shares = list(holdings.values())
         self._costs = [cost[key] for key in holdings]
-        self._tenants: dict[str, list[tuple[int, Share]]] = {}
+        self._holders: dict[str, list[tuple[int, Share]]] = {}
         for job, shares in enumerate(self._shares):
             for share in shares:
-                self._tenants.setdefault(share.host, []).append((job, share))
+                self._holders.setdefault(share.host, []).append((job, share))
 
     def cheapest_first(self, need: Need, workers: int) -> Iterator[list[K]]:
         """Sets of jobs that each make room by going, and have no job to spare.
@@ -37,30 +35,30 @@ class Openings(Generic[K]):
         covering problem, and the choice is greedy.
         """
         found: dict[int, float] = {}
-        for offer in self._fleet.atlas.offers(need):
-            for jobs in self._for_offer(need, workers, offer):
+        for eligible in self._fleet.host_index.eligible_sets(need):
+            for jobs in self._within(need, workers, eligible):
                 found[jobs] = self._price(jobs)
         for jobs in sorted(found, key=found.__getitem__):
             yield [self._keys[job] for job in bits(self._trim(need, workers, jobs))]
 
-    def _for_offer(self, need: Need, workers: int, offer: Offer) -> Iterator[int]:
+    def _within(self, need: Need, workers: int, eligible: EligibleHosts) -> Iterator[int]:
         """Sets of jobs are integers too, with a bit for each."""
-        atlas, able = self._fleet.atlas, self._fleet.able(need, offer)
-        full = offer.hosts & atlas.usable & ~able
+        host_index, able = self._fleet.host_index, self._fleet.able(need, eligible)
+        full = eligible.hosts & host_index.usable & ~able
         in_the_way: dict[int, int] = {}
-        for host in self._tenants:
-            site = atlas.sites[host]
-            if site.bit & full and (jobs := self._clear(need, offer, host)):
-                in_the_way[site.slot] = jobs
-        blocked = sum(1 << slot for slot in in_the_way)
-        if not offer.holds(able | blocked, workers):
+        for host in self._holders:
+            indexed = host_index.by_name[host]
+            if indexed.bit & full and (jobs := self._clear(need, eligible, host)):
+                in_the_way[indexed.bit_index] = jobs
+        blocked = sum(1 << bit_index for bit_index in in_the_way)
+        if not eligible.holds(able | blocked, workers):
             return
-        boxes, count = offer.slices(workers)
+        boxes, count = eligible.slices(workers)
         choices = []
         for hosts in each(places_in(boxes, able | blocked)):
             jobs = 0
-            for slot in bits(hosts & blocked):
-                jobs |= in_the_way[slot]
+            for bit_index in bits(hosts & blocked):
+                jobs |= in_the_way[bit_index]
             choices.append((hosts, jobs))
         if count == 1:
             yield from (jobs for _, jobs in choices)
@@ -83,14 +81,14 @@ class Openings(Generic[K]):
         # Boxes that overlap can be picked badly; all jobs together are known to be enough.
         return gone if count <= 0 else (1 << len(self._keys)) - 1
 
-    def _clear(self, need: Need, offer: Offer, host: str) -> int:
+    def _clear(self, need: Need, eligible: EligibleHosts, host: str) -> int:
         """The jobs that should go for this host to take a worker; 0 if all are too few."""
-        info, load, tenants = self._fleet.info(host), self._fleet.load(host), self._tenants[host]
-        if need.exclusive or (offer.chips == info.chips and need.percent == 100):
-            return sum(1 << job for job, _ in tenants) if len(tenants) == load.shares else 0
+        info, load, holders = self._fleet.info(host), self._fleet.load(host), self._holders[host]
+        if need.exclusive or (eligible.chips == info.chips and need.percent == 100):
+            return sum(1 << job for job, _ in holders) if len(holders) == load.shares else 0
 
-        def has_room(load: Load) -> bool:
-            chips = load.pick(info.chips, offer.chips, need.percent, offer.is_tpu)
+        def has_room(load: HostLoad) -> bool:
+            chips = load.pick(info.chips, eligible.chips, need.percent, eligible.is_tpu)
             return bool(chips) and load.has_room(info, need)
 
         def by_price(order: list[tuple[int, Share]]) -> int:
@@ -103,17 +101,17 @@ class Openings(Generic[K]):
             else:
                 return 0
             jobs = 0
-            for job, share in sorted(going, key=lambda tenant: -self._costs[tenant[0]]):
+            for job, share in sorted(going, key=lambda holder: -self._costs[holder[0]]):
                 if has_room(stayed := left.add(share, 1)):
                     left = stayed
                 else:
                     jobs |= 1 << job
             return jobs
 
-        cheapest = sorted(tenants, key=lambda tenant: self._costs[tenant[0]])
-        thriftiest = sorted(tenants, key=lambda t: self._costs[t[0]] / len(t[1].chips))
+        cheapest = sorted(holders, key=lambda holder: self._costs[holder[0]])
+        cheapest_by_chip = sorted(holders, key=lambda t: self._costs[t[0]] / len(t[1].chips))
         alone = next((1 << j for j, share in cheapest if has_room(load.add(share, -1))), 0)
-        return min(filter(None, (alone, by_price(thriftiest))), key=self._price, default=0)
+        return min(filter(None, (alone, by_price(cheapest_by_chip))), key=self._price, default=0)
 
     def _trim(self, need: Need, workers: int, jobs: int) -> int:
         if jobs.bit_count() < 2:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from podyard_shared.wording import counted
+
 Event = dict[str, Any]
 
 
@@ -35,7 +37,7 @@ def _text(event: Event) -> str:
         case {"type": "HostJoined"}:
             return "joined"
         case {"type": "GenerationStarted", "generation": generation}:
-            source, size = generation.get("source"), _workers(len(generation["members"]))
+            source, size = generation.get("source"), counted(len(generation["members"]), "worker")
             text = f"starts generation {generation['number']} on {size}"
             return text + (f", from step {source['step']}" if source else "")
         case {"type": "GenerationEnded", "cause": cause} if cause != "finished":
@@ -45,13 +47,9 @@ def _text(event: Event) -> str:
         case {"type": "SourceDiscarded", "step": step}:
             return f"cannot go on from step {step}"
         case {"type": "ResizeRequested", "workers": workers}:
-            return f"asks for {_workers(workers)}"
+            return f"asks for {counted(workers, 'worker')}"
         case {"type": "HostAvoided", "host": host}:
             return f"avoids {host}"
         case {"type": "Warned", "text": text} if text:
             return "warning: " + str(text).partition("\n")[0]
     return ""
-
-
-def _workers(count: int) -> str:
-    return f"{count} worker{'s' * (count != 1)}"

@@ -4,7 +4,7 @@ from math import prod
 
 from msgspec.structs import replace
 
-from podyard.local.folder import Shape
+from podyard.local.folder import ClusterShape
 from podyard_proto.job import JobSpec, Resources
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.fleet.need import Need
@@ -14,7 +14,7 @@ from podyard_shared.topology.accelerators import TPUS, canonical_kind, parse_sha
 HOST_CHIPS = 4
 
 
-def fit(spec: JobSpec) -> tuple[Shape, JobSpec]:
+def cluster_for(spec: JobSpec) -> tuple[ClusterShape, JobSpec]:
     """The cluster, and the job without the needs that only choose among a real cluster's hosts."""
     if refusal := Need.of(spec).refusal():
         raise InvalidInput(refusal)
@@ -27,11 +27,14 @@ def fit(spec: JobSpec) -> tuple[Shape, JobSpec]:
     kept = Resources(workers=asked.workers, devices_per_worker=asked.devices_per_worker)
     if asked.topology:
         kind, pod = _pod_for(asked.topology, asked.accelerator, workers)
-        shape, kept = Shape(pod=pod), replace(kept, accelerator=kind, topology=asked.topology)
+        shape, kept = (
+            ClusterShape(pod=pod),
+            replace(kept, accelerator=kind, topology=asked.topology),
+        )
     elif workers == 1 and not asked.devices_per_worker:
-        shape = Shape(hosts=1, devices_per_host=None)
+        shape = ClusterShape(hosts=1, devices_per_host=None)
     else:
-        shape = Shape(hosts=workers, devices_per_host=asked.devices_per_worker or 1)
+        shape = ClusterShape(hosts=workers, devices_per_host=asked.devices_per_worker or 1)
     return shape, replace(spec, resources=kept, queue="default")
 
 

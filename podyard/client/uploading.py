@@ -15,7 +15,7 @@ from podyard_proto.storage_verbs import Upload, Uploaded
 RESTARTS = 5
 
 
-class Shipper:
+class Uploader:
     """Remembers the last folder that it packed, so that a sweep packs and sends it once."""
 
     def __init__(self, connection: Connection) -> None:
@@ -23,10 +23,10 @@ class Shipper:
         self._lock = asyncio.Lock()
         self._last: tuple[object, bundles.Bundle] | None = None
 
-    async def ship(self, spec: JobSpec) -> str:
+    async def upload(self, spec: JobSpec) -> str:
         async with self._lock:
             bundle = await asyncio.to_thread(self._pack, spec)
-            await self._upload(bundle)
+            await self._send(bundle)
         return bundle.digest
 
     def _pack(self, spec: JobSpec) -> bundles.Bundle:
@@ -35,7 +35,7 @@ class Shipper:
             self._last = (spec.workdir, files), bundles.pack(Path(spec.workdir or "."), files)
         return self._last[1]
 
-    async def _upload(self, bundle: bundles.Bundle) -> None:
+    async def _send(self, bundle: bundles.Bundle) -> None:
         size = len(bundle.data)
         chunk = Upload(bundle.digest, size)
         restarts = 0

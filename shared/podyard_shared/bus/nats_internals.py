@@ -1,0 +1,8 @@
+"""Every private name of nats-py that Podyard uses. Check these when nats-py is upgraded."""
+
+from nats.aio.client import Client
+
+
+def server_id(client: Client) -> str:
+    """The id of the server that the client is connected to, which its system subjects carry."""
+    return str(client._server_info["server_id"])
