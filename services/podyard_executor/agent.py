@@ -1,4 +1,4 @@
-"""The executor: it makes its host match what membership desires, and says what is really there."""
+"""The executor's main loop: it follows membership's desired state, and sends heartbeats."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,9 @@ from podyard_shared.daemon import monitoring, process
 
 log = logging.getLogger(__name__)
 
+# The time between heartbeats until membership first answers, and so names the real interval.
 _UNANSWERED_INTERVAL_S = 0.1
+# How long an exiting executor waits for its jobs to clean up.
 _CLOSE_S = 10.0
 
 
@@ -52,30 +54,43 @@ def run(settings: ExecutorSettings) -> int:
 
 
 class Agent:
+    """The executor of one host.
+
+    It keeps a `HostedJob` for each assignment in the newest desired state, and reports them all in
+    each heartbeat. It also serves their snapshots to peers, and drains the host when told to leave.
+    """
+
     def __init__(self, settings: ExecutorSettings, login: Login) -> None:
         self._settings, self._login = settings, login
         self._hardware = hardware.discover(settings)
         self._root = Path(settings.dir).absolute()
+        #: Differs for each run of the executor, so that membership can tell a restart.
         self._boot = secrets.token_hex(8)
         self._jobs: dict[str, HostedJob] = {}
         self._outcomes = Outcomes(self._root / "outcomes")
         self._desired: Desired | None = None
         self._client: Client | None = None
+        #: Set to send a heartbeat now, without waiting for the interval.
         self._changed = asyncio.Event()
-        self._leaving = self._metrics_address = ""
+        self._metrics_address = ""
+        #: Why the executor is about to exit; empty while it is not.
+        self._leaving = ""
         self._told_to_leave = asyncio.Event()
+        #: An exception that is set on this ends the executor.
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def leave(self, reason: str) -> None:
+        """Start to drain the host, after which the executor exits."""
         self._leaving = self._leaving or reason
         self._told_to_leave.set()
         self._changed.set()
 
     async def serve(self, stop: asyncio.Event) -> None:
+        """Run until `stop` is set or the host has drained, and then remove every job."""
         async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(self._own_folder())
+            stack.enter_context(self._lock_folder())
             try:
-                await process.race(self._attend(stack), self._drain(), stop.wait())
+                await process.race(self._connect_and_run(stack), self._drain(), stop.wait())
             finally:
                 self._desired = None
                 for job in self._jobs.values():
@@ -83,13 +98,13 @@ class Agent:
                 if tasks := [job.task for job in self._jobs.values()]:
                     await asyncio.wait(tasks, timeout=_CLOSE_S)
 
-    async def _attend(self, stack: contextlib.AsyncExitStack) -> None:
+    async def _connect_and_run(self, stack: contextlib.AsyncExitStack) -> None:
         settings, closed = self._settings, asyncio.Event()
         registry = monitoring.new_registry(self._metrics)
-        http = await monitoring.serve(settings.http, registry, self._trouble)
+        http = await monitoring.serve(settings.http, registry, self._health_problem)
         stack.callback(http.close)
         self._metrics_address = monitoring.address_of(http, self._hardware.info.address)
-        server = await peers.serve(self._hardware.info.address, self._context)
+        server = await peers.serve(self._hardware.info.address, self._context_of)
         stack.callback(server.close)
         client = self._client = await bus.connect(
             self._login,
@@ -105,7 +120,7 @@ class Agent:
         desired = await client.subscribe(subjects.desired(settings.name), cb=self._on_desired)
         try:
             await process.race(
-                self._beat(client, server.sockets[0].getsockname()[1]),
+                self._send_heartbeats(client, server.sockets[0].getsockname()[1]),
                 self._hardware.watch(client, self.leave),
                 asyncio.wait_for(self._crash, None),
                 closed.wait(),
@@ -116,7 +131,8 @@ class Agent:
         raise bus.Unreachable(f"the server closed the connection: {client.last_error}")
 
     @contextlib.contextmanager
-    def _own_folder(self) -> Iterator[None]:
+    def _lock_folder(self) -> Iterator[None]:
+        """Keep other executors out of this one's folder."""
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = (self._root / "executor.lock").open("w")
@@ -127,10 +143,13 @@ class Agent:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InvalidInput(f"another executor is using {self._root}") from None
-            shutil.rmtree(self._root / "jobs", ignore_errors=True)  # Left by one that was killed.
+            # An executor that was killed leaves its jobs' folders behind.
+            shutil.rmtree(self._root / "jobs", ignore_errors=True)
             yield
 
     async def _claim_name(self, client: Client) -> None:
+        """Refuse a name that is in use, then answer the pings that prove this host alive."""
+
         async def pong(message: Msg) -> None:
             if message.reply.startswith(("_INBOX.", "_R_.")):
                 await client.publish(message.reply, b"")
@@ -141,7 +160,7 @@ class Agent:
             raise InvalidInput(f"an executor named {self._settings.name} is already running")
         await client.subscribe(subject, cb=pong)
 
-    async def _beat(self, client: Client, peer_port: int) -> None:
+    async def _send_heartbeats(self, client: Client, peer_port: int) -> None:
         while True:
             self._changed.clear()
             jobs, desired = list(self._jobs.values()), self._desired
@@ -177,6 +196,7 @@ class Agent:
             self._reconcile()
 
     def _reconcile(self) -> None:
+        """Add, update and close jobs until they match the desired state."""
         self._changed.set()
         if self._desired is None or self._client is None:
             return
@@ -189,17 +209,19 @@ class Agent:
             self._hardware,
             self._root,
             self._changed.set,
-            self._vacated,
+            self._wait_for_closing_workers,
             self._outcomes,
         )
         for job_id, assignment in wanted.items():
             if (job := self._jobs.get(job_id)) is None:
                 job = self._jobs[job_id] = HostedJob(host, assignment)
                 job.task.add_done_callback(self._on_job_gone)
-            elif not job.closing:  # One that is closing is taken up anew once it has.
+            # A job that is closing is created anew once it has gone.
+            elif not job.closing:
                 job.follow(assignment)
 
     def _on_denied(self, subject: str) -> None:
+        """The bus refused a message. If that was a heartbeat, the executor is of no use."""
         name = self._settings.name
         if subject == subjects.heartbeat(name).lower() and not self._crash.done():
             why = f"these credentials are not those of the host {name}; check --name"
@@ -208,17 +230,21 @@ class Agent:
     def _on_job_gone(self, task: asyncio.Task[None]) -> None:
         self._jobs = {job_id: job for job_id, job in self._jobs.items() if job.task is not task}
         if not task.cancelled() and (error := task.exception()) and not self._crash.done():
-            # Membership copes with a lost executor; it cannot with one that is silently broken.
+            # Exit, because membership can replace a lost host, but not a silently broken one.
             self._crash.set_exception(error)
         else:
             self._reconcile()
 
-    async def _vacated(self) -> None:
+    async def _wait_for_closing_workers(self) -> None:
         while any(job.closing and job.working for job in self._jobs.values()):
             await asyncio.sleep(0.01)
 
     async def _drain(self) -> None:
-        """Membership moves the jobs away. If it is slow or unreachable, we stop them ourselves."""
+        """Wait until the executor is told to leave, and then until its jobs are gone.
+
+        Membership moves the jobs away. In case it is slow or out of reach, the executor stops
+        commands itself at once, and programs when half of the grace has passed.
+        """
         await self._told_to_leave.wait()
         grace, loop = self._settings.drain_grace, asyncio.get_running_loop()
         log.info("draining", extra={"reason": self._leaving, "grace": format_duration(grace)})
@@ -230,11 +256,12 @@ class Agent:
                     job.worker.end("stop")
             await asyncio.sleep(0.02)
 
-    def _context(self, job_id: str) -> Context | None:
+    def _context_of(self, job_id: str) -> Context | None:
         job = self._jobs.get(job_id)
         return job.context if job and not job.closing else None
 
-    def _trouble(self) -> str:
+    def _health_problem(self) -> str:
+        """Why /healthz fails; empty if the executor is healthy."""
         if not (self._client and self._client.is_connected):
             return "not connected to the bus"
         return "" if self._desired else "not yet known to membership"
@@ -243,7 +270,7 @@ class Agent:
         workers = GaugeMetricFamily("podyard_host_workers", "Live workers.", labels=["host"])
         workers.add_metric([self._settings.name], sum(j.working for j in self._jobs.values()))
         yield workers
-        caches = {job_id: job.cache for job_id, job in self._jobs.items() if job.cache}
+        caches = {job_id: job.cache_fd for job_id, job in self._jobs.items() if job.cache_fd}
         yield from sample_cache.metrics(self._settings.name, caches)
         yield from metrics.of_jobs({i: j.progress for i, j in self._jobs.items() if j.progress})
         yield from self._hardware.metrics()

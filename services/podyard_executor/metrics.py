@@ -1,4 +1,4 @@
-"""How fast the jobs on this host run. Only the host of rank 0 speaks for a job."""
+"""Prometheus metrics of how fast this host's jobs run. Only rank 0's host reports a job."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,12 +7,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from podyard_proto.output import Progress
 
-#: Of a program's own metrics. The loss comes first, then accuracies.
+#: How many of a program's own metrics are exported. The loss comes first, then accuracies.
 NAMES = 16
 _NAME_CHARS = 100
 
 
 def of_jobs(newest: Mapping[str, Progress]) -> Iterator[Metric]:
+    """`newest` has each job's newest progress, by job id."""
     step = GaugeMetricFamily(
         "podyard_job_step_seconds", "The median time of recent steps.", labels=["job_id"]
     )

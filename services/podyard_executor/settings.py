@@ -6,6 +6,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ExecutorSettings:
+    """What an operator tells one executor. A field's docstring is its flag's help."""
+
     url: str = field(repr=False)
     name: str
     """The host's name in the cluster."""

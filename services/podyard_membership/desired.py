@@ -1,4 +1,4 @@
-"""A host's whole desired state, as a function of membership's."""
+"""A host's whole desired state, as a function of membership's state."""
 
 from podyard_membership.state import Job, State
 from podyard_proto.hosts import Assignment, Desired
@@ -23,7 +23,7 @@ def _assignment(job: Job, host: str) -> Assignment:
         share=job.shares.get(host),
         generation=job.generation if is_member else None,
         ending=stopping.ending if stopping else None,
-        # With no suspect in a hang, every stack is of interest.
+        # If a hang has no suspect, every worker prints its stack.
         dump=stopping is not None
         and (host in stopping.hosts or (stopping.cause == "hung" and not stopping.hosts)),
         mirror=job.keepers.get(host),

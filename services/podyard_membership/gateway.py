@@ -1,6 +1,6 @@
-"""What a host may do only for the jobs that it has: report their progress, and read their code.
+"""Services for hosts that depend on which jobs they have: relaying progress, and reading code.
 
-The server knows which host speaks, and membership alone knows which jobs are that host's.
+The bus can prove which host speaks, but only membership knows which jobs are that host's.
 """
 
 import asyncio
@@ -19,31 +19,33 @@ from podyard_proto.output import Partitions, Progress
 from podyard_proto.replies import Refused
 from podyard_proto.subjects import ANY
 from podyard_shared import bus
-from podyard_shared.bus.bundle_store import object_name
+from podyard_shared.bus.bundle_store import CHUNKS, object_name
 from podyard_shared.bus.streams import next_stored
 from podyard_shared.shell.intake import MALFORMED, reply_address
 
 #: Reads are answered one at a time, so that heartbeats never wait behind many megabytes.
 _WAITING_READS = 10_000
 
-_decode_news = msgspec.json.Decoder(Progress | Partitions).decode
+_decode_progress = msgspec.json.Decoder(Progress | Partitions).decode
 
 
 class Gateway:
+    """Relays a host's progress to clients and serves it bundles, for its own jobs only."""
+
     def __init__(self, state: Callable[[], State]) -> None:
         self._state = state
 
     async def serve(self, client: Client, _offer: object) -> None:
-        async def on_news(message: Msg) -> None:
+        async def on_progress(message: Msg) -> None:
             host, kind, user, job_id = message.subject.split(".")[-4:]
             job = self._state().jobs.get(job_id)
             if job and job.placed.user == user and host in job.hosts:
                 with contextlib.suppress(*MALFORMED):
-                    news = _decode_news(message.data)
-                    if kind == "progress" and isinstance(news, Progress):
-                        await bus.send(client, subjects.progress(user, job_id), news)
-                    elif isinstance(news, Partitions) and news.host == host:
-                        await bus.send(client, subjects.partitions(user, job_id), news)
+                    update = _decode_progress(message.data)
+                    if kind == "progress" and isinstance(update, Progress):
+                        await bus.send(client, subjects.progress(user, job_id), update)
+                    elif isinstance(update, Partitions) and update.host == host:
+                        await bus.send(client, subjects.partitions(user, job_id), update)
 
         async def on_read(message: Msg) -> None:
             # With no answer, the host asks again.
@@ -54,7 +56,7 @@ class Gateway:
                     await bus.send(client, reply_to, await self._read(client, host, request))
 
         subscriptions = [
-            await client.subscribe(subjects.relay(ANY), cb=on_news),
+            await client.subscribe(subjects.relay(ANY), cb=on_progress),
             await client.subscribe(
                 subjects.bundle(ANY), cb=on_read, pending_msgs_limit=_WAITING_READS
             ),
@@ -67,6 +69,7 @@ class Gateway:
                     await subscription.unsubscribe()
 
     async def _read(self, client: Client, host: str, request: ReadBundle) -> BundleChunk | Refused:
+        """One chunk of a bundle, if a job of the host has that bundle."""
         state, short = self._state(), request.digest[:12]
         job_ids = state.hosts[host].jobs if host in state.hosts else ()
         placed = (state.jobs[job_id].placed for job_id in job_ids)
@@ -78,7 +81,7 @@ class Gateway:
             info = await store.get_info(object_name(request.user, request.digest))
         except NotFoundError:
             return Refused("not_found", gone)
-        chunks = f"$O.{subjects.BUNDLE_BUCKET}.C.{info.nuid}"
+        chunks = f"{CHUNKS}.{info.nuid}"
         chunk = await next_stored(client, subjects.BUNDLE_STREAM, request.cursor, chunks)
         if chunk is None:
             return Refused("not_found", gone)

@@ -1,11 +1,11 @@
 """A job between generations: it ends, is saved, waits, or starts the next."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from podyard_membership import generations, safekeeping
+from podyard_membership import generations, saved_state
+from podyard_membership.context import TurnContext
 from podyard_membership.state import Job
-from podyard_membership.view import Moment
 from podyard_proto import membership as events
 from podyard_proto.hosts import Generation, JobReport, Member, Source
 from podyard_proto.inventory import HostInfo
@@ -16,53 +16,61 @@ MAX_STALLS = 6
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 30.0
 
-Verdict = tuple[Literal["completed", "failed"], str]
+
+class Verdict(NamedTuple):
+    """How a job is to end for good, and why."""
+
+    state: Literal["completed", "failed"]
+    reason: str = ""
 
 
-def advance(moment: Moment, job: Job) -> None:
-    """Make whatever decisions are due. Calling it again changes nothing."""
-    _absorb_reports(moment, job)
+def advance(context: TurnContext, job: Job) -> None:
+    """Make whatever decisions are due for a job. Calling it again changes nothing."""
+    _read_reports(context, job)
     if job.generation:
-        generations.supervise(moment, job)
+        generations.supervise(context, job)
     elif job.last and job.last.cause == "lost" and not job.is_over:
-        _accept_late_result(moment, job, job.last.hosts)
+        _accept_late_result(context, job, job.last.hosts)
     # Until all of its hosts have spoken, we do not know where its newest state is.
-    idle = job.generation is None and not any(map(moment.is_unheard, job.hosts))
-    resting = job.is_over or job.settled == job.allocation
-    saving = idle and not resting and _between_generations(moment, job)
-    _release(moment, job)
-    safekeeping.tidy(moment, job)
+    idle = job.generation is None and not any(map(context.is_not_yet_heard, job.hosts))
+    is_settled = job.is_over or job.settled == job.allocation
+    saving = idle and not is_settled and _between_generations(context, job)
+    _release(context, job)
+    saved_state.drop_unneeded(context, job)
     if job.withdrawn and job.generation is None and not saving:
-        _settle(moment, job)
+        _settle(context, job)
 
 
-def is_at_rest(job: Job) -> bool:
-    """Whether only a new placement can change anything for it."""
+def is_dormant(job: Job) -> bool:
+    """Whether only a new placement can change anything for the job."""
     return job.settled == job.allocation and not job.hosts and not job.is_over
 
 
-def _absorb_reports(moment: Moment, job: Job) -> None:
+def _read_reports(context: TurnContext, job: Job) -> None:
+    """Record what the job's hosts report of checkpoints, usable sizes and warnings."""
     errors, marks = [], {}
     warnings: dict[str, str] = {}
     for host in (*job.shares, *job.keepers):
-        if report := moment.report(job, host):
-            safekeeping.commit_checkpoints(moment, job, host)
+        if report := context.report(job, host):
+            saved_state.commit_checkpoints(context, job, host)
             warnings |= report.warnings
-            if report.save_error and (host == job.pruner or not job.pruner or _saves(job, host)):
+            if report.save_error and (
+                host == job.pruner or not job.pruner or _is_writer(job, host)
+            ):
                 errors.append(report.save_error)
             if report.folder_mark and host in job.shares:
                 marks[report.folder_mark] = host
             if report.max_devices and host in job.shares and not job.is_over:
-                _describe(moment, job, report, _devices(moment, job, host))
-    if job.is_over or any(map(moment.is_unheard, job.hosts)):
+                _record_usable_sizes(context, job, report, _devices_per_worker(context, job, host))
+    if job.is_over or any(map(context.is_not_yet_heard, job.hosts)):
         return
     for topic, text in warnings.items():
-        moment.warn(job, topic, text)
+        context.warn(job, topic, text)
     if job.hosts:
-        moment.warn(job, "checkpoint", errors[0] if errors else "")
+        context.warn(job, "checkpoint", errors[0] if errors else "")
     if len(marks) > 1 and job.placed.spec.can_resume and not job.warnings.get("folder"):
         one, other, *_ = marks.values()
-        moment.warn(
+        context.warn(
             job,
             "folder",
             f"the checkpoint folder {job.folder} is not shared between {one} and {other}, so a "
@@ -70,120 +78,137 @@ def _absorb_reports(moment: Moment, job: Job) -> None:
         )
 
 
-def _accept_late_result(moment: Moment, job: Job, lost: tuple[str, ...]) -> None:
-    """Hosts that were given up on may come back with the job done, before it has run elsewhere."""
+def _accept_late_result(context: TurnContext, job: Job, lost: tuple[str, ...]) -> None:
+    """Complete the job if lost hosts come back with it done, before it has run elsewhere."""
     done = {
         host: worker
         for host in lost
-        if (worker := moment.worker(job, host)) and worker.exit and worker.exit.kind == "finished"
+        if (worker := context.worker(job, host)) and worker.exit and worker.exit.kind == "finished"
     }
     for host, worker in done.items():
-        safekeeping.commit_checkpoints(moment, job, host)
-        saved = safekeeping.checkpointed_step(job) >= worker.step
+        saved_state.commit_checkpoints(context, job, host)
+        saved = saved_state.checkpointed_step(job) >= worker.step
         if saved if job.is_program else len(done) == job.size:
-            moment.emit(events.Finished(job.job_id, "completed", "", worker.step, worker.metrics))
+            context.emit(events.Finished(job.job_id, "completed", "", worker.step, worker.metrics))
             return
 
 
-def _describe(moment: Moment, job: Job, report: JobReport, each: int) -> None:
-    """If no size in the job's range will do, it starts all the same, and its workers say why."""
+def _record_usable_sizes(
+    context: TurnContext, job: Job, report: JobReport, devices_per_worker: int
+) -> None:
+    """Turn the numbers of devices that the program can use into numbers of workers.
+
+    If no size in the job's range will do, the job starts all the same, and its workers say why.
+    """
     assert report.max_devices is not None
     if report.device_counts:
         elastic, least = job.placed.spec.elastic, job.placed.min_workers
         allowed = range(least, (elastic.max_workers if elastic else least) + 1)
-        fitting = (count // each for count in report.device_counts if count % each == 0)
+        fitting = (
+            count // devices_per_worker
+            for count in report.device_counts
+            if count % devices_per_worker == 0
+        )
         sizes = tuple(size for size in fitting if size in allowed)
         if sizes and not job.sizes:
-            moment.emit(events.Described(job.job_id, sizes[-1], sizes))
+            context.emit(events.Described(job.job_id, sizes[-1], sizes))
         return
-    most = max(1, report.max_devices // each)
+    most = max(1, report.max_devices // devices_per_worker)
     if job.max_workers is None or most < job.max_workers:
-        moment.emit(events.Described(job.job_id, most))
+        context.emit(events.Described(job.job_id, most))
 
 
-def _saves(job: Job, host: str) -> bool:
+def _is_writer(job: Job, host: str) -> bool:
+    """Whether this is the host that writes the job's checkpoints at present."""
     return host == (job.order.host if job.order else next(iter(job.members), None))
 
 
-def _devices(moment: Moment, job: Job, host: str) -> int:
-    return len(job.shares[host].chips) * moment.state.hosts[host].info.devices_per_chip
+def _devices_per_worker(context: TurnContext, job: Job, host: str) -> int:
+    return len(job.shares[host].chips) * context.state.hosts[host].info.devices_per_chip
 
 
-def _between_generations(moment: Moment, job: Job) -> bool:
-    """Returns whether the job is waiting for a checkpoint."""
-    verdict = _verdict(moment, job)
-    short = len(job.shares) < max([job.placed.min_workers, *job.sizes[:1]])
+def _between_generations(context: TurnContext, job: Job) -> bool:
+    """Save the job if it must be saved; then finish it, or start its next generation if possible.
+
+    Returns whether the job is waiting for a checkpoint to be written or pruned.
+    """
+    verdict = _verdict(context, job)
+    too_few_hosts = len(job.shares) < max([job.placed.min_workers, *job.sizes[:1]])
     elastic = job.placed.spec.elastic
-    must_read = (
-        elastic is not None and not elastic.redistribute_state and _has_newcomer(moment, job)
+    needs_checkpoint = (
+        elastic is not None and not elastic.redistribute_state and _has_newcomer(context, job)
     )
     failure = ""
-    if job.is_program and (verdict or short or must_read):
+    if job.is_program and (verdict or too_few_hosts or needs_checkpoint):
         least_step = 0 if job.last and job.last.cause == "diverged" else 1
-        if safekeeping.order_save(moment, job, least_step=least_step):
-            if not (failure := safekeeping.save_failure(moment, job)):
+        if saved_state.order_save(context, job, least_step=least_step):
+            if not (failure := saved_state.save_failure(context, job)):
                 return True
-        elif not safekeeping.is_pruned(moment, job):
+        elif not saved_state.is_pruned(context, job):
             return True
-    elif job.is_program and _is_slipping_away(moment, job):
-        safekeeping.order_save(moment, job)
+    elif job.is_program and _holders_are_leaving(context, job):
+        saved_state.order_save(context, job)
     if verdict:
-        if failure and verdict[0] == "completed":
-            verdict = "failed", failure
+        if failure and verdict.state == "completed":
+            verdict = Verdict("failed", failure)
         step, metrics = (job.last.step, job.last.metrics) if job.last else (0, {})
-        moment.emit(events.Finished(job.job_id, *verdict, step, metrics))
-    elif not short and (starters := _starters(moment, job)):
-        _start(moment, job, starters)
+        context.emit(events.Finished(job.job_id, verdict.state, verdict.reason, step, metrics))
+    elif not too_few_hosts and (members := _next_members(context, job)):
+        _start(context, job, members)
     elif failure and job.order and job.withdrawn:
         # Its hosts cannot keep the snapshot for ever. It will go on from an earlier checkpoint.
-        moment.emit(events.SaveOrdered(job.job_id, job.order.host, None, moment.now))
-        moment.emit(events.Settled(job.job_id, job.allocation))
+        context.emit(events.SaveOrdered(job.job_id, job.order.host, None, context.now))
+        context.emit(events.Settled(job.job_id, job.allocation))
     return False
 
 
-def _is_slipping_away(moment: Moment, job: Job) -> bool:
-    """Whether the only hosts that hold its state may exit before their successors are ready."""
-    holders = safekeeping.newest_snapshot(moment, job).hosts
-    return all(moment.view.heard[host].leaving for host in holders)
+def _holders_are_leaving(context: TurnContext, job: Job) -> bool:
+    """Whether all hosts that hold the job's state may exit before their successors are ready."""
+    holders = saved_state.newest_snapshot(context, job).hosts
+    return all(context.observed.heartbeats[host].leaving for host in holders)
 
 
-def _has_newcomer(moment: Moment, job: Job) -> bool:
-    return not job.shares.keys() <= set(safekeeping.newest_snapshot(moment, job).hosts)
+def _has_newcomer(context: TurnContext, job: Job) -> bool:
+    """Whether a host of the next generation holds nothing of the newest snapshot."""
+    return not job.shares.keys() <= set(saved_state.newest_snapshot(context, job).hosts)
 
 
-def _verdict(moment: Moment, job: Job) -> Verdict | None:
+def _verdict(context: TurnContext, job: Job) -> Verdict | None:
+    """How the job is to end; `None` if it is to run again."""
     last, spec = job.last, job.placed.spec
-    if trouble := _cannot_start(moment, job):
-        return "failed", trouble
+    if trouble := _cannot_start(context, job):
+        return Verdict("failed", trouble)
     if last is None:
         return None
-    source = safekeeping.choose_source(moment, job)
+    source = saved_state.choose_source(context, job)
     if last.cause == "finished":
         # If the result went down with its hosts, the last steps are run again.
         is_held = not job.is_program or (source is not None and source.step >= last.step)
-        return ("completed", "") if is_held else None
+        return Verdict("completed") if is_held else None
     if last.cause == "fatal" or (last.cause == "error" and job.errors > spec.retries):
-        return "failed", last.reason
+        return Verdict("failed", last.reason)
     if last.cause == "diverged":
-        return "failed", f"{last.reason}; the state after step {last.step} is kept"
+        return Verdict("failed", f"{last.reason}; the state after step {last.step} is kept")
     if job.stalls >= MAX_STALLS:
-        return "failed", f"it died {job.stalls} times in a row with no progress: {last.reason}"
+        reason = f"it died {job.stalls} times in a row with no progress: {last.reason}"
+        return Verdict("failed", reason)
     if source is None and any(discarded.path for discarded in job.unreadable):
         # Storage may only be out of reach, and starting over would bury what is in it.
-        return "failed", f"none of its checkpoints can be read: {last.reason}"
+        return Verdict("failed", f"none of its checkpoints can be read: {last.reason}")
     return None
 
 
-def _cannot_start(moment: Moment, job: Job) -> str:
-    timeout = moment.settings.startup_timeout
-    waited_s = moment.elapsed(max(job.placed_at, job.last.time if job.last else 0))
+def _cannot_start(context: TurnContext, job: Job) -> str:
+    """Why the job's hosts will never start it; empty if they may."""
+    timeout = context.settings.startup_timeout
+    waited_s = context.elapsed(max(job.placed_at, job.last.time if job.last else 0))
     for host in job.shares:
-        report = moment.report(job, host)
+        report = context.report(job, host)
         if report is None:
             continue
         if report.port is None and waited_s > timeout:
             return f"{host} did not load the job within {format_duration(timeout)}"
-        least, each = job.placed.min_workers, _devices(moment, job, host)
+        least, each = job.placed.min_workers, _devices_per_worker(context, job, host)
         if report.max_devices and least * each > report.max_devices and not report.device_counts:
             return (
                 f"the job asks for {least * each} devices ({least} workers with {each} each), but "
@@ -194,23 +219,23 @@ def _cannot_start(moment: Moment, job: Job) -> str:
 
 
 def backoff_s(job: Job) -> float:
-    """The first try after any failure is at once."""
+    """The exponential backoff before the next generation. The first retry has none."""
     tries = max(job.stalls, job.errors if job.last and job.last.cause == "error" else 0)
     return 0.0 if tries < 2 else min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2.0 ** min(tries - 2, 20))
 
 
-def _starters(moment: Moment, job: Job) -> list[str]:
+def _next_members(context: TurnContext, job: Job) -> list[str]:
     """The hosts of the next generation, if it can start now."""
-    if job.last and moment.now < job.last.time + backoff_s(job):
+    if job.last and context.now < job.last.time + backoff_s(job):
         return []
     if job.max_workers is not None and len(job.shares) > job.max_workers:
         return []  # The scheduler is about to take back the surplus.
-    prepared = [host for host in job.shares if generations.is_prepared(moment, job, host)]
+    prepared = [host for host in job.shares if generations.is_prepared(context, job, host)]
     if len(prepared) < len(job.shares):
         # Survivors need not wait while a replacement loads the program, unless it fills a slice.
-        is_loading = all(moment.state.hosts[host].state == "ready" for host in job.shares)
+        is_loading = all(context.state.hosts[host].state == "ready" for host in job.shares)
         is_recovery = job.is_program and job.best_step > 0 and not job.placed.geometry.slices
-        holders = safekeeping.newest_snapshot(moment, job).hosts
+        holders = saved_state.newest_snapshot(context, job).hosts
         if not (is_loading and is_recovery and set(prepared) & set(holders)):
             return []
     is_legal = all(len(prepared) in sizes for sizes in (job.sizes, job.placed.sizes) if sizes)
@@ -218,37 +243,40 @@ def _starters(moment: Moment, job: Job) -> list[str]:
     return prepared if is_legal and len(prepared) >= job.placed.min_workers else []
 
 
-def _start(moment: Moment, job: Job, starters: list[str]) -> None:
+def _start(context: TurnContext, job: Job, members: list[str]) -> None:
+    """Start the next generation on these hosts, from the newest state that there is."""
     last, elastic = job.last, job.placed.spec.elastic
-    hosts = moment.state.hosts
+    hosts = context.state.hosts
     resized = last is not None and last.cause == "stopped" and job.placed_at > job.started_at
     if resized and elastic and elastic.checkpoint_on_scale:
-        safekeeping.order_save(moment, job)  # The generation does not wait for it.
-    first = moment.report(job, starters[0])
+        saved_state.order_save(context, job)  # The generation does not wait for it.
+    first = context.report(job, members[0])
     assert first is not None and first.port is not None
-    source = safekeeping.choose_source(moment, job) if job.is_program else None
+    source = saved_state.choose_source(context, job) if job.is_program else None
     generation = Generation(
         job.number + 1,
         tuple(
-            Member(job.shares[host], hosts[host].peer, hosts[host].info.rack) for host in starters
+            Member(job.shares[host], hosts[host].peer, hosts[host].info.rack) for host in members
         ),
         first.port,
         job.placed.geometry,
         source,
         job.threads or max(_threads(hosts[host].info) for host in job.shares),
-        reached=max(job.best_step, moment.view.reached.get(job.job_id, 0)),
+        reached=max(job.best_step, context.observed.reached.get(job.job_id, 0)),
     )
-    moment.emit(events.GenerationStarted(job.job_id, generation, moment.now, _why(job, source)))
+    context.emit(
+        events.GenerationStarted(job.job_id, generation, context.now, _start_reason(job, source))
+    )
     for rank, host in enumerate(job.members):
-        generations.set_worker(moment, job, host, rank, "initializing")
+        generations.set_worker(context, job, host, rank, "initializing")
 
 
 def _threads(host: HostInfo) -> int:
-    """As many as XLA would take with the whole host."""
+    """How many threads XLA would use if it had the whole host."""
     return max(math.ceil(host.cpu_cores), host.chips * host.devices_per_chip)
 
 
-def _why(job: Job, source: Source | None) -> str:
+def _start_reason(job: Job, source: Source | None) -> str:
     if job.last is None:
         return job.placed.reason
     reason = job.placed.reason if job.placed_at > job.started_at else ""
@@ -257,27 +285,31 @@ def _why(job: Job, source: Source | None) -> str:
     return f"{reason}; going on from step {source.step}" if source else reason
 
 
-def _release(moment: Moment, job: Job) -> None:
+def _release(context: TurnContext, job: Job) -> None:
+    """Free the chips that the job has given up, once their host confirms it or is lost."""
     for host, allocation in list(job.releasing.items()):
         if host in job.members and job.members[host] != job.shares.get(host):
             continue
-        report = moment.report(job, host)
-        if moment.is_out(host) or (report and report.allocation >= allocation):
+        report = context.report(job, host)
+        if context.is_lost_or_faulty(host) or (report and report.allocation >= allocation):
             if host not in job.shares and (worker := job.workers.get(host)):
-                generations.set_worker(moment, job, host, worker.rank, "removing")
-            moment.emit(events.Freed(job.job_id, host, allocation))
+                generations.set_worker(context, job, host, worker.rank, "removing")
+            context.emit(events.Freed(job.job_id, host, allocation))
 
 
-def _settle(moment: Moment, job: Job) -> None:
-    if job.hosts or any(job.job_id in moment.view.heard[h].reports for h in _former(moment, job)):
+def _settle(context: TurnContext, job: Job) -> None:
+    """Once nothing of a withdrawn job is left on any host, say so; forget it if it is over."""
+    if job.hosts or any(
+        job.job_id in context.observed.heartbeats[h].reports for h in _former_hosts(context, job)
+    ):
         return
     if job.settled != job.allocation:
-        moment.emit(events.Settled(job.job_id, job.allocation))
+        context.emit(events.Settled(job.job_id, job.allocation))
     assert job.withdrawn is not None
     if job.withdrawn.cause in ("cancelled", "ended"):
-        moment.emit(events.Forgotten(job.job_id))
+        context.emit(events.Forgotten(job.job_id))
 
 
-def _former(moment: Moment, job: Job) -> list[str]:
-    """The live hosts that it last had, which report it until its last process is gone."""
-    return [share.host for share in job.placed.shares if share.host in moment.view.heard]
+def _former_hosts(context: TurnContext, job: Job) -> list[str]:
+    """The live hosts that the job last had, which report it until its last process is gone."""
+    return [share.host for share in job.placed.shares if share.host in context.observed.heartbeats]

@@ -18,8 +18,8 @@ from podyard_shared.shell.core import Input, Report, Turn
 _is_address = re.compile(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]):\d{1,5}", re.ASCII).fullmatch
 
 
-class Observed(Membership):
-    """It counts what it decides. None of that is stored: a new leader counts from 0."""
+class MeteredMembership(Membership):
+    """The core, with counters of its decisions. None is stored: a new leader counts from 0."""
 
     def __init__(self, secret: bytes, checkpoint_root: str) -> None:
         super().__init__(secret, checkpoint_root)
@@ -104,7 +104,7 @@ class Observed(Membership):
         yield from (out, endings, resizes, losses, *self._recovery.collect())
 
     def targets(self) -> list[object]:
-        """In the form of Prometheus's HTTP service discovery."""
+        """The live executors' metrics addresses, in the form of Prometheus's HTTP discovery."""
         found: list[object] = []
         for name, host in self.state.hosts.items():
             if host.state != "lost" and _is_address(address := self._addresses.get(name, "")):

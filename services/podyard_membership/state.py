@@ -1,4 +1,7 @@
-"""What membership knows for good: the replay of its log."""
+"""What membership stores: the result of applying every event in its log.
+
+The names of these classes' fields are the format of the service's snapshots. Never rename one.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,13 +22,17 @@ _COMMAND_PROGRESS_S = 60.0
 
 @dataclass(slots=True)
 class Host:
+    """One host, as its executor last described it, and whether it may take work."""
+
     info: HostInfo
+    #: Differs for each run of its executor.
     boot: str
     peer_port: int
     state: HostState = "ready"
     reason: str = ""
+    #: The drain or quarantine that it is under.
     held: events.HostHeld | None = None
-    #: Of its desired state.
+    #: The version of its desired state.
     version: int = 0
     #: The jobs that have an assignment on it.
     jobs: set[str] = field(default_factory=set)
@@ -39,19 +46,23 @@ class Host:
 
 @dataclass(slots=True)
 class Job:
+    """One placed job: its hosts, its live generation, its failures and its checkpoints."""
+
     #: Layout's newest grant. While the job is `withdrawn` it only describes the job.
     placed: Placed
     folder: str
     token: str
+    #: The number of the newest allocation.
     allocation: int = 0
     withdrawn: Withdrawn | None = None
+    #: The allocation whose withdrawal was last completed.
     settled: int = 0
     placed_at: float = 0
-    #: By host, in rank order.
+    #: What the job is granted, by host, in rank order.
     shares: dict[str, Share] = field(default_factory=dict)
-    #: Hosts that have yet to confirm that they follow an allocation.
+    #: Hosts on which it gives up chips, and the allocation that each has yet to confirm.
     releasing: dict[str, int] = field(default_factory=dict)
-    #: Hosts with no share that stay for their snapshots, and whose they copy, if anybody's.
+    #: Hosts with no share that stay for their snapshots, and the peer that each mirrors, if any.
     keepers: dict[str, Peer | None] = field(default_factory=dict)
     #: All hosts that have an assignment of it.
     hosts: set[str] = field(default_factory=set)
@@ -59,9 +70,10 @@ class Job:
     #: The only sizes that its program can run at, if not any will do.
     sizes: tuple[int, ...] = ()
 
+    #: The number of the newest generation; `generation` is `None` once that has ended.
     number: int = 0
     generation: Generation | None = None
-    #: The live generation's shares, likewise.
+    #: The live generation's shares, by host, in rank order.
     members: dict[str, Share] = field(default_factory=dict)
     threads: int = 0
     first_started_at: float = 0
@@ -74,24 +86,32 @@ class Job:
     #: How many workers the newest generation has or had.
     size: int = 0
     workers: dict[str, events.WorkerChanged] = field(default_factory=dict)
+    #: How the last generation ended.
     last: GenerationEnded | None = None
     outcome: events.Finished | None = None
 
+    #: Generations that ended in an error of the job's own, each of which uses a retry.
     errors: int = 0
     #: Deaths in a row with no step beyond `best_step`.
     stalls: int = 0
     best_step: int = 0
+    #: For each host, how many of the job's stalls and hangs were that host's alone.
     blamed: dict[str, int] = field(default_factory=dict)
+    #: Hosts that the scheduler has been asked to replace.
     avoided: set[str] = field(default_factory=set)
     warnings: dict[str, str] = field(default_factory=dict)
 
     checkpoints: list[Checkpoint] = field(default_factory=list)
     #: The generation and step of the last one committed, which no later one may fall behind.
     committed: tuple[int, int] = (0, -1)
+    #: The host that removes old checkpoints: the writer of the newest.
     pruner: str | None = None
+    #: The checkpoint that a host has been told to write.
     order: events.SaveOrdered | None = None
+    #: The sources that could not be restored since the job last took a step.
     unreadable: list[events.SourceDiscarded] = field(default_factory=list)
 
+    #: Measured steps a second, by number of workers.
     speeds: dict[int, float] = field(default_factory=dict)
     request: events.ResizeRequested | None = None
 
@@ -105,13 +125,15 @@ class Job:
 
     @property
     def is_over(self) -> bool:
-        """Whether it will never run again."""
+        """Whether the job will never run again."""
         final = self.withdrawn is not None and self.withdrawn.cause in ("cancelled", "ended")
         return final or self.outcome is not None
 
 
 @dataclass(slots=True)
 class State:
+    """All hosts and placed jobs. Only `apply` changes what is stored."""
+
     hosts: dict[str, Host] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     #: Counts events, so that a later leader's word to a host always outranks an earlier one's.
@@ -159,10 +181,10 @@ class State:
                 job.size = len(job.members)
                 job.started_at, job.threads = event.time, event.generation.threads
                 job.first_started_at = job.first_started_at or event.time
-                self._touch(job.members)
+                self._mark_changed(job.members)
             case events.GenerationStopping():
                 job.stopping = event
-                self._touch(job.members)
+                self._mark_changed(job.members)
             case events.GenerationEnded():
                 self._end_generation(job, event)
             case events.WorkerChanged():
@@ -181,7 +203,7 @@ class State:
                 self._assign(job, event.host, present=event.keeps)
             case events.SaveOrdered():
                 job.order = event if event.save else None
-                self._touch([event.host])
+                self._mark_changed([event.host])
             case events.CheckpointCommitted():
                 self._commit(job, event)
             case events.SourceDiscarded():
@@ -208,9 +230,10 @@ class State:
             self._mark_gone(host)
         host.info, host.boot, host.peer_port = event.info, event.boot, event.peer_port
         host.state, host.reason = states.move(states.HOST, host.state, "ready"), ""
-        self._touch([name])
+        self._mark_changed([name])
 
     def _mark_gone(self, host: Host) -> None:
+        """Note that the host's workers died with its executor."""
         for job in map(self.jobs.__getitem__, host.jobs):
             if host.info.name in job.members:
                 job.gone.add(host.info.name)
@@ -233,14 +256,15 @@ class State:
             if name not in after:
                 job.keepers[name] = None
         for name in after:
-            if name not in self.hosts:  # Layout had yet to hear that it is lost and forgotten.
+            # Layout placed it before hearing that the host was lost and forgotten.
+            if name not in self.hosts:
                 self.hosts[name] = Host(HostInfo(name, 1), "", 0, "lost", "it was lost long ago")
             job.keepers.pop(name, None)
             self._assign(job, name, present=True)
-        self._touch(job.hosts)
+        self._mark_changed(job.hosts)
 
     def _end_generation(self, job: Job, event: GenerationEnded) -> None:
-        self._touch(job.members)
+        self._mark_changed(job.members)
         lasted = not job.is_program and event.time - job.started_at >= _COMMAND_PROGRESS_S
         if event.cause == "stopped" and (event.stepped or lasted):
             for name in job.members.keys() & self.hosts.keys():
@@ -256,7 +280,8 @@ class State:
             job.unreadable.clear()
         if event.cause in DEATHS and len(event.hosts) == 1:
             name = event.hosts[0]
-            if job.stalls or event.cause == "hung":  # A kill amid progress says little of a host.
+            # One kill while the job makes progress says little about a host.
+            if job.stalls or event.cause == "hung":
                 job.blamed[name] = job.blamed.get(name, 0) + 1
             if job.job_id not in self.hosts[name].failed:
                 self.hosts[name].failed.append(job.job_id)
@@ -265,7 +290,7 @@ class State:
         checkpoint = event.checkpoint
         job.checkpoints = [*job.checkpoints, checkpoint][-job.placed.spec.checkpoint.keep :]
         job.committed = checkpoint.generation, checkpoint.step
-        self._touch(filter(None, (job.pruner, event.host)))
+        self._mark_changed(filter(None, (job.pruner, event.host)))
         job.pruner = event.host
 
     def _assign(self, job: Job, name: str, *, present: bool) -> None:
@@ -275,9 +300,10 @@ class State:
         else:
             job.hosts.discard(name)
             self.hosts[name].jobs.discard(job.job_id)
-        self._touch([name])
+        self._mark_changed([name])
 
-    def _touch(self, names: Iterable[str]) -> None:
+    def _mark_changed(self, names: Iterable[str]) -> None:
+        """Note that these hosts' desired state has changed, and must be sent again."""
         for name in names:
             if host := self.hosts.get(name):  # A job's last pruner may be forgotten.
                 host.version = self.version

@@ -1,8 +1,8 @@
-"""The verbs `hosts`, `drain` and `undrain`."""
+"""Answers to the clients' requests `hosts`, `drain` and `undrain`."""
 
 from podyard_membership import liveness
+from podyard_membership.context import TurnContext
 from podyard_membership.state import State
-from podyard_membership.view import Moment
 from podyard_proto import membership as events
 from podyard_proto.base import Message
 from podyard_proto.host_verbs import Drain, HostList, Hosts, HostStatus, Undrain
@@ -15,8 +15,8 @@ VERBS: dict[str, type[Message]] = {"hosts": Hosts, "drain": Drain, "undrain": Un
 _PAGE = 250
 
 
-def answer(moment: Moment, command: Command) -> Message:
-    state, request = moment.state, command.request
+def answer(context: TurnContext, command: Command) -> Message:
+    state, request = context.state, command.request
     if isinstance(request, Hosts):
         names, end = sorted(state.hosts), request.cursor + _PAGE
         page = tuple(_status(state, name) for name in names[request.cursor : end])
@@ -26,12 +26,12 @@ def answer(moment: Moment, command: Command) -> Message:
         hint = suggest(request.host, sorted(state.hosts)[:_PAGE])[:300]
         return Refused("not_found", f"there is no host {request.host}; {hint}")
     if isinstance(request, Drain):
-        # It replaces a quarantine, which might end by itself.
+        # A drain replaces a quarantine, which might otherwise end by itself and free the host.
         if not (host.held and host.held.hold == "draining"):
-            moment.emit(events.HostHeld(request.host, "draining", f"drained by {command.user}"))
+            context.emit(events.HostHeld(request.host, "draining", f"drained by {command.user}"))
     elif host.held:
-        moment.emit(events.HostHeld(request.host, None, f"undrained by {command.user}"))
-    liveness.restate(moment, host)
+        context.emit(events.HostHeld(request.host, None, f"undrained by {command.user}"))
+    liveness.update_state(context, host)
     return _status(state, request.host)
 
 

@@ -11,7 +11,7 @@ from fault_simulation import services
 from fault_simulation.cluster import Cluster
 from fault_simulation.judge import Violation
 from podyard_membership import generations
-from podyard_membership.view import Moment
+from podyard_membership.context import TurnContext
 from podyard_proto import membership
 from podyard_scheduler.state.request_ids import Receipts
 
@@ -66,13 +66,13 @@ def forget_request_ids(patch):
 
 
 def count_silence_while_deaf(patch):
-    patch.setattr(Moment, "elapsed", lambda self, since: self.now - (since or self.now))
+    patch.setattr(TurnContext, "elapsed", lambda self, since: self.now - (since or self.now))
 
 
 def free_devices_unconfirmed(patch):
-    def release(moment, job):
+    def release(context, job):
         for host, allocation in list(job.releasing.items()):
-            moment.emit(membership.Freed(job.job_id, host, allocation))
+            context.emit(membership.Freed(job.job_id, host, allocation))
 
     patch.setattr("podyard_membership.jobs._release", release)
 

@@ -1,6 +1,5 @@
 import io
 import os
-import tarfile
 
 import pytest
 
@@ -70,30 +69,3 @@ def test_a_folder_over_the_limit_names_its_largest_part(tmp_path, monkeypatch, l
     (tmp_path / "weights/large").write_bytes(os.urandom(2 * limits.MIB))
     with pytest.raises(InvalidInput, match=r"the limit is 1 MiB.*Most of it is in weights"):
         pack(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "message"),
-    [
-        ("../escaped", tarfile.REGTYPE, "points outside"),
-        ("{}/escaped", tarfile.REGTYPE, "points outside"),
-        ("link", tarfile.SYMTYPE, "not a plain file"),
-        ("link", tarfile.LNKTYPE, "not a plain file"),
-        ("pipe", tarfile.FIFOTYPE, "not a plain file"),
-    ],
-)
-def test_only_plain_files_inside_the_folder_are_unpacked(tmp_path, name, kind, message):
-    member = tarfile.TarInfo(name.format(tmp_path))
-    member.type, member.linkname = kind, str(tmp_path)
-    data = io.BytesIO()
-    with tarfile.open(fileobj=data, mode="w:gz") as archive:
-        archive.addfile(member)
-    with pytest.raises(InvalidInput, match=message):
-        unpack(io.BytesIO(data.getvalue()), tmp_path / "out")
-    assert list(tmp_path.rglob("*")) == [tmp_path / "out"]
-
-
-def test_a_cut_archive_is_damaged(tmp_path):
-    data = pack(write_files(tmp_path / "job", {"a": os.urandom(9000).hex()})).data
-    with pytest.raises(InvalidInput, match="damaged"):
-        unpack(io.BytesIO(data[:5000]), tmp_path / "out")

@@ -1,7 +1,7 @@
-"""A job's checkpoint folder, local or at a URL.
+"""The names in a job's checkpoint folder, which is local or at a URL.
 
-Storage cannot be fenced, so a checkpoint's name holds its generation and its writer, and no two
-writers ever meet. All of this may block.
+Nothing can stop a stale worker from writing to storage. So a checkpoint's name holds its generation
+and its host, and no two writers ever use the same path. Any function here may block.
 """
 
 import contextlib
@@ -17,15 +17,18 @@ from etils import epath
 from podyard_executor.common.slots import Damaged
 from podyard_proto.hosts import Checkpoint, Save
 
+#: Its groups are the step, the generation, and the suffix of a checkpoint that is unfinished.
 _NAME = re.compile(r"step-(\d+)-g(\d+)-[\w-]+(\..*tmp.*)?")
 _MARK = ".podyard-folder"
 
 
 def locate(path: str) -> epath.Path:
+    """A URL or a local path, as an absolute path that works with any kind of storage."""
     return epath.Path(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
 
 
 def checkpoint_path(folder: str, save: Save, host: str) -> str:
+    """Where `host` writes the checkpoint that `save` asks for."""
     return str(locate(folder) / f"step-{save.step:08d}-g{save.generation}-{host}")
 
 
@@ -40,7 +43,11 @@ def find_checkpoint(path: str) -> epath.Path:
 
 
 def prepare(folder: str, marked: str) -> str:
-    """Make the folder, and return the mark in `marked`: the same on all hosts that share it."""
+    """Make `folder`, and return the mark of the folder `marked`.
+
+    A mark is a random text in a file, which the first host to come writes. Hosts that read
+    different marks do not share their storage, and membership warns of that.
+    """
     if "://" in folder:
         locate(folder).mkdir(parents=True, exist_ok=True)
         return "url"
@@ -51,7 +58,8 @@ def prepare(folder: str, marked: str) -> str:
             draft = mark.with_suffix(f".{secrets.token_hex(8)}")
             try:
                 draft.write_text(draft.suffix)
-                with contextlib.suppress(OSError):  # Another host was first.
+                # Unlike a rename, a link fails if another host was first, whose mark stays.
+                with contextlib.suppress(OSError):
                     os.link(draft, mark)
             finally:
                 draft.unlink(missing_ok=True)
@@ -63,7 +71,10 @@ def prepare(folder: str, marked: str) -> str:
 
 
 def prune(folder: str, kept: Sequence[Checkpoint]) -> None:
-    """Remove what the newest kept checkpoint has overtaken: old ones, strays and partial writes."""
+    """Remove the checkpoints and partial writes that are not kept, up to the newest kept one.
+
+    Anything of a later step or generation may still be being written, and stays.
+    """
     newest, names = kept[-1], {locate(checkpoint.path).name for checkpoint in kept}
     for child in locate(folder).iterdir():
         name = _NAME.fullmatch(child.name)

@@ -1,7 +1,8 @@
-"""How a job's hosts pass each other snapshots and executables.
+"""How a job's hosts pass each other snapshots and executables, over TCP.
 
-A request is a line of JSON with the job's token. The answer is a snapshot header, or one that
-stands for a file, and then the body; for anything else the connection just closes.
+The executor serves, and workers and executors fetch. A request is a line of JSON with the job's
+token. The answer is a `SnapshotHeader` and then the body; an executable is sent as if it were a
+snapshot of step 0. If the request cannot be met, the connection just closes.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import contextlib
 import hmac
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import msgspec
@@ -23,24 +24,29 @@ from podyard_proto.hosts import Part, Peer
 from podyard_proto.limits import MIB
 from podyard_proto.parsing import InvalidInput
 
+#: A transfer is given up when the other side is silent for this long.
 _SILENCE_S = 10.0
 _CHUNK_BYTES = MIB
 
 
 class PeerRequest(Value, frozen=True):
+    """Asks a peer for one snapshot, a range of one part's bytes, or one executable."""
+
     job_id: str
     token: str
-    #: The newest snapshot in this range of steps, unless an executable is named.
+    #: Unless `executable` is set, the answer is the newest snapshot from step `first` to `last`.
     first: int = 0
     last: int = 2**62
     executable: Name | None = None
     part: Part | None = None
-    #: A slice of the snapshot's body.
+    #: The range of the body's bytes to send; by default all.
     start: int = 0
     stop: int | None = None
 
 
 async def serve(address: str, find: Callable[[str], Context | None]) -> asyncio.Server:
+    """Listen on a free port. `find` gives the context of a job on this host, by its id."""
+
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             async with asyncio.timeout(_SILENCE_S):
@@ -50,7 +56,7 @@ async def serve(address: str, find: Callable[[str], Context | None]) -> asyncio.
                 request.token.encode(), context.token.encode()
             ):
                 return
-            with contextlib.closing(_answer(context, request)) as chunks:  # type: ignore[type-var]
+            with contextlib.closing(_answer(context, request)) as chunks:
                 for chunk in chunks:
                     writer.write(chunk)
                     async with asyncio.timeout(_SILENCE_S):
@@ -63,7 +69,7 @@ async def serve(address: str, find: Callable[[str], Context | None]) -> asyncio.
         raise InvalidInput(f"cannot listen on the address {address!r}: {error}") from None
 
 
-def _answer(context: Context, request: PeerRequest) -> Iterator[bytes]:
+def _answer(context: Context, request: PeerRequest) -> Generator[bytes, None, None]:
     if request.executable:
         data = Path(context.executables, request.executable).read_bytes()
         yield SnapshotHeader(0, len(data), xxhash.xxh3_64_intdigest(data)).pack() + data
@@ -87,18 +93,19 @@ def _answer(context: Context, request: PeerRequest) -> Iterator[bytes]:
 
 
 def fetch_snapshot(context: Context, peer: Peer, slot: Slot, first: int, last: int = 2**62) -> None:
-    """Copy a peer's snapshot into a slot. Blocks; raises `Damaged`."""
+    """Copy a peer's newest snapshot in a range of steps into a slot. Blocks; raises `Damaged`."""
     _copy(peer, PeerRequest(context.job_id, context.token, first, last), slot)
 
 
 def fetch_part(context: Context, peer: Peer, slot: Slot, part: Part) -> None:
+    """Copy one part of a sharded snapshot into a slot. Blocks; raises `Damaged`."""
     _copy(peer, PeerRequest(context.job_id, context.token, part=part), slot)
 
 
 def fetch_span(
     context: Context, peer: Peer, part: Part, start: int, stop: int | None
 ) -> memoryview:
-    """A slice of a part's body, which the caller must check."""
+    """A range of a part's bytes. The checksum covers only whole parts, so the caller checks it."""
     request = PeerRequest(context.job_id, context.token, part=part, start=start, stop=stop)
     data = bytearray()
     with _ask(peer, request) as (header, chunks):
@@ -117,12 +124,15 @@ def _copy(peer: Peer, request: PeerRequest, slot: Slot) -> None:
 
 
 def fetch_executable(context: Context, peer: Peer, name: str) -> bytes:
+    """The bytes of an executable that the peer has compiled. Blocks; raises `Damaged`."""
     with _ask(peer, PeerRequest(context.job_id, context.token, executable=name)) as (_, chunks):
         return b"".join(bytes(chunk) for chunk in chunks)
 
 
 @contextlib.contextmanager
 def _ask(peer: Peer, request: PeerRequest) -> Iterator[tuple[SnapshotHeader, Iterator[memoryview]]]:
+    """Gives the answer's header and its chunks. Each chunk is valid only until the next."""
+
     def chunks(header: SnapshotHeader) -> Iterator[memoryview]:
         buffer, digest = memoryview(bytearray(_CHUNK_BYTES)), xxhash.xxh3_64()
         while size := stream.readinto(buffer):

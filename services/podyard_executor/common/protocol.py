@@ -1,7 +1,9 @@
-"""What an executor and the processes of a program say to each other: a line of JSON each.
+"""The messages between an executor and a program's processes, each a line of JSON.
 
-A template is told its job once. After that it forks a child for every set of descriptors that it
-is passed, and the child's own channel carries the rest: an order to it, then its news.
+The executor sends *orders*, and a child process sends *child messages*. A template gets one order,
+`LoadProgram`, and answers `Loaded`. After that it forks a child for every set of descriptors that
+it is passed. Each child has a socket of its own, on which it says `Started` and is told what to be:
+a worker (`Launch`), a checkpoint's writer (`Write`) or a compiler (`Compile`).
 """
 
 import msgspec
@@ -19,6 +21,7 @@ class Context(Value, frozen=True):
     job_id: str
     spec: JobSpec
     host: str
+    #: The secret by which the job's hosts know each other.
     token: str
     #: The descriptors of the job's snapshot slots.
     slots: tuple[int, ...]
@@ -29,75 +32,94 @@ class Context(Value, frozen=True):
 
 
 class LoadProgram(Message, frozen=True):
+    """The one order that a template gets."""
+
     context: Context
     #: A template that only writes checkpoints need not import the program.
     program: bool
 
 
 class Loaded(Message, frozen=True):
+    """A template's answer: what it learnt of the program, or why it could not load it."""
+
+    #: The most devices that the program can use.
     max_devices: int | None = None
-    #: Why each worker must import the program afresh.
+    #: If the loaded program cannot be forked, why not. Each worker then imports it afresh.
     fresh: str = ""
     failure: Exit | None = None
+    #: The only numbers of devices that the program can use; empty if any will do.
     device_counts: tuple[int, ...] = ()
 
 
 class Launch(Message, frozen=True):
-    """Be a worker."""
+    """Orders a child to run as the worker of one rank in one generation."""
 
     generation: Generation
     rank: int
+    #: Changes to the template's environment. `None` removes a variable.
     environment: dict[str, str | None]
     #: Slots that are being written as checkpoints.
     pinned: tuple[int, ...]
+    #: The time since this host last began a checkpoint of the job.
     checkpoint_age_s: float
 
 
 class Write(Message, frozen=True):
-    """Write a slot as a checkpoint."""
+    """Orders a child to write a slot as a checkpoint."""
 
     slot: int
     path: str
-    #: Where the rest is, if the slot holds only a part.
+    #: Where the other parts are, if the slot holds only one part of the state.
     cut: Cut | None = None
 
 
 class Compile(Message, frozen=True):
-    """Compile the program for another number of devices, which the job may soon have."""
+    """Orders a child to compile the program for a number of devices that the job may soon have."""
 
     devices: int
     threads: int
 
 
 class Stop(Message, frozen=True):
-    """End the generation at the next step boundary."""
+    """Orders a worker to end the generation at the next step boundary."""
 
 
 class Unpin(Message, frozen=True):
+    """Tells a worker that a pinned slot may be overwritten again."""
+
     slot: int
 
 
 class Started(Message, frozen=True):
+    """A child's first message."""
+
     pid: int
 
 
 class WorkerProgress(Message, frozen=True):
+    """A worker's periodic report. The executor also takes it as a sign of life."""
+
     phase: Phase
+    #: How long the worker has been in its phase.
     phase_s: float
+    #: The steps that the job has finished; `steps_taken` counts those of this generation.
     step: int
     steps_taken: int
     metrics: dict[str, float | None]
+    #: Medians of recent steps: the whole step, and this worker's time for one partition.
     step_s: float
     partition_s: float
+    #: How many partitions a step has.
     partitions: int
-    #: The steps since the last pulse; from rank 0 only.
+    #: The steps since the last report; from rank 0 only.
     rows: list[Row]
+    #: How many steps the job is to take in all.
     steps: int = 0
     mean_step_s: float = 0
     partitions_by_device: dict[str, int] = {}
-    #: By topic; they join the job's status.
+    #: Warnings for the job's status, by topic.
     warnings: dict[str, str] = {}
-    #: In one pulse a second.
+    #: The state of this worker's partitions. Only one report a second has them.
     tracked: list[Partition] = []
     batch_size: int = 0
     step_flops: float = 0
@@ -106,29 +128,29 @@ class WorkerProgress(Message, frozen=True):
 
 
 class Pinned(Message, frozen=True):
-    """A slot is due to be a checkpoint, and stays as it is until `Unpin`."""
+    """A worker asks for a slot to be written as a checkpoint, and leaves it alone until `Unpin`."""
 
     slot: int
     cut: Cut | None = None
 
 
 class WorkerEnded(Message, frozen=True):
-    """The child's own word on why it is about to exit."""
+    """A child says why it is about to exit."""
 
     exit: Exit
 
 
 class Exited(Message, frozen=True):
-    """From the template, once the child and all that it started are gone."""
+    """The template says that a child, and all that the child started, are gone."""
 
     code: int
 
 
 Order = LoadProgram | Launch | Write | Compile | Stop | Unpin
-News = Loaded | Started | WorkerProgress | Pinned | WorkerEnded | Exited
+ChildMessage = Loaded | Started | WorkerProgress | Pinned | WorkerEnded | Exited
 
 decode_order = msgspec.json.Decoder(Order).decode
-decode_news = msgspec.json.Decoder(News).decode
+decode_child_message = msgspec.json.Decoder(ChildMessage).decode
 
 
 def encode(message: Message) -> bytes:

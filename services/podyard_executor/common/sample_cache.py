@@ -28,18 +28,22 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from podyard_executor.common.slots import anonymous_file
 from podyard_proto.job import Cache
 
+# The header's four numbers, by their position.
 _HITS, _MISSES, _TAIL, _HEAD = range(4)
 _HEADER = struct.Struct("4Q")
-#: Last use, index, dataset, size, and the next record of its bucket.
+#: A record begins with its last use, index, dataset and size, and a link to its bucket's next.
 _RECORD = struct.Struct("QQIIQ")
 _BYTES_PER_BUCKET = 1024
 _LEAST_BYTES = 1024
 #: In a shuffled run, two uses of a sample are at most two epochs apart.
 _IDLE_EPOCHS = 3
+# Bounds the work of one `put` under `lru`: after this many moves, the oldest record is dropped.
 _MOST_MOVES = 64
 
 
 class CacheUsage(NamedTuple):
+    """A cache's counters, which the executor reads while a worker uses the cache."""
+
     hits: int
     misses: int
     bytes: int
@@ -69,7 +73,7 @@ def usage(fd: int) -> CacheUsage:
 
 
 def metrics(host: str, caches: Mapping[str, int]) -> Iterator[Metric]:
-    """`caches` has each job's descriptor."""
+    """Prometheus metrics of a host's caches. `caches` has each cache's descriptor, by job id."""
     labels = "host", "job_id"
     families: tuple[CounterMetricFamily | GaugeMetricFamily, ...] = (
         CounterMetricFamily("podyard_cache_hits", "Samples found in the cache.", labels=labels),
@@ -83,13 +87,13 @@ def metrics(host: str, caches: Mapping[str, int]) -> Iterator[Metric]:
 
 
 class SampleCache:
-    """For one thread of one process at a time."""
+    """A worker's access to the cache's file, for one thread of one process at a time."""
 
     def __init__(self, fd: int, policy: str) -> None:
         memory = memoryview(mmap.mmap(fd, 0))
         ring_at = _HEADER.size + 8 * (len(memory) // _BYTES_PER_BUCKET)
         self._header = memory[: _HEADER.size].cast("Q")
-        #: A position plus one, so that zero is none.
+        #: Each bucket links to its newest record. A link is a position plus one, so 0 is no record.
         self._buckets = memory[_HEADER.size : ring_at].cast("Q")
         self._ring = memory[ring_at:]
         self._adaptive = policy == "adaptive"
@@ -115,9 +119,11 @@ class SampleCache:
 
     @property
     def _now(self) -> int:
+        """The cache's clock, which counts lookups."""
         return self._header[_HITS] + self._header[_MISSES]
 
     def _make_room(self, needed: int) -> bool:
+        """Evict until `needed` bytes are free. Returns false if the new sample is turned away."""
         header, moves = self._header, 0
         if needed > len(self._ring):
             return False

@@ -1,11 +1,13 @@
-"""Snapshots: a job's state in host memory.
+"""Slots: the files in host memory that hold a job's snapshots.
 
-A job has two slots on each host, so that one whole snapshot always survives the writing of the
-next. They are anonymous files that the executor holds open: they outlive any worker, and vanish
-with the executor however it ends. A slot is a header, then a body; the header is written last.
+Slots are anonymous files that the executor holds open, so they outlive any worker, and vanish with
+the executor however it ends. A slot is a header and then a body. The header is written last, so a
+slot whose writer was killed reads as empty.
 
-A sharded state needs more slots, for the same two snapshots: a host holds a part of each, and
-copies of other hosts' parts. A slot that is not used costs no memory.
+The executor opens `SLOTS` of them for each program, and one that is not used costs no memory. A
+replicated state uses only the first two in turn, so that one whole snapshot always survives the
+writing of the next. A sharded state also keeps two snapshots, and those that are pinned; for each
+it needs a slot for the host's own part, and one for each copy of another host's part.
 """
 
 import mmap
@@ -21,9 +23,11 @@ import xxhash
 from podyard_proto.hosts import Part
 
 FORMAT = 1
+#: How many slots a replicated state uses.
 WHOLE_SLOTS = 2
+#: The most copies of other hosts' parts that a host holds of one snapshot.
 MOST_COPIES = 3
-#: Older snapshots in parts that stay because they are on their way to storage.
+#: The most older sharded snapshots that stay because they are being written to storage.
 MOST_PINNED = 2
 SLOTS = (2 + MOST_PINNED) * (1 + MOST_COPIES)
 
@@ -38,6 +42,8 @@ class Damaged(Exception):
 
 @dataclass(frozen=True)
 class SnapshotHeader:
+    """What precedes a snapshot's body, in a slot and on the wire between peers."""
+
     step: int
     size: int
     checksum: int
@@ -50,6 +56,7 @@ class SnapshotHeader:
 
     @classmethod
     def unpack(cls, data: bytes) -> "SnapshotHeader | None":
+        """`None` if `data` is no header, as in a slot that is empty or being written."""
         if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
             return None
         _, found, step, size, checksum, *part = _HEADER.unpack(data)
@@ -59,6 +66,7 @@ class SnapshotHeader:
 
 
 def anonymous_file(name: str) -> int:
+    """The descriptor of a new file with no name, which is in memory on Linux."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     with tempfile.TemporaryFile() as file:
@@ -67,6 +75,8 @@ def anonymous_file(name: str) -> int:
 
 @dataclass(frozen=True)
 class Slot:
+    """One slot, by its descriptor. To write it, `fill` it and then `seal` it."""
+
     fd: int
 
     @classmethod
@@ -78,7 +88,7 @@ class Slot:
 
     @property
     def step(self) -> int:
-        """-1 while the slot holds no whole snapshot."""
+        """The step of the slot's snapshot; -1 if it has none, or one that is not yet sealed."""
         header = self.header()
         return header.step if header else -1
 
@@ -92,6 +102,7 @@ class Slot:
         return os.fstat(self.fd).st_size == 0
 
     def free(self) -> None:
+        """Drop the snapshot, and give its memory back."""
         os.ftruncate(self.fd, 0)
 
     def read(self, start: int, stop: int | None) -> memoryview:
@@ -107,6 +118,7 @@ class Slot:
         return memoryview(data)
 
     def clear(self) -> None:
+        """Drop the snapshot, but keep its memory for the next."""
         os.pwrite(self.fd, bytes(HEADER_BYTES), 0)
 
     def fill(self, pieces: Iterable[bytes | memoryview]) -> int:
@@ -124,6 +136,7 @@ class Slot:
     def seal(
         self, step: int, size: int, checksum: int | None = None, part: Part | None = None
     ) -> None:
+        """Write the header, which makes the body count as a snapshot."""
         if checksum is None:
             checksum = xxhash.xxh3_64_intdigest(self._map(size))
         os.pwrite(self.fd, SnapshotHeader(step, size, checksum, part).pack(), 0)
@@ -145,14 +158,16 @@ class Slot:
 
 
 def holding(slots: Sequence[Slot], step: int) -> int | None:
+    """The index of a slot with a snapshot of this step."""
     return next((index for index, slot in enumerate(slots) if slot.step == step), None)
 
 
 def holding_part(slots: Sequence[Slot], part: Part) -> int | None:
+    """The index of a slot with this part."""
     return next((index for index, slot in enumerate(slots) if slot.part == part), None)
 
 
 def spare(slots: Sequence[Slot], pinned: Collection[int] = ()) -> int | None:
-    """The slot that is best overwritten with a whole state."""
+    """The index of the slot for the next whole snapshot: the oldest that is not pinned."""
     free = [index for index in range(len(slots[:WHOLE_SLOTS])) if index not in pinned]
     return min(free, key=lambda index: slots[index].step, default=None)

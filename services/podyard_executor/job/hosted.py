@@ -17,12 +17,12 @@ from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProg
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.hardware import Hardware
 from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.job.output import OutputPublisher
 from podyard_executor.job.precompile import Precompiler
 from podyard_executor.job.progress import ProgressPublisher
 from podyard_executor.job.saver import Saver
-from podyard_executor.job.workers import CommandWorker, ProgramWorker, Worker
-from podyard_executor.processes.guarded import UNKILLABLE_S, Place
-from podyard_executor.processes.output import Output
+from podyard_executor.job.workers import CommandWorker, ProgramWorker, WorkerHandle
+from podyard_executor.processes.guarded import UNKILLABLE_S, ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_executor.workspace.preparation import Workspace, gang_variables
 from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer
@@ -33,7 +33,7 @@ from podyard_shared.daemon import process
 
 log = logging.getLogger(__name__)
 
-#: The share of the time that a host spends copying another's snapshots, and the least pause.
+#: A keeper spends at most this share of its time copying snapshots, and pauses at least this long.
 _MIRROR_BUDGET = 0.05
 _MIRROR_PAUSE_S = 0.5
 
@@ -48,17 +48,24 @@ class HostResources:
     #: Asks for a heartbeat now.
     changed: Callable[[], None]
     #: Returns once no worker of a job that has left the host is alive.
-    vacated: Callable[[], Awaitable[None]]
+    wait_for_closing_workers: Callable[[], Awaitable[None]]
     outcomes: Outcomes
 
 
 class HostedJob:
+    """All that one job has on this host: its workspace, slots, template and current worker.
+
+    The agent calls `follow` with each new assignment, and `report` for each heartbeat; neither
+    waits. The work is done in `task`, which prepares the job, runs a worker for each generation in
+    turn, or mirrors a peer's snapshots. After `close`, the task removes everything and ends.
+    """
+
     def __init__(self, host: HostResources, assignment: Assignment) -> None:
         self._host, self.assignment = host, assignment
         name, spec = host.hardware.info.name, assignment.spec
         self._workspace = Workspace(host.root, host.hardware.info, assignment)
         self._slots = [Slot.create() for _ in range(slots.SLOTS if spec.program else 0)]
-        self.cache = sample_cache.create(spec.cache) if spec.program else None
+        self.cache_fd = sample_cache.create(spec.cache) if spec.program else None
         self.context = Context(
             assignment.job_id,
             spec,
@@ -66,42 +73,45 @@ class HostedJob:
             assignment.token,
             tuple(slot.fd for slot in self._slots),
             str(self._workspace.executables),
-            self.cache,
+            self.cache_fd,
         )
-        self._output = Output(host.client, name, assignment.user, assignment.job_id)
-        self._announcer = ProgressPublisher(host.client, assignment, name)
+        self._output = OutputPublisher(host.client, name, assignment.user, assignment.job_id)
+        self._progress = ProgressPublisher(host.client, assignment, name)
         self._saver = Saver(
             assignment.folder,
             name,
             self._slots,
-            self._output,
+            self._output.line,
             self._template_to_save,
             host.changed,
             self._unpinned,
         )
-        self._foresight = Precompiler(spec, host.hardware.info)
+        self._precompiler = Precompiler(spec, host.hardware.info)
         self._template: Template | None = None
-        #: For writing checkpoints where the program is not loaded.
-        self._bare: Template | None = None
-        #: Set once a worker could start; a failure is then its exit.
+        #: A template without the program, to write checkpoints on a host that has no other.
+        self._writer_template: Template | None = None
+        #: Set once preparation is over. If that failed, the failure becomes the next worker's exit.
         self._loaded: Loaded | None = None
+        #: The newest allocation that the job keeps within. It lags while a worker has an old share.
         self._allocation = 0
-        self._holders: list[int] = []
+        #: Processes that have held the job's chips for too long.
+        self._chip_holders: list[int] = []
         self._wake = asyncio.Event()
         self._closing = asyncio.Event()
-        self.worker: Worker | None = None
+        self.worker: WorkerHandle | None = None
         #: Done once nothing of the job is left here.
-        self.task = asyncio.create_task(self._live())
+        self.task = asyncio.create_task(self._run_until_closed())
         self.follow(assignment)
 
     @property
     def working(self) -> bool:
+        """Whether a worker is alive."""
         return self.worker is not None and self.worker.exit is None
 
     @property
     def progress(self) -> Progress | None:
-        """The last word of a live worker of rank 0."""
-        newest, worker = self._announcer.newest, self.worker
+        """The job's newest progress, if this host has its live worker of rank 0."""
+        newest, worker = self._progress.newest, self.worker
         is_live = newest and worker and newest.generation == worker.generation.number
         return newest if is_live and self.working else None
 
@@ -110,8 +120,9 @@ class HostedJob:
         return self._closing.is_set()
 
     def follow(self, assignment: Assignment) -> None:
+        """Take in the newest assignment. Repeating one changes nothing."""
         self.assignment = assignment
-        self._saver.steer(assignment.save, assignment.kept)
+        self._saver.follow(assignment.save, assignment.kept)
         if self.worker:
             generation = assignment.generation
             if generation is None or generation.number != self.worker.generation.number:
@@ -121,25 +132,27 @@ class HostedJob:
         self._wake.set()
 
     def close(self) -> None:
+        """Kill the worker, and start to remove the job from this host."""
         if self.worker:
             self.worker.kill()
         self._closing.set()
 
     def fault(self) -> str:
-        """Why this job's remains make the host unfit for work."""
+        """Why processes that the job left make the host unfit for work; empty if none do."""
         job_id, worker = self.assignment.job_id, self.worker
-        if self._holders:
-            return f"process {self._holders[0]} still holds a chip that was given to {job_id}"
+        if self._chip_holders:
+            return f"process {self._chip_holders[0]} still holds a chip that was given to {job_id}"
         killed_at = worker.killed_at if worker and self.working else None
         if killed_at and time.monotonic() - killed_at > UNKILLABLE_S:
             return f"a process of {job_id} does not die of SIGKILL"
         return ""
 
     def report(self) -> JobReport:
+        """The job's entry in a heartbeat."""
         assignment, worker, loaded = self.assignment, self.worker, self._loaded
         if not (worker and self.working and worker.share != assignment.share):
             self._allocation = assignment.allocation
-        warnings = dict(self._announcer.warnings)
+        warnings = dict(self._progress.warnings)
         if loaded and loaded.fresh:
             warnings["fork"] = (
                 f"recovery is slower, with a fresh process each time: the program {loaded.fresh}"
@@ -151,7 +164,7 @@ class HostedJob:
             port=self._workspace.port if loaded and not self.closing else None,
             max_devices=loaded.max_devices if loaded else None,
             device_counts=loaded.device_counts if loaded else (),
-            folder_mark=self._workspace.mark,
+            folder_mark=self._workspace.folder_mark,
             warnings=warnings,
             worker=worker.report() if worker else None,
             snapshots=tuple(sorted({header.step for header in held if not header.part})),
@@ -161,34 +174,36 @@ class HostedJob:
             pruned=self._saver.pruned,
         )
 
-    async def _live(self) -> None:
-        shipping = asyncio.create_task(self._output.ship())
+    async def _run_until_closed(self) -> None:
+        publishing = asyncio.create_task(self._output.run())
         try:
             await process.race(
-                self._serve(),
+                self._follow_assignments(),
                 self._saver.run(),
-                self._foresight.run(),
-                self._announcer.run(),
-                self._closed(),
+                self._precompiler.run(),
+                self._progress.run(),
+                self._wait_until_closed(),
             )
         finally:
-            for template in filter(None, (self._template, self._bare)):
+            for template in filter(None, (self._template, self._writer_template)):
                 await template.close()
             await self._output.flush()
-            await bus.cancel(shipping)
+            await bus.cancel(publishing)
             while self._slots:
                 os.close(self._slots.pop().fd)
-            if self.cache:
-                os.close(self.cache)
-                self.cache = None
+            if self.cache_fd:
+                os.close(self.cache_fd)
+                self.cache_fd = None
             await self._workspace.remove()
 
-    async def _closed(self) -> None:
+    async def _wait_until_closed(self) -> None:
+        """Returns after `close`, once the worker is dead, or at once if the job is loading."""
         await self._closing.wait()
         while self.working and self._loaded:
             await asyncio.sleep(0.01)
 
-    async def _serve(self) -> None:
+    async def _follow_assignments(self) -> None:
+        """Do the next thing that the assignment calls for, for ever."""
         while True:
             self._wake.clear()
             job = self.assignment
@@ -199,7 +214,7 @@ class HostedJob:
             if self.closing:
                 await self._wake.wait()
             elif job.generation and job.generation.number > number:
-                await self._run(job.generation)
+                await self._run_generation(job.generation)
             elif job.share and not self._loaded:
                 await self._prepare()
             elif job.mirror:
@@ -208,9 +223,10 @@ class HostedJob:
                 await self._wake.wait()
 
     async def _prepare(self) -> Loaded:
+        """Prepare the workspace and load the program, so that a worker can start at once."""
         try:
-            place = await self._workspace.prepare(self._host.client, self._output)
-            loaded = await self._load(place) if self.assignment.spec.program else Loaded()
+            setup = await self._workspace.prepare(self._host.client, self._output.line)
+            loaded = await self._load(setup) if self.assignment.spec.program else Loaded()
         except InvalidInput as error:
             loaded = Loaded(failure=Exit("fatal", str(error), time.time()))
         except OSError as error:
@@ -219,12 +235,13 @@ class HostedJob:
         self._host.changed()
         return loaded
 
-    async def _load(self, place: Place) -> Loaded:
-        template = await Template.start(self.context, place, self._output, program=True)
+    async def _load(self, setup: ProcessSetup) -> Loaded:
+        """Start the template. If the program makes it unsafe to fork, start one without it."""
+        template = await Template.start(self.context, setup, self._output.line, program=True)
         loaded = template.loaded
         if loaded.fresh and not loaded.failure:
             await template.close()
-            template = await Template.start(self.context, place, self._output, program=False)
+            template = await Template.start(self.context, setup, self._output.line, program=False)
         if failure := template.loaded.failure:
             await template.close()
             return Loaded(failure=failure)
@@ -232,7 +249,8 @@ class HostedJob:
         self._template = template
         return loaded
 
-    async def _run(self, generation: Generation) -> None:
+    async def _run_generation(self, generation: Generation) -> None:
+        """Run this host's worker of a generation, and record its exit once its chips are free."""
         job = self.assignment
         rank = [member.peer.host for member in generation.members].index(self.context.host)
         kind = ProgramWorker if job.spec.program else CommandWorker
@@ -241,7 +259,7 @@ class HostedJob:
             worker.end(job.ending)
         with self._workspace.take_port():
             try:
-                exit = self._host.hardware.judge(await self._start(worker))
+                exit = self._host.hardware.judge(await self._run_worker(worker))
             except OSError as error:
                 exit = Exit("device", f"cannot start a process: {error}", time.time())
         await self._await_free_chips(worker)
@@ -255,8 +273,8 @@ class HostedJob:
         worker.finish(exit)
         self._host.changed()
 
-    async def _start(self, worker: Worker) -> Exit:
-        await self._host.vacated()
+    async def _run_worker(self, worker: WorkerHandle) -> Exit:
+        await self._host.wait_for_closing_workers()
         await self._await_free_chips(worker)
         loaded = self._loaded or (Loaded() if worker.ending else await self._prepare())
         if failure := loaded.failure:
@@ -268,8 +286,8 @@ class HostedJob:
         variables = gang_variables(generation, rank)
         variables |= self._host.hardware.environment(generation, rank, self.assignment.spec)
         if isinstance(worker, CommandWorker):
-            assert self._workspace.place is not None
-            return await worker.run(self._workspace.place, variables)
+            assert self._workspace.setup is not None
+            return await worker.run(self._workspace.setup, variables)
         assert isinstance(worker, ProgramWorker) and self._template is not None
 
         def launch() -> Launch:
@@ -279,30 +297,33 @@ class HostedJob:
         return await worker.run(
             self._template,
             launch,
-            self._on_pulse,
+            self._on_progress,
             lambda pinned: self._saver.pin(pinned.slot, generation.number, pinned.cut),
         )
 
-    async def _await_free_chips(self, worker: Worker) -> None:
-        """If they stay held, the host reports a fault until they are not."""
+    async def _await_free_chips(self, worker: WorkerHandle) -> None:
+        """Wait until no process holds the worker's chips. A long wait is reported as a fault."""
         deadline = time.monotonic() + UNKILLABLE_S
         while holders := await asyncio.to_thread(self._host.hardware.holders, worker.share):
             if time.monotonic() > deadline:
-                self._holders = holders
+                self._chip_holders = holders
             await asyncio.sleep(0.1)
-        self._holders = []
+        self._chip_holders = []
 
     async def _mirror(self, peer: Peer) -> None:
+        """Copy the peer's snapshot if it is newer than ours, and then pause."""
         began, newest = time.monotonic(), max(slot.step for slot in self._slots)
         if (index := slots.spare(self._slots, self._saver.pinned)) is not None:
             # The thread may outlive the job, so it gets a descriptor of its own.
-            await asyncio.to_thread(self._copy, peer, Slot(os.dup(self._slots[index].fd)), newest)
+            await asyncio.to_thread(
+                self._copy_snapshot, peer, Slot(os.dup(self._slots[index].fd)), newest
+            )
             self._host.changed()
         pause = max(_MIRROR_PAUSE_S, (time.monotonic() - began) / _MIRROR_BUDGET)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._wake.wait(), pause)
 
-    def _copy(self, peer: Peer, slot: Slot, newest: int) -> None:
+    def _copy_snapshot(self, peer: Peer, slot: Slot, newest: int) -> None:
         try:
             with contextlib.suppress(Damaged):
                 peers.fetch_snapshot(self.context, peer, slot, newest + 1)
@@ -310,21 +331,23 @@ class HostedJob:
             os.close(slot.fd)
 
     async def _template_to_save(self) -> Template:
-        for template in (self._template, self._bare):
+        for template in (self._template, self._writer_template):
             if template and not template.ended.done():
                 return template
-        place = Place(self._host.root, self._workspace.environment)
-        self._bare = await Template.start(self.context, place, self._output, program=False)
-        return self._bare
+        setup = ProcessSetup(self._host.root, self._workspace.environment)
+        self._writer_template = await Template.start(
+            self.context, setup, self._output.line, program=False
+        )
+        return self._writer_template
 
-    def _on_pulse(self, pulse: WorkerProgress) -> None:
+    def _on_progress(self, update: WorkerProgress) -> None:
         assert self.worker is not None
-        hit_rate = sample_cache.usage(self.cache).hit_rate if self.cache else None
-        self._announcer.note(pulse, self.worker.generation.number, hit_rate)
-        if pulse.rows:
-            self._output.rows(pulse.rows)
-        if pulse.steps_taken and self._template and self._loaded:
-            self._foresight.consider(self.worker, self._template, self._loaded)
+        hit_rate = sample_cache.usage(self.cache_fd).hit_rate if self.cache_fd else None
+        self._progress.note(update, self.worker.generation.number, hit_rate)
+        if update.rows:
+            self._output.rows(update.rows)
+        if update.steps_taken and self._template and self._loaded:
+            self._precompiler.consider(self.worker, self._template, self._loaded)
 
     def _unpinned(self, slot: int) -> None:
         if isinstance(self.worker, ProgramWorker):

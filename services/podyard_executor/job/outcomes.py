@@ -1,11 +1,11 @@
-"""How jobs ended and what they saved, kept on disk until membership has taken the job away.
+"""How jobs ended and what they saved, kept on disk until membership takes the job away.
 
-So a job that ends while nobody listens is still reported by the executor's next run.
+If a job ends while membership is not listening, and the executor then restarts, the executor's next
+run still reports the end.
 """
 
 import contextlib
 import logging
-import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -16,34 +16,43 @@ from podyard_proto import records
 from podyard_proto.base import Value
 from podyard_proto.hosts import OUTCOMES, Checkpoint, JobReport, WorkerReport
 from podyard_proto.records import UnreadableLog
+from podyard_shared import atomic
 
 log = logging.getLogger(__name__)
 
+#: How many of a job's newest checkpoints are remembered.
 _CHECKPOINTS = 8
 
 
-class Kept(Value, frozen=True):
+class StoredOutcome(Value, frozen=True):
+    """One job's file: its last worker that had an outcome, and its newest checkpoints."""
+
     format: int = records.FORMAT
     worker: WorkerReport | None = None
     written: tuple[Checkpoint, ...] = ()
 
 
 class Outcomes:
+    """The outcomes of this host's jobs, in a folder with one JSON file for each job."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._kept: dict[str, Kept] = {}
+        self._kept: dict[str, StoredOutcome] = {}
         for path in folder.glob("*.json"):
             try:
-                self._kept[path.stem] = records.decode_stored(path.read_bytes(), Kept, str(path))
+                self._kept[path.stem] = records.decode_stored(
+                    path.read_bytes(), StoredOutcome, str(path)
+                )
             except (UnreadableLog, OSError) as error:
                 log.error("an outcome cannot be read, so its job may run again: %s", error)
 
     def keep(self, report: JobReport) -> None:
-        before, worker = self._kept.get(report.job_id, Kept()), report.worker
+        """Store whatever is new in the report: an outcome, or checkpoints."""
+        before, worker = self._kept.get(report.job_id, StoredOutcome()), report.worker
         ended = worker is not None and worker.exit is not None and worker.exit.kind in OUTCOMES
-        is_news = ended and worker and worker.generation > _generation(before.worker)
+        is_newer = ended and worker and worker.generation > _generation(before.worker)
         written = tuple(dict.fromkeys((*before.written, *report.written)))[-_CHECKPOINTS:]
-        kept = Kept(worker=worker if is_news else before.worker, written=written)
+        kept = StoredOutcome(worker=worker if is_newer else before.worker, written=written)
         if kept != before:
             self._kept[report.job_id] = kept
             try:
@@ -52,7 +61,7 @@ class Outcomes:
                 log.error("cannot keep an outcome on disk", extra={"error": str(error)})
 
     def complete(self, reports: Iterable[JobReport]) -> tuple[JobReport, ...]:
-        """The reports, with what an earlier run of the executor had to say."""
+        """The reports, with the outcomes that an earlier run of the executor left added to them."""
         found = {report.job_id: report for report in reports}
         for job_id, kept in self._kept.items():
             report = found.get(job_id) or JobReport(job_id)
@@ -69,17 +78,7 @@ class Outcomes:
 
     def _write(self, job_id: str, data: bytes) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        draft = self._folder / "draft"
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._folder / f"{job_id}.json")
-        folder = os.open(self._folder, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        atomic.write(self._folder / f"{job_id}.json", data, durable=True)
 
 
 def _generation(worker: WorkerReport | None) -> int:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from podyard_executor.common.protocol import Launch, Pinned, Started, Stop, Unpin, WorkerProgress
-from podyard_executor.processes.guarded import Guarded, Place, exit_by_code, has_died
-from podyard_executor.processes.output import Output, Pipes, Stream
+from podyard_executor.job.output import OutputPublisher
+from podyard_executor.processes.guarded import ProcessSetup, ProcessTree, exit_by_code, has_died
+from podyard_executor.processes.pipes import Pipes, Stream
 from podyard_executor.processes.templates import ForkedChild, Template
 from podyard_proto.hosts import Ending, Exit, Generation, WorkerReport
 from podyard_proto.job import JobSpec
@@ -20,45 +21,55 @@ from podyard_proto.job import JobSpec
 _GRACE_AFTER_FAILURE_S = 3.0
 #: A program always gets time to leave its snapshot.
 _LEAST_GRACE_S = 10.0
+# How long a hung program gets to print its stack before it is killed.
 _DUMP_S = 0.2
-#: A shorter value in `env` is a switch such as "1" or "cpu", and stands in any text by chance.
+#: Values in `env` of this length or more are masked. A shorter one is a switch such as "1" or
+#: "cpu", and may stand in any text by chance.
 _SECRET_CHARS = 8
 
 
-class Worker(ABC):
+class WorkerHandle(ABC):
+    """The executor's handle on one worker: it passes on orders to end, and tells how it ended."""
+
     def __init__(
         self,
         spec: JobSpec,
         generation: Generation,
         rank: int,
-        output: Output,
+        output: OutputPublisher,
         changed: Callable[[], None],
     ) -> None:
         self.generation, self.rank = generation, rank
         self.share = generation.members[rank].share
+        #: The strongest order to end that the worker has been given.
         self.ending: Ending | None = None
+        #: Set once no process of the worker is left.
         self.exit: Exit | None = None
         #: When SIGKILL was sent.
         self.killed_at: float | None = None
-        #: It was dead when the order to kill it came: a peer felt that, and reported sooner.
+        #: Whether the worker was already dead when the order to kill it came. That happens when a
+        #: peer notices the death and reports it first; the exit must not then count as `stopped`.
         self._died_first = False
         self._spec, self._changed = spec, changed
         self._output = output
-        self._tail: collections.deque[str] = collections.deque(maxlen=40)
+        self._stderr_tail: collections.deque[str] = collections.deque(maxlen=40)
         self._timers: list[asyncio.TimerHandle] = []
 
     def end(self, ending: Ending, *, dump: bool = False) -> None:
+        """Order the worker to end within its grace. With `dump`, a program prints its stack."""
         if self.exit is None and self.ending not in (ending, "kill"):
             self._died_first = ending == "kill" and self._died_unasked()
             self.ending = ending
             self._end(dump=dump)
 
     def finish(self, exit: Exit) -> None:
+        """Record the exit, which the next heartbeat reports."""
         self.exit = replace(exit, detail=self._masked(exit.detail))
         for timer in self._timers:
             timer.cancel()
 
     def kill(self) -> None:
+        """Kill the worker now, with no grace."""
         self.ending = "kill"
         self.killed_at = self.killed_at or time.monotonic()
         self._kill()
@@ -81,10 +92,13 @@ class Worker(ABC):
     def _on_line(self, text: str, stream: Stream) -> None:
         self._output.line(text, stream, self.rank, self.generation.number)
         if stream == "stderr":
-            self._tail.append(self._masked(text)[:300])
+            self._stderr_tail.append(self._masked(text)[:300])
 
     def _masked(self, text: str) -> str:
-        """A job's last words become its status, events and the services' logs."""
+        """Replace the values of the job's `env`, which may be secrets, with their names.
+
+        A worker's exit is quoted in the job's status, in events and in the services' logs.
+        """
         secrets = [
             (line.strip(), name)
             for name, value in self._spec.env.items()
@@ -95,36 +109,39 @@ class Worker(ABC):
             text = text.replace(secret, f"${name}")
         return text
 
-    def _explain(self, exit: Exit) -> Exit:
-        """Add the last words of a process that could not give its own reason."""
-        if exit.kind not in ("error", "crashed") or not self._tail:
+    def _with_stderr(self, exit: Exit) -> Exit:
+        """Add the end of standard error to the exit of a process that gave no reason itself."""
+        if exit.kind not in ("error", "crashed") or not self._stderr_tail:
             return exit
-        return Exit(exit.kind, "\n".join([exit.detail, *self._tail])[:6000], exit.time)
+        return Exit(exit.kind, "\n".join([exit.detail, *self._stderr_tail])[:6000], exit.time)
 
 
-class CommandWorker(Worker):
-    _process: Guarded | None = None
+class CommandWorker(WorkerHandle):
+    """A worker that runs the job's command. Only its exit code tells how it went."""
 
-    async def run(self, place: Place, variables: Mapping[str, str | None]) -> Exit:
+    _process: ProcessTree | None = None
+
+    async def run(self, setup: ProcessSetup, variables: Mapping[str, str | None]) -> Exit:
+        """Run the command to its end. A variable that is `None` is removed from its environment."""
         assert self._spec.command is not None
-        merged = {**place.environment, **variables}
-        place = Place(place.workdir, {k: v for k, v in merged.items() if v is not None})
+        merged = {**setup.environment, **variables}
+        setup = ProcessSetup(setup.workdir, {k: v for k, v in merged.items() if v is not None})
         pipes = Pipes(self._on_line)
-        process = self._process = await Guarded.start(self._spec.command, place, pipes)
+        process = self._process = await ProcessTree.start(self._spec.command, setup, pipes)
         try:
             if self.ending:
                 self.kill()
             self._changed()
-            exit = exit_by_code(await process.code())
+            exit = exit_by_code(await process.exit_code())
             asked = self.ending is not None and not self._died_first
-            await process.gone()
+            await process.wait_until_gone()
         finally:
             process.kill()
             await pipes.drain()
         if asked:
             return Exit("stopped", time=exit.time)
         # For a command, the exit code decides: a crash is its own error.
-        return self._explain(
+        return self._with_stderr(
             Exit("error", exit.detail, exit.time) if exit.kind == "crashed" else exit
         )
 
@@ -147,69 +164,74 @@ class CommandWorker(Worker):
             self._process.kill()
 
 
-class ProgramWorker(Worker):
+class ProgramWorker(WorkerHandle):
+    """A worker that is forked from the job's template, and reports its progress as it runs."""
+
     _child: ForkedChild | None = None
-    _pulse = WorkerProgress("starting", 0, 0, 0, {}, 0, 0, 0, [])
+    _progress = WorkerProgress("starting", 0, 0, 0, {}, 0, 0, 0, [])
     _heard_at: float | None = None
 
     async def run(
         self,
         template: Template,
         launch: Callable[[], Launch],
-        on_pulse: Callable[[WorkerProgress], None],
+        on_progress: Callable[[WorkerProgress], None],
         on_pinned: Callable[[Pinned], None],
     ) -> Exit:
+        """Fork the worker, send it the order that `launch` makes, and run it to its end."""
         pipes = Pipes(self._on_line)
         child = self._child = await template.fork(pipes)
-        # Nothing may come between reading the pinned slots and being able to hear of their release.
+        # The order lists the pinned slots, so it is made only now that `unpin` can reach the child.
+        # With an `await` in between, the worker might never hear that a slot was released.
         child.send(launch())
         try:
             if self.ending:
                 self.kill()
-            async for news in child.news():
+            async for message in child.messages():
                 self._heard_at = time.monotonic()
-                if isinstance(news, Pinned):
-                    on_pinned(news)
-                elif isinstance(news, Started):
+                if isinstance(message, Pinned):
+                    on_pinned(message)
+                elif isinstance(message, Started):
                     self._changed()
-                elif isinstance(news, WorkerProgress):
-                    first = news.steps_taken and not self._pulse.steps_taken
-                    self._pulse = news
-                    on_pulse(news)
+                elif isinstance(message, WorkerProgress):
+                    first = message.steps_taken and not self._progress.steps_taken
+                    self._progress = message
+                    on_progress(message)
                     if first:
                         self._changed()
         finally:
             child.signal(signal.SIGKILL)
             await pipes.drain()
         if child.is_orphan:
-            await template.close()  # Else the next generation might be promised a dying template.
-        if child.said:
-            return child.said
+            # The template is dying. Wait for that, or the next generation might be forked from it.
+            await template.close()
+        if child.reported_exit:
+            return child.reported_exit
         if self.killed_at and child.code == -signal.SIGKILL and not self._died_first:
             return Exit("stopped", time=time.time())
         exit = exit_by_code(child.code)
-        return self._explain(Exit("error", exit.detail, exit.time) if child.code == 0 else exit)
+        return self._with_stderr(Exit("error", exit.detail, exit.time) if child.code == 0 else exit)
 
     def unpin(self, slot: int) -> None:
         if self._child and self.exit is None:
             self._child.send(Unpin(slot))
 
     def report(self) -> WorkerReport:
-        pulse = self._pulse
+        progress = self._progress
         silent_s = time.monotonic() - self._heard_at if self._heard_at else 0.0
         return WorkerReport(
             self.generation.number,
             self._child.pid if self._child else None,
-            pulse.phase,
-            pulse.step,
-            pulse.steps_taken,
-            pulse.metrics,
-            pulse.step_s,
-            pulse.partition_s,
-            pulse.phase_s + silent_s,
+            progress.phase,
+            progress.step,
+            progress.steps_taken,
+            progress.metrics,
+            progress.step_s,
+            progress.partition_s,
+            progress.phase_s + silent_s,
             silent_s,
             self.exit,
-            spent=pulse.spent,
+            spent=progress.spent,
         )
 
     def _died_unasked(self) -> bool:
@@ -224,7 +246,7 @@ class ProgramWorker(Worker):
             self._child.signal(signal.SIGCONT)  # A stopped process could not write its stack.
         if self.ending == "stop":
             self._child.send(Stop())
-            self._kill_in(max(self._spec.grace, _LEAST_GRACE_S) + 3 * self._pulse.step_s)
+            self._kill_in(max(self._spec.grace, _LEAST_GRACE_S) + 3 * self._progress.step_s)
         elif dump:
             self._kill_in(_DUMP_S)
         else:

@@ -1,4 +1,4 @@
-"""Starting a job's processes, each tree of them under a warden."""
+"""Starting a command under a warden, and learning how it ended."""
 
 import asyncio
 import contextlib
@@ -12,19 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podyard_executor.processes import os_user, warden
-from podyard_executor.processes.output import Pipes
+from podyard_executor.processes.pipes import Pipes
 from podyard_proto.hosts import Exit
 
 #: A process that outlasts SIGKILL by this long is stuck in the kernel, often in a driver.
 UNKILLABLE_S = 30.0
 
-_OWN = ("PODYARD_", "NATS_", "CREDENTIALS_DIRECTORY")
+# Prefixes of the environment variables that a job must not inherit.
+_EXECUTOR_VARIABLES = ("PODYARD_", "NATS_", "CREDENTIALS_DIRECTORY")
+# Signals that somebody sends. A process brings any other on itself, and has then crashed.
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+# Linux's flag, in /proc/PID/stat, for a process that has begun to exit.
 _PF_EXITING = 0x4
 
 
 @dataclass(frozen=True)
-class Place:
+class ProcessSetup:
     """Where, and with what environment, a job's processes start."""
 
     workdir: Path
@@ -34,7 +37,7 @@ class Place:
 
 def job_environment(own: Mapping[str, str], added: Mapping[str, str]) -> dict[str, str]:
     """The executor's environment less its own settings, which hold credentials, plus the job's."""
-    kept = {name: value for name, value in own.items() if not name.startswith(_OWN)}
+    kept = {name: value for name, value in own.items() if not name.startswith(_EXECUTOR_VARIABLES)}
     # A command's `python` is the one that has Podyard and JAX, unless the job sets its own PATH.
     kept["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), kept.get("PATH", os.defpath)])
     merged = kept | {"PYTHONUNBUFFERED": "1"} | dict(added)
@@ -43,7 +46,7 @@ def job_environment(own: Mapping[str, str], added: Mapping[str, str]) -> dict[st
 
 
 def exit_by_code(code: int) -> Exit:
-    """What an exit code alone says."""
+    """Classify an exit by its code alone. A negative code is a signal's number."""
     if code >= 0:
         return Exit("error" if code else "finished", f"exited with code {code}", time.time())
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
@@ -53,7 +56,11 @@ def exit_by_code(code: int) -> Exit:
 
 
 def has_died(pid: int) -> bool:
-    """True from before its sockets close, which is long before its parent can tell of it."""
+    """Whether a process is dead or exiting.
+
+    This is true before its sockets close, and so before any peer can notice. Its parent reports the
+    exit much later.
+    """
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
@@ -62,11 +69,14 @@ def has_died(pid: int) -> bool:
 
 
 async def socket_pair() -> tuple[asyncio.StreamReader, asyncio.StreamWriter, socket.socket]:
+    """A connection to a child process: our end as streams, and the child's end as a socket."""
     ours, theirs = socket.socketpair()
     return *await asyncio.open_unix_connection(sock=ours, limit=2**24), theirs
 
 
-class Guarded:
+class ProcessTree:
+    """A command and every process that it starts, under a warden that ends them together."""
+
     def __init__(
         self,
         process: asyncio.subprocess.Process,
@@ -78,15 +88,16 @@ class Guarded:
 
     @classmethod
     async def start(
-        cls, command: Sequence[str], place: Place, pipes: Pipes, fds: Sequence[int] = ()
-    ) -> "Guarded":
+        cls, command: Sequence[str], setup: ProcessSetup, pipes: Pipes, fds: Sequence[int] = ()
+    ) -> "ProcessTree":
+        """Start `command`. It inherits the descriptors `fds`."""
         reader, writer, lifeline = await socket_pair()
         try:
             with lifeline, pipes as (stdout, stderr):
                 process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-IS", warden.__file__, str(lifeline.fileno()), *command),
-                    cwd=place.workdir,
-                    env=place.environment,
+                    cwd=setup.workdir,
+                    env=setup.environment,
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
@@ -94,33 +105,36 @@ class Guarded:
                     start_new_session=True,
                     **os_user.for_child(),
                 )
-            guarded = cls(process, reader, writer)
-            guarded.pid = await guarded._number()
+            tree = cls(process, reader, writer)
+            tree.pid = await tree._read_number()
         except BaseException:
             writer.close()
             raise
-        return guarded
+        return tree
 
-    async def code(self) -> int:
+    async def exit_code(self) -> int:
         """Wait for the command itself to exit."""
-        code = await self._number()
+        code = await self._read_number()
         return -signal.SIGKILL if code is None else code
 
     def terminate(self) -> None:
+        """Send SIGTERM to the command's process group."""
         if not self._writer.is_closing():
             self._writer.write(b"T")
 
     def kill(self) -> None:
+        """Kill the whole tree, which the warden does when its socket closes."""
         self._writer.close()
 
-    async def gone(self) -> None:
+    async def wait_until_gone(self) -> None:
         """Wait until nothing that the command started is left."""
         if await self._warden.wait() and self.pid:
             with contextlib.suppress(OSError):  # The warden itself was killed.
                 os.killpg(self.pid, signal.SIGKILL)
         self._writer.close()
 
-    async def _number(self) -> int | None:
+    async def _read_number(self) -> int | None:
+        """The warden's next line: the pid, then the exit code. `None` if the warden is gone."""
         with contextlib.suppress(OSError, ValueError):
             return int(await self._reader.readline())
         return None

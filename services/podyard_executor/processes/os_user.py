@@ -10,16 +10,16 @@ import os
 import pwd
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from podyard_proto.parsing import InvalidInput
 
-#: In a range that distributions hand to no one, and that containers still map.
+#: A user id that distributions hand to no one, and that containers still map.
 UNUSED_UID = 65533
 
 
 def assume(name: str, folder: Path) -> None:
-    """`folder` is the executor's own, which is made for the user if it is missing."""
+    """Become the jobs' user, by name or id. `folder` is made for that user if it is missing."""
     try:
         user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except (KeyError, OverflowError):
@@ -43,6 +43,12 @@ def assume(name: str, folder: Path) -> None:
             raise InvalidInput(f"--worker-user: {name} cannot reach {path}; install it elsewhere")
 
 
-def for_child() -> dict[str, Any]:
+class ChildUser(TypedDict, total=False):
+    """The keyword of `subprocess` that sets a child's user."""
+
+    user: int
+
+
+def for_child() -> ChildUser:
     """Keywords for `subprocess`, so that a job's process has the jobs' user id and no other."""
     return {} if os.getuid() == os.geteuid() else {"user": os.geteuid()}

@@ -11,35 +11,38 @@ import msgspec
 
 from podyard_executor.common import protocol
 from podyard_executor.common.protocol import (
+    ChildMessage,
     Context,
     Exited,
     Loaded,
     LoadProgram,
-    News,
     Order,
     Started,
     WorkerEnded,
 )
 from podyard_executor.processes.guarded import (
     UNKILLABLE_S,
-    Guarded,
-    Place,
+    ProcessSetup,
+    ProcessTree,
     exit_by_code,
     socket_pair,
 )
-from podyard_executor.processes.output import Output, Pipes
+from podyard_executor.processes.pipes import OnLine, Pipes
 from podyard_proto.hosts import Exit
 
 
 class ForkedChild:
+    """One process that a template has forked: a worker, a checkpoint's writer or a compiler."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self._signals: list[int] = []
+        self._pending_signals: list[int] = []
         self._gone = False
         self.pid: int | None = None
-        #: What it said of its end, and its exit code. An orphan's template died too.
-        self.said: Exit | None = None
+        #: Why the child said that it would exit, if it lived to say so.
+        self.reported_exit: Exit | None = None
         self.code: int = -signal.SIGKILL
+        #: Stays true if no exit code ever comes, which means that the template died too.
         self.is_orphan = True
 
     def send(self, order: Order) -> None:
@@ -47,23 +50,24 @@ class ForkedChild:
             self._writer.write(protocol.encode(order))
 
     def signal(self, number: int) -> None:
+        """Send a signal: now, or as soon as the child's pid is known."""
         if self.pid is None:
-            self._signals.append(number)
+            self._pending_signals.append(number)
         elif not self._gone:
             with contextlib.suppress(OSError):
                 os.kill(self.pid, number)
 
-    async def news(self) -> AsyncIterator[News]:
-        """Ends once the child and all that it started are gone."""
+    async def messages(self) -> AsyncIterator[ChildMessage]:
+        """The child's messages. They end once it and all that it started are gone."""
         with contextlib.closing(self._writer):
             async for item in _read(self._reader):
                 match item:
                     case Started():
                         self.pid = item.pid
-                        for number in self._signals:
+                        for number in self._pending_signals:
                             self.signal(number)
                     case WorkerEnded():
-                        self.said = self.said or item.exit
+                        self.reported_exit = self.reported_exit or item.exit
                     case Exited():
                         self.code, self.is_orphan = item.code, False
                         break
@@ -72,7 +76,9 @@ class ForkedChild:
 
 
 class Template:
-    def __init__(self, process: Guarded, control: socket.socket, pipes: Pipes) -> None:
+    """A process that has loaded JAX, and usually the job's program, and forks on request."""
+
+    def __init__(self, process: ProcessTree, control: socket.socket, pipes: Pipes) -> None:
         self._process, self._control, self._pipes = process, control, pipes
         self.loaded = Loaded()
         #: Done once the template and all its children are gone.
@@ -80,17 +86,20 @@ class Template:
 
     @classmethod
     async def start(
-        cls, context: Context, place: Place, output: Output, *, program: bool
+        cls, context: Context, setup: ProcessSetup, on_line: OnLine, *, program: bool
     ) -> "Template":
-        """Returns once it has loaded, or failed to."""
+        """Start a template, and wait until it has loaded or failed to; `loaded` says which.
+
+        Without `program` it loads only JAX and Podyard.
+        """
         control, theirs = socket.socketpair()
         module = "podyard_executor.worker.template"
         # With -P, a file of the job's cannot stand in for a module that JAX imports.
-        command = place.python, "-P", "-m", module, str(theirs.fileno())
-        pipes = Pipes(output.line)
+        command = setup.python, "-P", "-m", module, str(theirs.fileno())
+        pipes = Pipes(on_line)
         fds = theirs.fileno(), *context.slots, *filter(None, [context.cache])
         with theirs:
-            process = await Guarded.start(command, place, pipes, fds)
+            process = await ProcessTree.start(command, setup, pipes, fds)
         template = cls(process, control, pipes)
         try:
             await template._load(LoadProgram(context, program))
@@ -100,9 +109,9 @@ class Template:
         return template
 
     async def fork(self, pipes: Pipes) -> ForkedChild:
-        """The child waits for its order."""
+        """Fork a child that prints to `pipes`. The child then waits for its order."""
         reader, writer, theirs = await socket_pair()
-        # If the template is dead, the child's news just ends.
+        # If the template is dead, the child's messages just end.
         with theirs, pipes as ends, contextlib.suppress(OSError):
             socket.send_fds(self._control, [b"F"], [theirs.fileno(), *ends])
         return ForkedChild(reader, writer)
@@ -123,18 +132,19 @@ class Template:
         self.loaded = answer
 
     async def _watch(self) -> int:
-        code = await self._process.code()
+        code = await self._process.exit_code()
         self._control.close()
-        await self._process.gone()
+        await self._process.wait_until_gone()
         await self._pipes.drain()
         return code
 
 
-async def _read(reader: asyncio.StreamReader) -> AsyncIterator[News]:
+async def _read(reader: asyncio.StreamReader) -> AsyncIterator[ChildMessage]:
     with contextlib.suppress(OSError):
         async for line in reader:
             try:
-                item = protocol.decode_news(line)
+                item = protocol.decode_child_message(line)
             except msgspec.DecodeError:
-                continue  # Blank, or cut short by a kill.
+                # The line is blank, or its writer was killed in the middle of it.
+                continue
             yield item

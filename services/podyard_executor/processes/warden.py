@@ -23,6 +23,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies, so that none can escape."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -42,7 +43,7 @@ def watch_children() -> int:
 
 
 def reap() -> dict[int, int]:
-    """The exit codes of the children that have ended."""
+    """The exit codes of the children that have ended, by pid."""
     codes = {}
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -51,6 +52,7 @@ def reap() -> dict[int, int]:
 
 
 def children() -> set[int]:
+    """The pids of this process's children."""
     found, me = set(), os.getpid()
     with contextlib.suppress(OSError):
         for name in filter(str.isdigit, os.listdir("/proc")):
@@ -61,7 +63,10 @@ def children() -> set[int]:
 
 
 def sweep(group: int, spare: set[int]) -> None:
-    """Kill a process group, then every child not spared. Their orphans fall to us in turn."""
+    """Kill a process group, and then every child that is not in `spare`.
+
+    A killed child's own children are adopted, so this repeats until none is left.
+    """
     _signal_group(group, signal.SIGKILL)
     while strays := children() - spare:
         for pid in strays:
@@ -72,6 +77,7 @@ def sweep(group: int, spare: set[int]) -> None:
 
 
 def _become(command: list[str]) -> None:
+    """Turn the forked process into the command."""
     os.setsid()
     die_with_parent()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -93,7 +99,9 @@ def main(lifeline: int, command: list[str]) -> None:
     if (pid := os.fork()) == 0:
         _become(command)
     os.close(closed_by_exec)
-    os.read(started, 1)  # Until then it has no group, and our handler: SIGTERM would be lost.
+    # Wait for the exec. Until then the child has no process group, and has our handler of SIGTERM,
+    # so that signal would be lost.
+    os.read(started, 1)
     try:
         os.write(lifeline, b"%d\n" % pid)
         _watch(pid, lifeline, ended)
@@ -104,6 +112,7 @@ def main(lifeline: int, command: list[str]) -> None:
 
 
 def _watch(pid: int, lifeline: int, ended: int) -> None:
+    """Pass on requests for SIGTERM and the exit code. Returns when it is time to kill the rest."""
     running, asked = True, False
     # A shell dies of SIGTERM at once; the program under it still gets its grace.
     while running or (asked and _signal_group(pid, 0)):

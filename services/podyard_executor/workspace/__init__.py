@@ -1,0 +1,10 @@
+"""What a job needs on a host before any process of it starts.
+
+- A job's *workspace* is its own folder on the host, with a copy of its code and its compiled
+  executables (`preparation`). It is removed when the job leaves the host.
+- A *bundle* is the archive of the user's code that `submit` uploaded, named by its SHA-256 *digest*
+  (`bundle_cache`, `unpacking`).
+- An *environment* is a virtual environment with a job's `requirements` (`environments`).
+
+Bundles and environments are cached for later jobs, and the least recently used are evicted.
+"""

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import io
 import os
-import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import IO, cast
 import msgspec
 from nats.aio.client import Client
 
+from podyard_executor.workspace.eviction import evict
 from podyard_executor.workspace.unpacking import unpack
 from podyard_proto import limits, subjects
 from podyard_proto.bundle_reads import BundleChunk, ReadBundle
@@ -26,7 +26,7 @@ CACHE_BYTES = 2048 * limits.MIB
 CACHE_BUNDLES = 64
 #: A bundle that was asked for this recently may be being copied, and is never dropped.
 IN_USE_S = 300.0
-#: For one chunk, which may wait behind those of a whole pod.
+#: How long to wait for one chunk, which may be queued behind those of a whole pod.
 CHUNK_TIMEOUT_S = 15.0
 
 
@@ -62,6 +62,7 @@ async def _download(client: Client, host: str, request: ReadBundle, archive: IO[
 
 
 def _install(archive: IO[bytes], digest: str, folder: Path) -> None:
+    """Check the archive against its digest, and unpack it into the cache in one step."""
     archive.seek(0)
     if hashlib.file_digest(cast(io.BufferedIOBase, archive), "sha256").hexdigest() != digest:
         raise _damaged(digest)
@@ -77,7 +78,7 @@ def _install(archive: IO[bytes], digest: str, folder: Path) -> None:
 
 
 def _trim(cache_dir: Path) -> None:
-    """Drop the least recently used."""
+    """Evict the least recently used bundles that are over the cache's limits."""
     entries = []
     for folder in cache_dir.iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -89,8 +90,7 @@ def _trim(cache_dir: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             idle = time.time() - folder.stat().st_mtime > IN_USE_S
             if idle and (total > CACHE_BYTES or count > CACHE_BUNDLES):
-                # Renamed first, so that half a bundle is never found under its name.
-                shutil.rmtree(folder.rename(cache_dir / f"dropped-{time.time_ns()}"))
+                evict(folder)
 
 
 def _damaged(digest: str) -> InvalidInput:

@@ -12,23 +12,25 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
-import shutil
 import site
 import subprocess
 import sys
 import sysconfig
-import time
 import venv
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from podyard_executor.workspace.eviction import evict
 from podyard_proto.job import JobSpec
 
+#: How many environments a host keeps, apart from older ones that are still in use.
 KEPT = 16
 _KEEP_JAX = "--keep-jax"
 
 
 class Environment:
+    """The virtual environment for one job's `requirements`, which may not be installed yet."""
+
     def __init__(self, root: Path, user: str, spec: JobSpec, workdir: Path) -> None:
         """May block. Call `close` once no process uses it."""
         self._spec = spec
@@ -48,6 +50,7 @@ class Environment:
         return [sys.executable, "-P", "-m", module, where, *options, *self._spec.requirements]
 
     def activate(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """The environment variables with this environment activated."""
         commands = Path(self.python).parent
         path = os.pathsep.join([str(commands), variables.get("PATH", os.defpath)])
         return {**variables, "PATH": path, "VIRTUAL_ENV": str(commands.parent)}
@@ -61,12 +64,16 @@ def _python(folder: Path) -> Path:
 
 
 def _own_sites() -> list[str]:
+    """The folders of packages of the Python that Podyard runs in."""
     own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     return [folder for folder in (*own, *site.getsitepackages()) if os.path.isdir(folder)]
 
 
 def _key(user: str, spec: JobSpec, workdir: Path) -> str:
-    """Of all that decides what gets installed. Users do not share, since installing runs code."""
+    """A hash of all that decides what gets installed.
+
+    The user is part of it, because installing runs code, so users must not share an environment.
+    """
     beneath = sorted(str(path) for own in _own_sites() for path in Path(own).glob("*.dist-info"))
     options = sorted(item for item in spec.env.items() if item[0].startswith("PIP_"))
     facts = user, sorted(set(spec.requirements)), spec.program is None, options
@@ -82,6 +89,7 @@ def _key(user: str, spec: JobSpec, workdir: Path) -> str:
 
 
 def _hold(folder: Path) -> int:
+    """Make the folder if need be, and return a descriptor that holds a shared lock on it."""
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as undo:
@@ -94,20 +102,20 @@ def _hold(folder: Path) -> int:
 
 
 def trim(root: Path) -> None:
-    """Drop the least recently used, of those that nobody holds."""
+    """Evict the least recently used environments, except those that a job holds."""
     with contextlib.suppress(FileNotFoundError):
         for folder in sorted(root.iterdir(), key=os.path.getmtime)[:-KEPT]:
             fd = os.open(folder, os.O_RDONLY)
             try:
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder.rename(root / f"dropped-{time.time_ns()}"))
+                    evict(folder)
             finally:
                 os.close(fd)
 
 
 def install(folder: Path, requirements: Sequence[str], *, keep_jax: bool) -> int:
-    """Returns pip's exit code. What an interrupted install left is started afresh."""
+    """Install the environment, and return pip's exit code. An interrupted install starts over."""
     with (folder / "installing").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (folder / "ready").exists():

@@ -12,28 +12,33 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.processes.guarded import Guarded, Place, job_environment
-from podyard_executor.processes.output import Output, Pipes
+from podyard_executor.processes.guarded import ProcessSetup, ProcessTree, job_environment
+from podyard_executor.processes.pipes import OnLine, Pipes
 from podyard_executor.workspace import bundle_cache
 from podyard_executor.workspace.environments import Environment
 from podyard_proto.hosts import Assignment, Generation
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.addresses import host_and_port
 
 
 class Workspace:
+    """One job's folder on this host, with its code, its packages and a port for its coordinator."""
+
     def __init__(self, root: Path, host: HostInfo, job: Assignment) -> None:
         self._root, self._host, self._job = root, host, job
         self.folder = root / "jobs" / job.job_id
         self.executables = self.folder / "executables"
         self._port: socket.socket | None = None
         self._packages: Environment | None = None
-        #: `None` until it is prepared.
-        self.place: Place | None = None
-        self.mark = ""
+        #: How to start the job's processes; `None` until the workspace is prepared.
+        self.setup: ProcessSetup | None = None
+        #: Tells whether hosts share the checkpoint folder; see `checkpoint_paths.prepare`.
+        self.folder_mark = ""
 
     @property
     def environment(self) -> dict[str, str]:
+        """The environment variables of the job's processes."""
         job = self._job
         own = {
             "PODYARD_JOB_ID": job.job_id,
@@ -46,37 +51,45 @@ class Workspace:
         usual = {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": local}
         return job_environment(os.environ, usual | job.spec.env | own)
 
-    async def prepare(self, client: Client, output: Output) -> Place:
-        """Raises `InvalidInput` for what is wrong with the job, and `OSError` for the host."""
-        if self.place is None:
+    async def prepare(self, client: Client, on_line: OnLine) -> ProcessSetup:
+        """Fetch the code, make the checkpoint folder and install the requirements, once.
+
+        Raises `InvalidInput` if the job is at fault, and `OSError` if the host is.
+        """
+        if self.setup is None:
             self.executables.mkdir(parents=True, exist_ok=True)
-            workdir = await self._code(client)
+            workdir = await self._fetch_code(client)
             job = self._job
-            is_own = job.folder != job.spec.checkpoint.dir
-            marked = os.path.dirname(job.folder) if is_own else job.folder
+            is_subfolder = job.folder != job.spec.checkpoint.dir
+            marked = os.path.dirname(job.folder) if is_subfolder else job.folder
             try:
-                self.mark = await asyncio.to_thread(checkpoint_paths.prepare, job.folder, marked)
+                self.folder_mark = await asyncio.to_thread(
+                    checkpoint_paths.prepare, job.folder, marked
+                )
             except Exception as error:  # Each kind of storage has errors of its own.
                 raise InvalidInput(
                     f"cannot use the checkpoint folder {job.folder}: {error}"
                 ) from None
-            place = Place(workdir, self.environment)
-            self.place = await self._install(place, output) if job.spec.requirements else place
-        return self.place
+            setup = ProcessSetup(workdir, self.environment)
+            self.setup = await self._install(setup, on_line) if job.spec.requirements else setup
+        return self.setup
 
     @property
     def port(self) -> int:
-        """Held for the next generation's coordinator, so that nothing else is given it."""
+        """A port for the next generation's coordinator, kept bound so that nothing else gets it."""
         if self._port is None:
             family = socket.AF_INET6 if ":" in self._host.address else socket.AF_INET
             self._port = socket.socket(family)
-            # With this on both, and ours never listening, JAX can bind the same port.
+            # JAX sets this option too, and can bind the same port since we never listen.
             self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._port.bind((self._host.address, 0))
         return int(self._port.getsockname()[1])
 
     def take_port(self) -> socket.socket:
-        """Each generation has a port of its own, so a stale worker finds no coordinator."""
+        """Hand the port to a generation; the caller closes the socket when that ends.
+
+        The next generation gets another port, so that a stale worker finds no coordinator.
+        """
         _ = self.port
         assert self._port is not None
         taken, self._port = self._port, None
@@ -89,27 +102,28 @@ class Workspace:
             self._packages.close()
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
-    async def _install(self, place: Place, output: Output) -> Place:
-        job, said = self._job, collections.deque[str](maxlen=20)
+    async def _install(self, setup: ProcessSetup, on_line: OnLine) -> ProcessSetup:
+        job, last_lines = self._job, collections.deque[str](maxlen=20)
         self._packages = packages = self._packages or await asyncio.to_thread(
-            Environment, self._root / "environments", job.user, job.spec, place.workdir
+            Environment, self._root / "environments", job.user, job.spec, setup.workdir
         )
         if installer := packages.installer:
-            output.line(f"installing {', '.join(job.spec.requirements)}"[:1000], "podyard")
-            pipes = Pipes(lambda text, _: said.append(text[:300]))
-            process = await Guarded.start(installer, place, pipes)
+            on_line(f"installing {', '.join(job.spec.requirements)}"[:1000], "podyard")
+            pipes = Pipes(lambda text, _: last_lines.append(text[:300]))
+            process = await ProcessTree.start(installer, setup, pipes)
             try:
-                code = await process.code()
+                code = await process.exit_code()
             finally:
                 process.kill()
-                await process.gone()
+                await process.wait_until_gone()
                 await pipes.drain()
             if code:
                 failure = f"cannot install the requirements on {self._host.name}"
-                raise InvalidInput("\n".join([failure, *said]))
-        return Place(place.workdir, packages.activate(place.environment), packages.python)
+                raise InvalidInput("\n".join([failure, *last_lines]))
+        return ProcessSetup(setup.workdir, packages.activate(setup.environment), packages.python)
 
-    async def _code(self, client: Client) -> Path:
+    async def _fetch_code(self, client: Client) -> Path:
+        """Returns the folder in which the job's processes run."""
         spec, copy = self._job.spec, self.folder / "work"
         if spec.bundle is None and spec.workdir:
             if not os.path.isdir(spec.workdir):
@@ -124,7 +138,7 @@ class Workspace:
             except (NatsError, TimeoutError):
                 await asyncio.sleep(0.5)  # Membership bounds how long a host may take.
                 continue
-            # A copy, so that what one job writes is not another's code.
+            # Each job gets a copy, so that what it writes never becomes another job's code.
             await asyncio.to_thread(
                 shutil.copytree, cached, copy, symlinks=True, dirs_exist_ok=True
             )
@@ -133,8 +147,8 @@ class Workspace:
 
 
 def gang_variables(generation: Generation, rank: int) -> dict[str, str | None]:
-    host = generation.members[0].peer.address
-    coordinator = f"{f'[{host}]' if ':' in host else host}:{generation.coordinator_port}"
+    """The environment variables that tell a worker its rank, and where to meet the others."""
+    coordinator = host_and_port(generation.members[0].peer.address, generation.coordinator_port)
     return {
         "PODYARD_GENERATION": str(generation.number),
         "PODYARD_RANK": str(rank),

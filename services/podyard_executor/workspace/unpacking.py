@@ -1,7 +1,6 @@
-"""Unpacking a job's bundle, which anybody may have made."""
+"""Unpacking a job's bundle. Anybody may have made the archive, so nothing in it is trusted."""
 
 import gzip
-import shutil
 import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
@@ -12,35 +11,42 @@ from podyard_proto.parsing import InvalidInput
 
 
 def unpack(source: IO[bytes], folder: Path) -> None:
-    """Anybody may have made the archive, so only plain files inside `folder` are written."""
-    total = 0
+    """Writes the archive's plain files into `folder`. Raises `InvalidInput` for anything else."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with tarfile.open(fileobj=source, mode="r:gz") as archive:
-            for count, member in enumerate(archive, 1):
-                name = PurePosixPath(member.name)
-                total += member.size
-                if name.is_absolute() or ".." in name.parts:
-                    raise InvalidInput(f"{member.name[:200]!r} points outside the bundle")
-                if count > limits.BUNDLE_FILES or total > limits.BUNDLE_UNPACKED_BYTES:
-                    megabytes = limits.BUNDLE_UNPACKED_BYTES / limits.MIB
-                    most = f"{limits.BUNDLE_FILES:,} files or {megabytes:g} MiB"
-                    raise InvalidInput(f"the bundle unpacks to more than {most}")
-                if member.isdir():
-                    continue
-                if not member.isreg() or not (content := archive.extractfile(member)):
-                    raise InvalidInput(f"{member.name[:200]!r} in the bundle is not a plain file")
-                target = folder / name
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with target.open("xb") as file:
-                    shutil.copyfileobj(content, file)
-                target.chmod(0o755 if member.mode & 0o100 else 0o644)
-    except (
-        tarfile.TarError,
-        gzip.BadGzipFile,
-        zlib.error,
-        EOFError,
-        FileExistsError,
-        NotADirectoryError,
-    ) as error:
+            archive.extractall(folder, filter=_BundleFilter())
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, NotADirectoryError) as error:
         raise InvalidInput(f"the bundle is damaged: {error}") from None
+
+
+class _BundleFilter:
+    """An extraction filter for one archive: tarfile's `data` filter, and a bundle's own rules.
+
+    The `data` filter alone would accept links, make absolute names relative, overwrite a file with
+    a later one of the same name, and unpack any amount.
+    """
+
+    def __init__(self) -> None:
+        self._members = self._bytes = 0
+
+    def __call__(self, member: tarfile.TarInfo, folder: str | Path) -> tarfile.TarInfo | None:
+        name, shown = PurePosixPath(member.name), repr(member.name[:200])
+        self._members += 1
+        self._bytes += member.size
+        if name.is_absolute() or ".." in name.parts:
+            raise InvalidInput(f"{shown} points outside the bundle")
+        if self._members > limits.BUNDLE_FILES or self._bytes > limits.BUNDLE_UNPACKED_BYTES:
+            megabytes = limits.BUNDLE_UNPACKED_BYTES / limits.MIB
+            most = f"{limits.BUNDLE_FILES:,} files or {megabytes:g} MiB"
+            raise InvalidInput(f"the bundle unpacks to more than {most}")
+        if member.isdir():
+            return None  # A folder is made when a file needs it.
+        if not member.isreg():
+            raise InvalidInput(f"{shown} in the bundle is not a plain file")
+        if Path(folder, name).exists():
+            raise InvalidInput(f"the bundle is damaged: it holds {shown} twice")
+        mode = 0o755 if member.mode & 0o100 else 0o644
+        # Bundles record no times, so a file keeps the time at which it is unpacked.
+        checked = tarfile.data_filter(member, str(folder))
+        return checked.replace(mode=mode, mtime=None)  # type: ignore[arg-type]

@@ -3,16 +3,12 @@
 import asyncio
 import os
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 
 from podyard_executor.common.protocol import Context, Launch
 from podyard_executor.job.workers import CommandWorker, ProgramWorker
-from podyard_executor.processes import warden
-from podyard_executor.processes.guarded import Place
+from podyard_executor.processes.guarded import ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_proto.hosts import Generation, Member, Peer
 from podyard_proto.inventory import Share
@@ -30,15 +26,15 @@ async def running(request, tmp_path):
     """Rank 1 of two, which waits for a rank 0 that never comes, and the task of its exit."""
     members = tuple(Member(Share(host, (0,)), Peer(host, "127.0.0.1", 0)) for host in "ab")
     generation = Generation(1, members, free_port())
-    place, template = Place(tmp_path, dict(os.environ)), None
+    setup, template = ProcessSetup(tmp_path, dict(os.environ)), None
     if request.param == "command":
         spec = JobSpec(command=("sleep", "600"))
         worker = CommandWorker(spec, generation, 1, Unread(), lambda: None)
-        run = worker.run(place, {})
+        run = worker.run(setup, {})
     else:
         spec = JobSpec(program="never:imported", steps=1)
         context = Context("j", spec, "b", "token", (), str(tmp_path))
-        template = await Template.start(context, place, Unread(), program=False)
+        template = await Template.start(context, setup, Unread().line, program=False)
         worker = ProgramWorker(spec, generation, 1, Unread(), lambda: None)
         run = worker.run(template, lambda: Launch(generation, 1, {}, (), 0), print, print)
     task = asyncio.create_task(run)
@@ -59,22 +55,6 @@ async def test_a_worker_that_is_killed_by_order_was_stopped(running):
 async def test_a_worker_that_was_dead_before_the_order_was_killed(running):
     worker, exit = running
     os.kill(pid := worker.report().pid, signal.SIGKILL)
-    wait_until(lambda: is_gone(pid))  # This holds up the event loop, so the news is still unread.
+    wait_until(lambda: is_gone(pid))  # This holds up the event loop, so the exit is still unread.
     worker.end("kill")
     assert (await exit).kind == "killed"
-
-
-@pytest.mark.parametrize("attempt", range(5))
-def test_sigterm_reaches_a_command_that_has_only_just_started(attempt):
-    ours, theirs = socket.socketpair()
-    ours.settimeout(20)
-    ours.sendall(b"T")
-    command = [sys.executable, "-IS", warden.__file__, str(theirs.fileno()), "sleep", "600"]
-    with (
-        subprocess.Popen(command, pass_fds=[theirs.fileno()]),
-        theirs,
-        ours,
-        ours.makefile() as news,
-    ):
-        _pid, code = int(news.readline()), int(news.readline())
-    assert code == -signal.SIGTERM

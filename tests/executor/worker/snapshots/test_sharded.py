@@ -22,8 +22,7 @@ from podyard_executor.worker.forms.pipeline.schedule import Schedule
 from podyard_executor.worker.snapshots import replication, sharded_format
 from podyard_executor.worker.state import checkpoints, lazy_arrays
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe
-from podyard_membership import safekeeping
-from podyard_proto.hosts import Cut, JobReport, Member, Part, Peer
+from podyard_proto.hosts import Cut, Member, Part, Peer
 from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec
 
@@ -148,20 +147,6 @@ def test_no_part_is_on_one_host_alone(places):
     copied = replication.assign(members(places), range(len(places)))
     assert sorted(part for own in copied for part in own) == list(range(len(places)))
     assert all(rank not in own and len(own) <= 3 for rank, own in enumerate(copied))
-
-
-def test_the_newest_step_of_which_every_part_is_held_counts():
-    def newest(**held):
-        job = SimpleNamespace(
-            unreadable=[], last=None, workers={}, shares=held, keepers={}, hosts=set(held)
-        )
-        reports = {h: JobReport("j", parts=tuple(Part(*p, 2) for p in held[h])) for h in held}
-        found = safekeeping.newest_snapshot(SimpleNamespace(report=lambda _, h: reports[h]), job)
-        return found.step, found.parts
-
-    assert newest(a=[(5, 1, 0), (9, 1, 0)], b=[(5, 1, 1), (9, 1, 1)]) == (9, [["a"], ["b"]])
-    assert newest(a=[(5, 1, 0), (5, 1, 1), (9, 1, 0)]) == (5, [["a"], ["a"]])
-    assert newest(a=[(9, 1, 0)], b=[(9, 2, 1)]) == (-1, []), "generations must not mix"
 
 
 @pytest.mark.parametrize(

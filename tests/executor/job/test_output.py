@@ -3,7 +3,7 @@ import time
 
 import msgspec
 
-from podyard_executor.processes.output import Output
+from podyard_executor.job.output import OutputPublisher
 from podyard_proto import limits, subjects
 from podyard_proto.output import Lines
 from podyard_shared import bus
@@ -14,8 +14,8 @@ async def test_a_flood_is_cut_to_the_rate_says_so_and_keeps_its_end(nats_server,
     monkeypatch.setattr(limits, "LOG_BURST_BYTES", limits.MIB)
     client = await bus.connect(nats_server.url, name="host")
     await streams.ensure_streams(client.jetstream())
-    began, output = time.monotonic(), Output(client, "host", "alice", "j-1")
-    shipping = asyncio.create_task(output.ship())
+    began, output = time.monotonic(), OutputPublisher(client, "host", "alice", "j-1")
+    publishing = asyncio.create_task(output.run())
     for number in range(20_000):
         output.line(f"{number:1000}", "stdout")
         if number % 200 == 0:
@@ -33,5 +33,5 @@ async def test_a_flood_is_cut_to_the_rate_says_so_and_keeps_its_end(nats_server,
     assert int(kept[-1]) == 19_999
     assert len(kept) + sum(int(note.split()[0]) for note in notes) == 20_000
     assert "256 KiB a second" in notes[0]
-    await bus.cancel(shipping)
+    await bus.cancel(publishing)
     await bus.close(client)

@@ -1,4 +1,4 @@
-"""What membership has lately heard, and the turn in which it decides. None of this is stored."""
+"""What a decision can see: the stored state, and what membership has lately observed."""
 
 from dataclasses import dataclass, field
 
@@ -10,8 +10,8 @@ from podyard_shared.shell.core import Turn
 
 
 @dataclass(slots=True)
-class Heard:
-    """A host's last heartbeat."""
+class LastHeartbeat:
+    """What a host said in its newest heartbeat, and when that came."""
 
     time: float
     version: int
@@ -21,8 +21,10 @@ class Heard:
 
 
 @dataclass(slots=True)
-class View:
-    heard: dict[str, Heard] = field(default_factory=dict)
+class Observations:
+    """What membership knows only from listening. It is not stored: a new leader learns it anew."""
+
+    heartbeats: dict[str, LastHeartbeat] = field(default_factory=dict)
     #: Since when membership has heard the bus without a break. Only silence after it counts.
     listening_since: float = 0
     lost_since: dict[str, float] = field(default_factory=dict)
@@ -34,43 +36,48 @@ class View:
 
 
 @dataclass(slots=True)
-class Moment:
+class TurnContext:
+    """All that one turn's decisions read, and the `Turn` that collects their effects."""
+
     state: State
-    view: View
+    observed: Observations
     settings: ClusterSettings
     now: float
     turn: Turn
 
     def emit(self, event: events.Event) -> None:
+        """Record an event, and apply it at once so that the rest of the turn sees it."""
         self.state.apply(event)
         self.turn.events.append(event)
         if isinstance(event, events.Forgotten):
-            self.view.reached.pop(event.job_id, None)
+            self.observed.reached.pop(event.job_id, None)
 
     def warn(self, job: Job, topic: str, text: str) -> None:
+        """Set the job's warning on a topic; empty text clears it."""
         if job.warnings.get(topic, "") != text:
             self.emit(events.Warned(job.job_id, topic, text))
 
     def report(self, job: Job, host: str) -> JobReport | None:
-        heard = self.view.heard.get(host)
-        return heard.reports.get(job.job_id) if heard else None
+        """What the host last said of the job."""
+        heartbeat = self.observed.heartbeats.get(host)
+        return heartbeat.reports.get(job.job_id) if heartbeat else None
 
     def worker(self, job: Job, host: str) -> WorkerReport | None:
-        """The host's word on its worker of the live generation."""
+        """What the host last said of its worker, if that is of the job's newest generation."""
         report = self.report(job, host)
         if report and report.worker and report.worker.generation == job.number:
             return report.worker
         return None
 
-    def is_out(self, host: str) -> bool:
+    def is_lost_or_faulty(self, host: str) -> bool:
         """Whether there is no point in waiting for the host."""
-        heard = self.view.heard.get(host)
-        return self.state.hosts[host].state == "lost" or bool(heard and heard.fault)
+        heartbeat = self.observed.heartbeats.get(host)
+        return self.state.hosts[host].state == "lost" or bool(heartbeat and heartbeat.fault)
 
-    def is_unheard(self, host: str) -> bool:
-        """Whether it may be alive, and has not spoken since membership started."""
-        return host not in self.view.heard and not self.is_out(host)
+    def is_not_yet_heard(self, host: str) -> bool:
+        """Whether the host may be alive, but has not spoken since membership started."""
+        return host not in self.observed.heartbeats and not self.is_lost_or_faulty(host)
 
     def elapsed(self, since: float) -> float:
-        """Time that passed while membership could hear."""
-        return self.now - max(since, self.view.listening_since)
+        """The time since `since`, counting only that in which membership could hear the bus."""
+        return self.now - max(since, self.observed.listening_since)

@@ -16,22 +16,28 @@ _SLOW_SAMPLE_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class Suspicion:
+    """The hosts whose workers seem hung or slow, and the evidence in words."""
+
     hosts: tuple[str, ...]
     reason: str
 
 
 def find_hung(
     workers: Mapping[str, WorkerReport], progress_timeout: float, startup_timeout: float
-) -> Finding | None:
-    """One stuck worker stalls them all. It is the one that the others are waiting for."""
+) -> Suspicion | None:
+    """Whether the job has hung, and on which hosts.
+
+    One stuck worker stalls them all. The suspects are those that have gone silent, or else those
+    that have not reached the collective in which the others wait.
+    """
     stepping = all(worker.steps_taken for worker in workers.values())
-    excused = any(
+    in_long_phase = any(
         worker.phase in ("saving", "evaluating") and worker.silent_s < worker.phase_s / 2
         for worker in workers.values()
     )
     deadline = startup_timeout
-    if stepping and not excused:
+    if stepping and not in_long_phase:
         usual_s = max(worker.step_s for worker in workers.values())
         deadline = max(progress_timeout, _STEPS_OF_PATIENCE * usual_s)
     if all(worker.phase_s <= deadline for worker in workers.values()):
@@ -41,17 +47,17 @@ def find_hung(
     step = max(worker.step for worker in workers.values())
     stall = f"no progress for {format_duration(deadline)} after step {step}"
     if not hosts:
-        return Finding((), f"all workers hung in a collective: {stall}")
-    return Finding(tuple(hosts), f"the worker on {', '.join(hosts[:5])} hung: {stall}")
+        return Suspicion((), f"all workers hung in a collective: {stall}")
+    return Suspicion(tuple(hosts), f"the worker on {', '.join(hosts[:5])} hung: {stall}")
 
 
-def find_slow(workers: Mapping[str, WorkerReport]) -> list[Finding]:
+def find_slow(workers: Mapping[str, WorkerReport]) -> list[Suspicion]:
     """Workers that take far longer over a partition than most. If all are slow, none is."""
     if len(workers) < 2 or any(w.steps_taken < _SLOW_SAMPLE_STEPS for w in workers.values()):
         return []
     usual_s = statistics.median_low(worker.partition_s for worker in workers.values())
     return [
-        Finding(
+        Suspicion(
             (host,),
             f"the worker on {host} is a straggler: {worker.partition_s * 1000:.0f} ms "
             f"for a partition, against {usual_s * 1000:.0f} ms",
