@@ -58,7 +58,16 @@ class TallyCore:
 def tally(state=None):
     core = TallyCore(state)
     verbs = {"scale": Scale, "status": Status}
-    return Service("scheduler", core, ("layout",), verbs, state=lambda: core.state, rebuild=tally)
+    return Service(
+        "scheduler",
+        core,
+        ("layout",),
+        verbs,
+        state=lambda: core.state,
+        rebuild=tally,
+        refuses_unknown_verbs=True,
+        adjusts_streams=True,
+    )
 
 
 class Running:

@@ -73,8 +73,7 @@ class Housekeeper:
         await statestore.purge(client, service.name, in_bytes(settings.retention.events_size))
         if service.upkeep:
             await service.upkeep(client, settings)
-        # One service alone, so that config files that differ do not undo each other.
-        if service.name == "scheduler":
+        if service.adjusts_streams:
             await streams.adjust_streams(client.jetstream(), settings)
 
     async def _save(self) -> None:

@@ -34,16 +34,15 @@ def reply_address(message: Msg) -> str:
 class Intake:
     """`offer` queues an input for the core, and says whether there was room."""
 
-    def __init__(self, client: Client, service: Service, offer: Callable[[Input], bool]) -> None:
+    def __init__(self, client: Client, service: Service, enqueue: Callable[[Input], bool]) -> None:
         self._client = client
         self._service = service
-        self._offer = offer
+        self._enqueue = enqueue
         self._answering: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
         service = self._service
-        if service.name == "scheduler":
-            # It hears every command, so that an unknown verb gets a refusal and not silence.
+        if service.refuses_unknown_verbs:
             heard = [subjects.all_commands()]
         else:
             verbs = (*service.verbs, *service.handlers)
@@ -59,13 +58,13 @@ class Intake:
 
     async def _on_report(self, decoder: msgspec.json.Decoder[Message], message: Msg) -> None:
         try:
-            self._offer(Report(message.subject.rpartition(".")[2], decoder.decode(message.data)))
+            self._enqueue(Report(message.subject.rpartition(".")[2], decoder.decode(message.data)))
         except MALFORMED as error:
             log.warning("bad report", extra={"subject": message.subject, "error": str(error)})
 
     async def _on_command(self, message: Msg) -> None:
         user, _, verb = message.subject.split(".", 3)[3].rpartition(".")
-        owner = subjects.ANSWERED_BY.get(verb, "scheduler")
+        owner = subjects.ANSWERED_BY.get(verb, self._service.name)
         if owner != self._service.name and user and "." not in user:
             return
         reply_to = reply_address(message)
@@ -92,7 +91,7 @@ class Intake:
         except MALFORMED as error:
             raise InvalidInput(f"cannot read the {verb} request: {str(error)[:500]}") from None
         if handler is None:
-            return None if self._offer(Command(user, request, reply_to)) else _BUSY
+            return None if self._enqueue(Command(user, request, reply_to)) else _BUSY
         if len(self._answering) >= _HANDLERS_AT_ONCE:
             return _BUSY
         task = asyncio.create_task(self._answer(handler, user, request, reply_to))

@@ -51,7 +51,7 @@ class Leader:
         #: `None` is a tick.
         self._queue: asyncio.Queue[Input | LogEntry | None] = asyncio.Queue(_QUEUE_ITEMS)
         #: Entries can be large, so few of them wait at a time.
-        self._room = asyncio.Semaphore(32)
+        self._entry_permits = asyncio.Semaphore(32)
         self._probes: dict[str, asyncio.Task[None]] = {}
         self.ready = False
         #: Told how old each turn of another service is when it reaches the core.
@@ -64,15 +64,15 @@ class Leader:
     def reconnected(self) -> None:
         # A standby need not wait for a leader that has left the bus.
         self._writer.confirmed_at = -math.inf
-        self._offer(Reconnected())
+        self._enqueue(Reconnected())
 
     async def lead(self) -> None:
         """Ends only by raising, `Fenced` above all."""
-        self._offer(Configured(self._file.settings))
-        self._offer(Reconnected())
+        self._enqueue(Configured(self._file.settings))
+        self._enqueue(Reconnected())
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(lambda: bus.cancel(*self._probes.values()))
-            intake = Intake(self._client, self._service, self._offer)
+            intake = Intake(self._client, self._service, self._enqueue)
             stack.push_async_callback(intake.close)
             await intake.open()
             await lease.patiently(lambda: bus.flush(self._client))
@@ -116,14 +116,14 @@ class Leader:
         for item in items:
             if isinstance(item, LogEntry):
                 self._cursors[item.service] = item.sequence
-                self._room.release()
+                self._entry_permits.release()
                 if item.events:
                     self.on_lag(max(0.0, time.time() - item.time))
                 yield from item.events
             elif item is not None:
                 yield item
 
-    def _offer(self, item: Input | None) -> bool:
+    def _enqueue(self, item: Input | None) -> bool:
         if self._queue.full():
             return False
         self._queue.put_nowait(item)
@@ -133,14 +133,14 @@ class Leader:
         async with LogReader(self._client, other, self._cursors[other]).listening() as reader:
             while True:
                 for entry in await lease.patiently(lambda: reader.read(2 * lease.RENEW_S)) or ():
-                    await self._room.acquire()
+                    await self._entry_permits.acquire()
                     await self._queue.put(entry)
 
     async def _tick(self) -> None:
         """Ticks go round by the bus, so a core that hears nothing is not told that time passes."""
 
         async def on_tick(_: object) -> None:
-            self._offer(None)
+            self._enqueue(None)
 
         subject = self._client.new_inbox()
         await self._client.subscribe(subject, cb=on_tick)
@@ -155,16 +155,16 @@ class Leader:
                 await asyncio.sleep(_MOVE_S)
                 absent = await lease.is_absent(self._client, subject, _PROBE_TIMEOUT_S)
             if absent:
-                self._offer(Absent(subject))
+                self._enqueue(Absent(subject))
         finally:
             del self._probes[subject]
 
     async def _background(self) -> None:
-        def offer(item: Input) -> None:
-            self._offer(item)
+        def enqueue(item: Input) -> None:
+            self._enqueue(item)
 
         if self._service.background:
-            await self._service.background(self._client, offer)
+            await self._service.background(self._client, enqueue)
         await asyncio.Event().wait()
 
     async def _reload(self) -> None:

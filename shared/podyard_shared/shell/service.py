@@ -46,3 +46,9 @@ class Service:
     state: Callable[[], object] | None = None
     #: The same service with a new core, made from such a state or, given `None`, from nothing.
     rebuild: Callable[[Any], "Service"] | None = None
+    #: Whether it hears every command, so that a verb that no service knows gets a refusal and not
+    #: silence. One service of a cluster sets this.
+    refuses_unknown_verbs: bool = False
+    #: Whether it keeps the streams' limits and replicas in line with its settings. Only one service
+    #: sets this, so that config files that differ do not undo each other.
+    adjusts_streams: bool = False
