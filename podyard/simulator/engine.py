@@ -50,7 +50,7 @@ def simulate(
 
 @dataclass(slots=True)
 class _Run:
-    """The truth about a job, which the scheduler never sees."""
+    """What really becomes of a job, with its true run time, which the scheduler never sees."""
 
     outcome: Outcome
     left_s: float
@@ -59,6 +59,12 @@ class _Run:
 
 
 class _Replay:
+    """One discrete-event simulation of a trace.
+
+    The scheduler and layout are the real cores, driven through their public methods. This class
+    plays membership and the hosts, and moves the clock from one instant with work to the next.
+    """
+
     def __init__(
         self,
         jobs: Sequence[TraceJob],
@@ -111,7 +117,7 @@ class _Replay:
         forecaster = ReplayForecaster(core)
         while self._ended < len(result.outcomes):
             self._now = max(self._now, self._next_instant())
-            # All that ends, then all that arrives, and only then one pass.
+            # Jobs end, then jobs arrive, and only then is there a pass, which sees them all.
             self._exchange(self._finishes(), self._host_changes(), plan=False)
             arrived = self._submit()
             self._exchange([], [], plan=True)
@@ -153,7 +159,11 @@ class _Replay:
         return finished
 
     def _host_changes(self) -> list[Input]:
-        """Down and up at one instant are two instants, so that the fault is felt."""
+        """The hosts that fail or return now.
+
+        If a host does both at one instant, the second change waits for the next round, so that the
+        fault is felt.
+        """
         changes: dict[str, Input] = {}
         while self._outages and self._outages[0][0] <= self._now:
             _, up, host = self._outages[0]
@@ -211,7 +221,7 @@ class _Replay:
                 return
 
     def _carry_out(self, event: Message, to_scheduler: list[Input], to_layout: list[Input]) -> None:
-        """Membership's part: processes start and stop at once, and each restart costs time."""
+        """Play membership: processes start and stop at once, and each restart costs time."""
         if not isinstance(event, layout.Placed | layout.Withdrawn):
             return
         run = self._runs.get(event.job_id)
@@ -234,10 +244,12 @@ class _Replay:
 
 
 def _name(text: str, default: str) -> str:
+    """A trace's text as a legal name; a hash of it if it is not one."""
     if not text:
         return default
     return text if _is_name(text) else blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def _place(job: TraceJob) -> str:
+    """Where a job stands in its trace, for an error message."""
     return f"{job.where}: job {job.job_id}" if job.where else f"job {job.job_id}"

@@ -1,1 +1,13 @@
-"""The scheduler: which job runs when, at what size and on which devices."""
+"""The scheduler: which job runs when, at what size and on which devices.
+
+Each line imports only from the lines below it, and import-linter checks that.
+
+    service               the scheduler as the shell runs it
+    forecaster, metrics/  what runs beside the core: start-time forecasts, Prometheus series
+    core                  one turn: take the inputs, make a pass, answer
+    inputs/, reports/     from requests and other services' events to our events; read-only answers
+    forecast/             when a waiting job will start
+    planning/             one pass: order, backfill, preemption, resizing
+    state/, storage/      what is stored, and the index over it; users' access to JetStream
+    wording               phrases that reasons share
+"""

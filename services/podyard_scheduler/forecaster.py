@@ -1,4 +1,8 @@
-"""Forecasts beside the turns: in slices so short, and so far apart, that no decision waits."""
+"""Running forecasts beside the core, which they read and never change.
+
+The `Estimator` that holds their results lives out here too. The core is given only its `wait`
+function, for the start estimates in job statuses.
+"""
 
 import asyncio
 import logging
@@ -14,7 +18,8 @@ from podyard_proto.job_verbs import DryRun, Estimate
 from podyard_proto.parsing import parse
 from podyard_proto.replies import Refused
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.forecast.estimator import Estimator, Wait, forecast, wait_by_rule_of_thumb
+from podyard_scheduler.forecast.estimator import Estimator, Wait, wait_by_rule_of_thumb
+from podyard_scheduler.forecast.predictions import forecast
 from podyard_scheduler.inputs import user_requests
 from podyard_scheduler.reports.dry_run import dry_run
 from podyard_shared.shell.core import Input
@@ -30,11 +35,14 @@ _STALE_S = 5.0
 
 
 class BackgroundForecaster:
+    """Forecasts for the live service, in slices so short that no decision waits for them."""
+
     def __init__(self, core: Scheduler, estimator: Estimator) -> None:
         self._core, self._estimator = core, estimator
         self._one_dry_run = asyncio.Lock()
 
     async def keep_forecasting(self, _: Client, _offer: Callable[[Input], None]) -> None:
+        """Keep the forecast fresh while jobs wait, resting for as long as each one took."""
         core, seen, made_at = self._core, None, -math.inf
         while True:
             await asyncio.sleep(_POLL_S)
@@ -48,12 +56,13 @@ class BackgroundForecaster:
                     made = await _in_slices(forecast(index, time.time()))
                     self._estimator.adopt(core.index, made, time.time())
                 except Exception:
-                    # It works on copies, so scheduling itself is unharmed and must go on.
+                    # A forecast works on copies, so scheduling is unharmed and must go on.
                     log.exception("a forecast failed")
                     await asyncio.sleep(_STALE_S)
                 await asyncio.sleep(time.monotonic() - began)
 
     async def estimate(self, _: Client, user: str, request: DryRun) -> Estimate | Refused:
+        """Answer a dry run."""
         spec = parse(JobSpec, request.job)
         async with self._one_dry_run:
             core = self._core
@@ -82,7 +91,8 @@ async def _in_slices(work: Generator[None, None, T]) -> T:
     while True:
         until = time.monotonic() + _SLICE_S
         try:
-            # The first step copies the board, so nothing may come between the call and it.
+            # The first step copies the index. It must run before any `await`, while the arguments
+            # of `work` still agree with the state.
             next(work)
             while time.monotonic() < until:
                 next(work)

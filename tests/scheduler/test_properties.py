@@ -13,7 +13,7 @@ from podyard_proto import layout, membership, scheduler
 from podyard_proto.inventory import HostInfo
 from podyard_proto.job_verbs import Cancel, Pause, Resume, Scale
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.forecast.estimator import finish, forecast
+from podyard_scheduler.forecast.predictions import finish, forecast
 from podyard_scheduler.state.model import State
 from podyard_shared.settings import ClusterSettings
 from support.yard import Yard

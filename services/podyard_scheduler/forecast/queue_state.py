@@ -8,7 +8,7 @@ from podyard_scheduler.state.index import JobIndex
 
 
 def queue_state(index: JobIndex, queue: Queue, next_end_s: float | None) -> QueueState:
-    """Its devices are the pool's, as far as its limit and the pool's cap let it use them."""
+    """The queue's figures. It counts the pool's devices, up to its limit and the pool's cap."""
     capacity, account = index.capacity, index.state.accounts.get(queue.name)
     free = int(max(0, min(index.fleet.free(), capacity.headroom(queue))))
     return QueueState(

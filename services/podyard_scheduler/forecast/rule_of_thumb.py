@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+#: The wait for each job ahead, in a queue that has no mean wait yet.
 _DEFAULT_WAIT_S = 300
+#: Above this utilisation, estimates are stretched.
 _BUSY = 0.8
 
 
 @dataclass(frozen=True)
 class QueueState:
+    """How long and how busy a queue is."""
+
     queue_depth: int
     available_devices: int
     total_devices: int

@@ -19,7 +19,7 @@ def order_stop(
     state: Literal["paused", "cancelled", "failed"],
     reason: str,
 ) -> None:
-    """The job takes the state once no process is left. Only a cancelled one saves nothing."""
+    """Stop a job. It takes `state` once no process is left, and saves first unless cancelled."""
     job = live.job
     context.emit(StopOrdered(job.job_id, state, reason, context.now))
     if job.allocation and state == "cancelled":
@@ -30,6 +30,7 @@ def order_stop(
 
 
 def finish_stop(context: SchedulingContext, live: LiveJob) -> None:
+    """Give a job the state that it was ordered to take, if its processes are gone."""
     job = live.job
     if not job.settled or job.state in ENDED:
         return

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -14,6 +14,7 @@ from podyard_proto.output import Progress
 from podyard_proto.states import ENDED
 from podyard_scheduler.inputs import lifecycle
 from podyard_scheduler.planning.context import SchedulingContext
+from podyard_scheduler.state.apply import AboutAJob
 from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.live_job import LiveJob, Remaining
 
@@ -23,27 +24,27 @@ _METRIC_NAME_CHARS = 100
 _WARNING_CHARS = 2000
 
 
-def handle(context: SchedulingContext, event: Any) -> None:
-    """Hearing an event twice does no harm."""
-    kind = type(event)
-    if handler := _ABOUT_A_JOB.get(kind):
-        if live := context.index.live_jobs.get(event.job_id):
+def handle(context: SchedulingContext, event: Message) -> None:
+    """Act on one event of layout or membership. An event that comes twice does no harm."""
+    if handler := _ABOUT_A_JOB.get(type(event)):
+        if live := context.index.live_jobs.get(cast(AboutAJob, event).job_id):
             handler(context, live, event)
-    elif kind is layout.HostMapped:
+    elif isinstance(event, layout.HostMapped):
         if context.index.state.hosts.get(event.info.name) != event:
             context.emit(events.HostNoted(msgspec.to_builtins(event)))
-    elif kind is layout.HostUnmapped and event.host in context.index.state.hosts:
+    elif isinstance(event, layout.HostUnmapped) and event.host in context.index.state.hosts:
         context.emit(events.HostDropped(event.host))
-    elif kind is layout.MovesProposed:
+    elif isinstance(event, layout.MovesProposed):
         _moves_proposed(context, event)
 
 
 def note_progress(index: JobIndex, progress: Progress) -> None:
+    """Keep a worker's report in the index. Reports are too many to log, so no event is emitted."""
     live = index.live_jobs.get(progress.job_id)
     if live is None or live.job.state in ENDED:
         return
     job = live.job
-    # A generation's first report can overtake the news that it has started.
+    # A generation's first report can arrive before the event that says it has started.
     newest = job.generation if job.generation_workers else job.generation + 1
     if progress.generation < max(newest, live.progress.generation if live.progress else 0):
         return
@@ -73,7 +74,10 @@ def _answer(
 
 
 def handle_released(context: SchedulingContext, released: list[layout.Released]) -> None:
-    """A job's hosts are taken together: one at a time, the work grows as their square."""
+    """Free the shares that layout has released, and empty the list.
+
+    A job's hosts go in one event. With one event for each, the work would grow as their square.
+    """
     together: dict[tuple[str, int], set[str]] = {}
     for event in released:
         together.setdefault((event.job_id, event.allocation), set()).add(event.host)
@@ -86,6 +90,7 @@ def handle_released(context: SchedulingContext, released: list[layout.Released])
 
 
 def _moves_proposed(context: SchedulingContext, event: layout.MovesProposed) -> None:
+    """Make those of layout's moves that are still possible, and claim the hosts that they clear."""
     index = context.index
     waiting = index.live_jobs.get(event.job_id or "")
     if waiting and waiting.job.asking:
@@ -112,6 +117,7 @@ def _moves_proposed(context: SchedulingContext, event: layout.MovesProposed) -> 
 
 
 def _described(context: SchedulingContext, live: LiveJob, event: membership.Described) -> None:
+    """Narrow an elastic job's sizes to those that its program turns out to run at."""
     job = live.job
     most = min(job.max_workers, max(event.max_workers, job.min_workers))
     sizes = tuple(n for n in event.sizes if job.min_workers <= n <= most)
@@ -148,6 +154,7 @@ def _generation_ended(
 def _log_progress(
     context: SchedulingContext, live: LiveJob, step: int, metrics: dict[str, float | None]
 ) -> None:
+    """Store the step and metrics that a generation ended with."""
     job, progress = live.job, live.progress
     if progress and progress.generation <= job.generation:
         live.progress = None
@@ -201,10 +208,23 @@ def _host_avoided(context: SchedulingContext, live: LiveJob, event: membership.H
         context.emit(events.SwapWanted(event.job_id, event.host, event.reason))
 
 
-def _copy(convert: Callable[[Any], Message]) -> Callable[[SchedulingContext, LiveJob, Any], None]:
-    return lambda context, live, event: context.emit(convert(event))
+def _checkpoint_committed(
+    context: SchedulingContext, live: LiveJob, event: membership.CheckpointCommitted
+) -> None:
+    context.emit(events.CheckpointNoted(event.job_id, event.checkpoint.path, context.now))
 
 
+def _source_discarded(
+    context: SchedulingContext, live: LiveJob, event: membership.SourceDiscarded
+) -> None:
+    context.emit(events.CheckpointNoted(event.job_id, event.newest.path if event.newest else None))
+
+
+def _warned(context: SchedulingContext, live: LiveJob, event: membership.Warned) -> None:
+    context.emit(events.WarningNoted(event.job_id, event.topic, event.text[:_WARNING_CHARS]))
+
+
+#: Each handler takes the type of event that it stands under.
 _ABOUT_A_JOB: dict[type, Callable[[SchedulingContext, LiveJob, Any], None]] = {
     layout.Placed: _answer,
     layout.PlacementRefused: _answer,
@@ -218,13 +238,7 @@ _ABOUT_A_JOB: dict[type, Callable[[SchedulingContext, LiveJob, Any], None]] = {
     membership.Finished: _finished,
     membership.ResizeRequested: _resize_requested,
     membership.HostAvoided: _host_avoided,
-    membership.CheckpointCommitted: lambda context, live, event: context.emit(
-        events.CheckpointNoted(event.job_id, event.checkpoint.path, context.now)
-    ),
-    membership.SourceDiscarded: _copy(
-        lambda event: events.CheckpointNoted(event.job_id, event.newest and event.newest.path)
-    ),
-    membership.Warned: _copy(
-        lambda event: events.WarningNoted(event.job_id, event.topic, event.text[:_WARNING_CHARS])
-    ),
+    membership.CheckpointCommitted: _checkpoint_committed,
+    membership.SourceDiscarded: _source_discarded,
+    membership.Warned: _warned,
 }

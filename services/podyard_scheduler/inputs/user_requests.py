@@ -14,22 +14,24 @@ from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.live_job import LiveJob
 from podyard_scheduler.state.model import EndedJob
-from podyard_scheduler.state.request_ids import make_job_id
 from podyard_scheduler.wording import workers
+from podyard_shared import job_ids
 from podyard_shared.fleet import Need
 
-#: Where the settings list no queues, and so any name makes one.
+#: The most queues in a cluster whose settings list none, so that any name makes a queue.
 _QUEUES = 256
 
 
 class Refusal(Exception):
+    """A request is well formed but cannot be granted. `reply` is what its user is told."""
+
     def __init__(self, code: RefusalCode, message: str) -> None:
         super().__init__(message)
         self.reply = Refused(code, message)
 
 
 def look_up(index: JobIndex, user: str, job_id: str) -> Job | EndedJob:
-    """Another user's job is as good as none."""
+    """The user's job. Another user's job is refused as if it did not exist."""
     found = index.state.jobs.get(job_id) or index.state.ended.get(job_id)
     if found is None or user not in (found.user, ADMIN):
         raise Refusal("not_found", f"there is no job {job_id}")
@@ -37,7 +39,7 @@ def look_up(index: JobIndex, user: str, job_id: str) -> Job | EndedJob:
 
 
 def check(index: JobIndex, user: str, spec: JobSpec) -> None:
-    """Raises `InvalidInput` or `Refusal` for a job that is not to be stored."""
+    """Raise `InvalidInput` or `Refusal` unless the job may be submitted. It changes nothing."""
     settings = index.state.settings
     if spec.workdir and not spec.bundle and not spec.workdir.startswith("/"):
         raise InvalidInput(
@@ -55,9 +57,9 @@ def check(index: JobIndex, user: str, spec: JobSpec) -> None:
     if spec.time_limit and spec.time_limit > (most := Queue.of(spec.queue, settings).time_limit):
         raise InvalidInput(f"time_limit: queue {spec.queue} allows {format_duration(most)} at most")
     for other in spec.after:
-        _named(index, user, other, "after")
+        _referred_to(index, user, other, "after")
     if source := source_of(spec):
-        found = _named(index, user, source, "checkpoint")
+        found = _referred_to(index, user, source, "checkpoint")
         if found.checkpoint is None and found.state in ENDED:
             raise InvalidInput(f"checkpoint: job {source} ended without a checkpoint")
         if found.checkpoint is None and source not in spec.after:
@@ -75,9 +77,9 @@ def submit(
     check(index, user, spec)
     if _is_one_queue_too_many(index, spec.queue):
         index.forget_idle_queues()
-    job_id = make_job_id(f"{user} {state.submissions} {context.now}")
+    job_id = job_ids.from_seed(f"{user} {state.submissions} {context.now}")
     while job_id in state.jobs or job_id in state.ended:
-        job_id = make_job_id(job_id)
+        job_id = job_ids.from_seed(job_id)
     context.emit(Submitted(job_id, user, spec, context.now, request_id))
     live = index.live_jobs[job_id]
     for other in live.job.awaited:
@@ -97,20 +99,20 @@ def cancel(context: SchedulingContext, user: str, job_id: str) -> None:
 
 
 def pause(context: SchedulingContext, user: str, job_id: str) -> None:
-    live = _going_on(context.index, user, job_id)
+    live = _not_ending(context.index, user, job_id)
     if live.job.stop is None:
         lifecycle.order_stop(context, live, "paused", f"paused by {user}")
 
 
 def resume(context: SchedulingContext, user: str, job_id: str) -> None:
-    job = _going_on(context.index, user, job_id).job
+    job = _not_ending(context.index, user, job_id).job
     if job.stop:
         context.emit(StopOrdered(job_id, None, "", context.now))
         lifecycle.set_state(context, job, "pending")
 
 
 def scale(context: SchedulingContext, user: str, job_id: str, size: int) -> None:
-    live = _going_on(context.index, user, job_id)
+    live = _not_ending(context.index, user, job_id)
     job, elastic = live.job, live.job.spec.elastic
     if elastic is None:
         raise Refusal("conflict", f"{job_id} has a fixed size; only a job with [elastic] scales")
@@ -147,7 +149,7 @@ def _is_one_queue_too_many(index: JobIndex, name: str) -> bool:
     return is_new and len(index.queues) >= _QUEUES
 
 
-def _named(index: JobIndex, user: str, job_id: str, field: str) -> Job | EndedJob:
+def _referred_to(index: JobIndex, user: str, job_id: str, field: str) -> Job | EndedJob:
     try:
         return look_up(index, user, job_id)
     except Refusal as refusal:
@@ -161,7 +163,7 @@ def _live(index: JobIndex, user: str, job_id: str) -> LiveJob:
     return index.live_jobs[job_id]
 
 
-def _going_on(index: JobIndex, user: str, job_id: str) -> LiveJob:
+def _not_ending(index: JobIndex, user: str, job_id: str) -> LiveJob:
     live = _live(index, user, job_id)
     if live.job.stop in ("cancelled", "failed"):
         raise Refusal("conflict", f"{job_id} is ending: {live.job.reason}")

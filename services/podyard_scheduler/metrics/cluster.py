@@ -1,4 +1,4 @@
-"""The scheduler's Prometheus metrics."""
+"""The Prometheus series of the whole cluster and of each queue."""
 
 from collections import Counter
 from collections.abc import Iterator

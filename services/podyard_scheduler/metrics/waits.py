@@ -15,7 +15,10 @@ _WAITS = (1, 10, 60, 300, 1800, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
 
 
 class MeteredScheduler(Scheduler):
-    """It holds each job's start against what its user was told. A new leader counts from 0."""
+    """The core, with histograms that compare each job's start with what its user was told.
+
+    The histograms are not stored, so a new leader counts from 0.
+    """
 
     def __init__(
         self, state: State | None = None, *, estimate_wait: EstimateWait | None = None

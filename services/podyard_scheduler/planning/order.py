@@ -1,37 +1,64 @@
 """Whose turn it is: between queues, between a queue's users, and between a user's jobs."""
 
 import heapq
-from typing import Any
+from typing import NamedTuple
 
 from podyard_scheduler.state.capacity import LEVELS, Queue
 from podyard_scheduler.state.index import JobIndex
-from podyard_scheduler.state.live_job import LiveJob, ResourceRequest, Subqueue
+from podyard_scheduler.state.live_job import LiveJob, ResourceRequest, SortKey, Subqueue
 
-#: A lane's next job: its place, its index, and the lane.
-_Cursor = tuple[tuple[float, int], int, Subqueue]
-#: A user's line: its rank, its next job's place, and a heap of its lanes.
-_Line = tuple[float, tuple[float, int], list[_Cursor]]
+#: Usage is compared as it will be this part of a half-life from now. A start that was granted in
+#: this very pass has used nothing yet, and would otherwise not count.
+_LOOK_AHEAD_DIVISOR = 24
+
+#: Queues take their turns in rising order of this. What it holds depends on the policy.
+_QueueRank = tuple[float, ...]
+
+
+class _Cursor(NamedTuple):
+    """The next job to look at in one subqueue."""
+
+    sort_key: SortKey
+    position: int
+    subqueue: Subqueue
+
+
+class _UserLine(NamedTuple):
+    """One user's subqueues in a queue, or all of them where the queue keeps no users apart."""
+
+    rank: float
+    #: That of the first cursor. It breaks ties between users.
+    sort_key: SortKey
+    #: A heap.
+    cursors: list[_Cursor]
 
 
 class QueueOrder:
-    """One walk over some lanes. Each `first` is followed by one `advance` or `drop`."""
+    """The waiting jobs in the order of their turns, for one pass.
+
+    It is a merge on three levels: the queue with the least rank, the first user in that queue's
+    heap, and the first subqueue in that user's heap. It is lazy, because each start changes usage
+    and so the order of the rest. Follow each `first` with one `advance` or `skip_subqueue`.
+    """
 
     def __init__(self, index: JobIndex, subqueues: list[Subqueue], now: float) -> None:
         self._index, self._now = index, now
         by_user: dict[tuple[str, str], list[_Cursor]] = {}
         for subqueue in subqueues:
-            by_user.setdefault(subqueue.key[:2], []).append((subqueue.key_at(0), 0, subqueue))
-        self._queues: dict[str, list[_Line]] = {}
+            cursor = _Cursor(subqueue.key_at(0), 0, subqueue)
+            by_user.setdefault((subqueue.queue.name, subqueue.user), []).append(cursor)
+        #: For each queue that has jobs left to look at, a heap of its users.
+        self._queues: dict[str, list[_UserLine]] = {}
         for (name, _), cursors in by_user.items():
             heapq.heapify(cursors)
-            self._queues.setdefault(name, []).append(self._line(cursors))
+            self._queues.setdefault(name, []).append(self._user_line(cursors))
         for lines in self._queues.values():
             heapq.heapify(lines)
-        self._ranks: dict[str, tuple[Any, ...]] = {}
+        self._ranks: dict[str, _QueueRank] = {}
         self._current = ""
 
     def first(self) -> tuple[Subqueue, int] | None:
-        """The lane and index of the job whose turn it is."""
+        """The subqueue and position of the job whose turn it is."""
         while self._queues:
             if len(self._queues) == 1:
                 self._current = next(iter(self._queues))
@@ -39,53 +66,59 @@ class QueueOrder:
                 for name in self._queues.keys() - self._ranks.keys():
                     self._ranks[name] = self._rank(name)
                 self._current = min(self._ranks, key=self._ranks.__getitem__)
-            sort_key, _, subqueue = self._queues[self._current][0][2][0]
-            # Starts and evictions during the walk shift the lane.
+            sort_key, _, subqueue = self._next_in(self._current)
+            # Starts and preemptions shift the subqueue's jobs, so the position is looked up again.
             position = subqueue.position_of(sort_key)
             if position < len(subqueue.items):
                 return subqueue, position
-            self.drop()
+            self.skip_subqueue()
         return None
 
     def advance(self, position: int) -> None:
-        """Go on with this index of the current lane."""
+        """Go on from this position of the current subqueue."""
         lines = self._queues[self._current]
-        cursors = lines[0][2]
-        subqueue = cursors[0][2]
+        cursors = lines[0].cursors
+        subqueue = cursors[0].subqueue
         if position < len(subqueue.items):
-            heapq.heapreplace(cursors, (subqueue.key_at(position), position, subqueue))
-            heapq.heapreplace(lines, self._line(cursors))
+            heapq.heapreplace(cursors, _Cursor(subqueue.key_at(position), position, subqueue))
+            heapq.heapreplace(lines, self._user_line(cursors))
             self._ranks.pop(self._current, None)
         else:
-            self.drop(started=True)
+            self.skip_subqueue(rank_again=True)
 
-    def drop(self, started: bool = False) -> None:
-        """Pass over the rest of the current lane."""
+    def skip_subqueue(self, rank_again: bool = False) -> None:
+        """Pass over the rest of the current subqueue. After a start, rank its user again."""
         lines = self._queues[self._current]
         rank, _, cursors = lines[0]
         heapq.heappop(cursors)
         self._ranks.pop(self._current, None)
-        if cursors:
-            line = self._line(cursors) if started else (rank, cursors[0][0], cursors)
-            heapq.heapreplace(lines, line)
+        if cursors and rank_again:
+            heapq.heapreplace(lines, self._user_line(cursors))
+        elif cursors:
+            heapq.heapreplace(lines, _UserLine(rank, cursors[0].sort_key, cursors))
         elif len(lines) > 1:
             heapq.heappop(lines)
         else:
             del self._queues[self._current]
 
-    def keep(self, shapes: set[ResourceRequest]) -> None:
-        """Pass over the lanes of all other shapes."""
+    def keep_only(self, requests: set[ResourceRequest]) -> None:
+        """Pass over the subqueues that make any other request."""
         self._ranks.clear()
         for name, lines in list(self._queues.items()):
             self._queues[name] = kept = []
             for rank, _, cursors in lines:
-                if cursors := sorted([c for c in cursors if c[2].request in shapes]):
-                    kept.append((rank, cursors[0][0], cursors))
+                if cursors := sorted([c for c in cursors if c.subqueue.request in requests]):
+                    kept.append(_UserLine(rank, cursors[0].sort_key, cursors))
             heapq.heapify(kept)
             if not kept:
                 del self._queues[name]
 
-    def _line(self, cursors: list[_Cursor]) -> _Line:
+    def _next_in(self, queue: str) -> _Cursor:
+        first_user = self._queues[queue][0]
+        return first_user.cursors[0]
+
+    def _user_line(self, cursors: list[_Cursor]) -> _UserLine:
+        """Users rank by their last start under round robin, and by usage under fair share."""
         sort_key, _, subqueue = cursors[0]
         rank = 0.0
         if subqueue.queue.by_user:
@@ -94,13 +127,14 @@ class QueueOrder:
                 rank = self._usage(key)
             elif account := self._index.state.accounts.get(key):
                 rank = account.turn
-        return rank, sort_key, cursors
+        return _UserLine(rank, sort_key, cursors)
 
-    def _rank(self, name: str) -> tuple[Any, ...]:
-        sort_key, _, subqueue = self._queues[name][0][2][0]
+    def _rank(self, name: str) -> _QueueRank:
+        """Under every policy, a queue that stays within its quota goes before one that borrows."""
+        sort_key, _, subqueue = self._next_in(name)
         if not subqueue.items:
-            return ()
-        job = subqueue.items[min(subqueue.position_of(sort_key), len(subqueue.items) - 1)][1].job
+            return ()  # This sorts first, so `first` gets rid of the empty subqueue at once.
+        job = subqueue.job_at(min(subqueue.position_of(sort_key), len(subqueue.items) - 1)).job
         index, queue = self._index, subqueue.queue
         borrows = not within_quota(index, queue, index.minimum(subqueue.request).devices)
         policy = index.state.settings.reservation_policy
@@ -113,16 +147,19 @@ class QueueOrder:
         return borrows, job.number
 
     def _usage(self, key: str) -> float:
-        """As it will be a little later, so that what was just granted counts already."""
+        """The decayed device-seconds of a queue, or of a "queue/user"."""
         half_life = self._index.state.settings.usage_half_life
         account = self._index.state.accounts.get(key)
-        return account.usage(self._now + half_life / 24, half_life) if account else 0
+        return (
+            account.usage(self._now + half_life / _LOOK_AHEAD_DIVISOR, half_life) if account else 0
+        )
 
 
 def within_quota(index: JobIndex, queue: Queue, devices: float) -> bool:
+    """Whether the queue could take this many more devices without borrowing."""
     return index.capacity.borrowed(queue) + devices <= 0
 
 
 def aged_level(index: JobIndex, live: LiveJob, level: int) -> int:
-    """A running job keeps the levels that it gained by waiting."""
+    """A running job's priority level, with the levels that it gained by waiting."""
     return level + int(live.job.waited_s // index.state.settings.ageing)

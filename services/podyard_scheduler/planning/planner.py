@@ -2,6 +2,8 @@
 
 import heapq
 import math
+from enum import Enum, auto
+from typing import NamedTuple
 
 from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import Blocked, Claimed, Promoted
@@ -22,26 +24,59 @@ from podyard_scheduler.state.live_job import LiveJob, MinimumSize, Subqueue
 from podyard_scheduler.wording import workers
 from podyard_shared.fleet import Need
 
-#: Making room is the slow part of a pass. The rest falls to the next, which is due at once.
+#: Preemption is the slow part of a pass, so a pass does it for only this many jobs. The others are
+#: left to the next pass, which is due at once.
 _CLAIMS_PER_PASS = 3
 
 
+class _Step(Enum):
+    """Where a pass goes on in a subqueue, after it has looked at one job."""
+
+    #: The job started or got a claim. It has left the subqueue, and the next has its position.
+    SERVED = auto()
+    #: The job goes on waiting, but the one behind it might start.
+    NEXT_JOB = auto()
+    #: No other job of this subqueue can start in this pass.
+    NEXT_SUBQUEUE = auto()
+
+
+class _SkipTo(NamedTuple):
+    """No job before this position is short enough to be backfilled."""
+
+    position: int
+
+
+_Verdict = _Step | _SkipTo
+
+
+class _Attempt(NamedTuple):
+    """All that decides whether a job fits beside some reservations."""
+
+    need: Need
+    low: int
+    high: int
+    quota_queue: Queue | None
+    reservations: tuple[Reservation, ...]
+
+
 class Planner:
+    """One scheduling pass over an index. Make a new one for each pass."""
+
     def __init__(self, context: SchedulingContext, defragment: bool) -> None:
         self._context, self._index, self._now = context, context.index, context.now
         self._defragment = defragment
         self._reservations: list[Reservation] = []
         self._preemption_rules = PreemptionRules(context)
         self._claims = 0
-        #: What has already failed to fit beside some holds. Their room only shrinks in a pass.
-        self._too_large: set[tuple[Need, int, int, Queue | None, tuple[Reservation, ...]]] = set()
+        #: The backfills that have failed. Capacity only shrinks in a pass, so they would again.
+        self._too_large: set[_Attempt] = set()
 
     @property
-    def _is_spent(self) -> bool:
+    def _is_out_of_claims(self) -> bool:
         return self._claims >= _CLAIMS_PER_PASS
 
     def run(self) -> list[Reservation]:
-        """Returns the room that is kept for the jobs that are next."""
+        """Emit the pass's decisions, and return the reservations of the jobs that are next."""
         index, context = self._index, self._context
         index.dirty, index.wake_at = False, math.inf
         # 1. Jobs leave hosts that are not usable.
@@ -49,29 +84,31 @@ class Planner:
             index.hosts_changed = False
             sizing.repair(context)
         # 2. Jobs that lost hosts, or for which room was made, go before all others.
-        for live in sorted(index.urgent.values(), key=lambda e: (not e.job.claim, e.job.number)):
+        for live in sorted(index.urgent.values(), key=_claims_first):
             self._serve_urgent(live)
         if index.off_target:
             sizing.adjust(context)
         # 3. The queues, and after them the preemptible jobs.
         if index.promotions:
-            self._promote()
+            self._promote_starved()
         for preemptible in (False, True) if index.subqueues else ():
             if subqueues := [
                 subqueue
                 for subqueue in index.subqueues.values()
                 if subqueue.preemptible == preemptible
             ]:
-                self._walk(subqueues)
+                self._serve_queues(subqueues)
         # 4. Elastic jobs grow into what is left.
-        index.dirty |= self._is_spent
-        if index.off_target and not self._is_spent:
+        index.dirty |= self._is_out_of_claims
+        if index.off_target and not self._is_out_of_claims:
             sizing.grow(context, self._reservations)
         if index.promotions and index.subqueues:
-            context.wake(index.promotions[0][0])
+            next_due, _ = index.promotions[0]
+            context.wake(next_due)
         return self._reservations
 
-    def _promote(self) -> None:
+    def _promote_starved(self) -> None:
+        """Put first the jobs that have waited for `starvation_limit` under `least_served`."""
         index, limit = self._index, self._index.state.settings.starvation_limit
         while index.promotions:
             due, job_id = index.promotions[0]
@@ -85,6 +122,7 @@ class Planner:
             heapq.heappop(index.promotions)
 
     def _serve_urgent(self, live: LiveJob) -> None:
+        """Start a job that is short of hosts or has a claim; else get room on its way for it."""
         index, context, job = self._index, self._context, live.job
         need, minimum = live.request.need, index.minimum(live.request)
         if not context.may_plan(live):
@@ -115,115 +153,113 @@ class Planner:
             for share in other.footprint
         )
 
-    def _walk(self, subqueues: list[Subqueue]) -> None:
+    def _serve_queues(self, subqueues: list[Subqueue]) -> None:
+        """Look at the waiting jobs in the order of their turns, until none could start."""
         index, order = self._index, QueueOrder(self._index, subqueues, self._now)
-        earlier, shapes, version = len(self._reservations), None, -1
-        while not self._is_spent and (turn := order.first()):
-            onward = self._consider(*turn)
-            if onward is None:
-                order.drop()
+        earlier, fitting, pruned_at = len(self._reservations), None, -1
+        while not self._is_out_of_claims and (turn := order.first()):
+            subqueue, position = turn
+            verdict = self._consider(subqueue, position)
+            if isinstance(verdict, _SkipTo):
+                order.advance(verdict.position)
+            elif verdict is _Step.NEXT_SUBQUEUE:
+                order.skip_subqueue()
             else:
-                order.advance(onward)
-            if version == index.version:
+                order.advance(position if verdict is _Step.SERVED else position + 1)
+            if pruned_at == index.version:
                 continue
-            # Behind a hold that binds everybody, only what fits now is worth a look.
-            if bars := [
-                reservation for reservation in self._reservations[earlier:] if reservation.binds_all
-            ]:
-                if not all(reservation.backfill for reservation in bars):
+            # Behind a reservation that restricts everybody, a job can start only by backfill. So
+            # the subqueues whose request does not fit right now need no look.
+            if blocking := [r for r in self._reservations[earlier:] if r.restricts_all]:
+                if not all(r.backfill for r in blocking):
                     return
-                before = shapes or {subqueue.request for subqueue in subqueues}
-                shapes = {s for s in before if index.fleet.fits(s.need, index.minimum(s).workers)}
-                if not shapes:
+                before = fitting or {subqueue.request for subqueue in subqueues}
+                fitting = {r for r in before if index.fleet.fits(r.need, index.minimum(r).workers)}
+                if not fitting:
                     return
-                if shapes != before:
-                    order.keep(shapes)
-                version = index.version
+                if fitting != before:
+                    order.keep_only(fitting)
+                pruned_at = index.version
 
-    def _consider(self, subqueue: Subqueue, position: int) -> int | None:
-        """Start a job if it may. Returns where to go on in its lane, if anywhere."""
+    def _consider(self, subqueue: Subqueue, position: int) -> _Verdict:
+        """Try to start one job, then to backfill it, then to preempt for it; else reserve."""
         index, live = self._index, subqueue.job_at(position)
         need, minimum = subqueue.request.need, index.minimum(subqueue.request)
-        reservations = [
-            h for h in self._reservations if h.binds(live) and not h.kinds.isdisjoint(minimum.kinds)
+        ahead = [
+            r
+            for r in self._reservations
+            if r.restricts(live) and not r.kinds.isdisjoint(minimum.kinds)
         ]
-        open_kinds = (
-            minimum.kinds.difference(*[reservation.kinds for reservation in reservations])
-            if reservations
-            else minimum.kinds
-        )
+        # On the kinds of device that no reservation covers, this job is first.
+        open_kinds = minimum.kinds.difference(*[r.kinds for r in ahead]) if ahead else minimum.kinds
         if not open_kinds:
-            return (
-                self._backfill(subqueue, position, minimum, reservations) if reservations else None
-            )
-        if minimum.devices > min(
-            index.capacity.cap, subqueue.queue.limit if live.quota_queue else math.inf
-        ):
-            return None
+            if ahead:
+                return self._backfill(subqueue, position, minimum, ahead)
+            return _Step.NEXT_SUBQUEUE
+        queue_limit = subqueue.queue.limit if live.quota_queue else math.inf
+        if minimum.devices > min(index.capacity.cap, queue_limit):
+            return _Step.NEXT_SUBQUEUE
         if not self._context.may_plan(live):
-            return position + 1
-        needs = [need.on(kind) for kind in sorted(open_kinds)] if reservations else [need]
+            return _Step.NEXT_JOB
+        needs = [need.on(kind) for kind in sorted(open_kinds)] if ahead else [need]
         for need in needs:
             if (live.footprint or index.fleet.fits(need, minimum.workers)) and (
                 shares := self._context.find(live, need, minimum.workers, index.target(live))
             ):
                 self._start(live, shares)
-                return position
-        if reservations:
-            onward = self._backfill(subqueue, position, minimum, reservations)
-            if onward is not None:
-                return onward
+                return _Step.SERVED
+        if ahead:
+            verdict = self._backfill(subqueue, position, minimum, ahead)
+            if verdict is not _Step.NEXT_SUBQUEUE:
+                return verdict
         reservation = Reservation(index, live, need, minimum._replace(kinds=open_kinds), self._now)
         self._ask_for_moves(reservation)
         if not live.job.asking:
             for need in needs:
                 if make_room(self._context, self._preemption_rules, live, need, minimum):
                     self._claims += 1
-                    return position
+                    return _Step.SERVED
         self._reservations.append(reservation)
-        if self._defragment and (by_moves := DefragReservation.beside(reservation)):
+        if self._defragment and (by_moves := DefragReservation.alongside(reservation)):
             self._reservations.append(by_moves)
-        return None if reservation.lends and subqueue.time_sliced else position + 1
+        # A reservation that lends does not restrict the jobs behind, which would only fail alike.
+        return _Step.NEXT_SUBQUEUE if reservation.lends and subqueue.time_sliced else _Step.NEXT_JOB
 
     def _backfill(
-        self,
-        subqueue: Subqueue,
-        position: int,
-        minimum: MinimumSize,
-        reservations: list[Reservation],
-    ) -> int | None:
+        self, subqueue: Subqueue, position: int, minimum: MinimumSize, ahead: list[Reservation]
+    ) -> _Verdict:
+        """Start a job before those that have the reservations `ahead`, if it delays none."""
         index, live, need = self._index, subqueue.job_at(position), subqueue.request.need
-        if not (
-            has_room(index.capacity, live, need, minimum) and all(h.backfill for h in reservations)
-        ):
-            return None
+        if not (has_room(index.capacity, live, need, minimum) and all(r.backfill for r in ahead)):
+            return _Step.NEXT_SUBQUEUE
         if not self._context.may_plan(live):
-            return position + 1
-        # It runs beyond the start of these jobs, so it must leave them their room.
-        outlasted = [
-            reservation for reservation in reservations if live.length_s > reservation.window
-        ]
+            return _Step.NEXT_JOB
+        # The job would run past these shadow times, so it may take only what they can spare.
+        outlasted = [r for r in ahead if live.length_s > r.window]
         for high in dict.fromkeys((index.target(live), minimum.workers)):
-            if shares := self._beside(live, need, minimum.workers, high, outlasted):
-                promised = None if outlasted == reservations else self._now + live.length_s
-                self._start(live, shares, reservations[0].live, promised)
-                return position
-        # Its like would fare no better, unless they end in time.
-        window = max((reservation.window for reservation in outlasted), default=0)
+            if shares := self._find_spare_shares(live, need, minimum.workers, high, outlasted):
+                promised = None if outlasted == ahead else self._now + live.length_s
+                self._start(live, shares, ahead[0].live, promised)
+                return _Step.SERVED
+        # The jobs behind make the same request, so only one that ends sooner could do better.
+        window = max((r.window for r in outlasted), default=0)
         for later in range(position + 1, len(subqueue.items)) if window else ():
             if subqueue.job_at(later).length_s <= window:
-                return later
-        return None
+                return _SkipTo(later)
+        return _Step.NEXT_SUBQUEUE
 
-    def _beside(
+    def _find_spare_shares(
         self, live: LiveJob, need: Need, low: int, high: int, reservations: list[Reservation]
     ) -> Shares | None:
-        """Shares that delay none of these jobs: the best, else the best off their hosts."""
+        """Shares that all these reservations can spare.
+
+        It tries the best placement, and then the best one away from the reserved hosts.
+        """
         fleet, avoid = self._index.fleet, set[str]()
         least = fleet.demand(need, low)
-        attempt = need, low, high, live.quota_queue, tuple(reservations)
+        attempt = _Attempt(need, low, high, live.quota_queue, tuple(reservations))
         if attempt in self._too_large or not all(
-            reservation.could_spare(need, least) for reservation in reservations
+            reservation.may_spare(need, least) for reservation in reservations
         ):
             return None
         for _ in range(2):
@@ -231,15 +267,19 @@ class Planner:
             if shares is None:
                 break
             devices = fleet.devices(shares)
-            if all(reservation.spares(live, shares, devices) for reservation in reservations):
+            if all(reservation.can_spare(live, shares, devices) for reservation in reservations):
                 for reservation in reservations:
-                    reservation.concede(live, shares, devices)
+                    reservation.give_up(live, shares, devices)
                 return shares
             avoid = avoid.union(*(reservation.hosts() for reservation in reservations))
         self._too_large.add(attempt)
         return None
 
     def _ask_for_moves(self, reservation: Reservation) -> None:
+        """Ask layout to move running jobs, if only fragmentation keeps this job waiting.
+
+        Until layout answers, nothing is backfilled into the chips that the moves would need.
+        """
         index, live, minimum = self._index, reservation.live, reservation.minimum
         if (
             self._defragment
@@ -275,3 +315,7 @@ class Planner:
         if promised_end:
             reason += f" if it ends within {format_duration(live.length_s)}"
         self._context.allocate(live, shares, "started", reason, promised_end)
+
+
+def _claims_first(live: LiveJob) -> tuple[bool, int]:
+    return not live.job.claim, live.job.number

@@ -1,6 +1,11 @@
-"""Making room: the cheapest cuts that really let a job start, and keeping that room for it."""
+"""Preemption: taking the cheapest set of devices that really lets a job start.
+
+`preemption_rules` says whom a job may take from. This module chooses among those victims, shrinks
+or stops them, and claims the hosts so that no other job gets them first.
+"""
 
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from podyard_scheduler.planning.backfill import capacity_after_releases, has_room
@@ -12,20 +17,46 @@ from podyard_scheduler.state.live_job import LiveJob, MinimumSize
 from podyard_scheduler.wording import workers
 from podyard_shared.fleet import Need
 
-#: What stopping a job costs at the least, in seconds of its devices.
+#: The least that stopping a job costs, in seconds of its devices.
 _RESTART_S = 60.0
-#: How often to look again after a set of victims that the rules do not allow together.
+#: How many sets of victims are tried. The rules may forbid a set though they allow each of its
+#: jobs.
 _ATTEMPTS = 8
+#: Devices of an earlier tier count this many times less, so they are used up first.
+_EARLIER_TIER_DISCOUNT = 1000
+#: These only break ties between victims: the smaller job gives way, and then the younger.
+_SIZE_TIE_BREAK_DIVISOR = 1000
+_AGE_TIE_BREAK = 1e-3
+
+
+class _Tier(NamedTuple):
+    """Candidates are tried tier by tier, in the order in which these tuples sort."""
+
+    #: False for a job that runs on condition that it gives way.
+    forced: bool
+    #: False if the job only shrinks.
+    stops: bool
+    standing: int
+
+
+class _Plan(NamedTuple):
+    """One way to make room for a job."""
+
+    shares: Shares
+    #: Each victim that loses any shares, with those that it keeps.
+    kept: list[tuple[Victim, Shares]]
 
 
 class _Candidate(NamedTuple):
-    """Shares that can be taken from a job as one."""
+    """Shares that can be taken from a victim together, and what that costs."""
 
-    #: Jobs that agreed to yield go before others, and among either, shrinking before stopping.
-    tier: tuple[bool, bool, int]
+    tier: _Tier
     cost: float
     victim: Victim
     shares: Shares
+
+
+_cheapest_first = attrgetter("tier", "cost")
 
 
 def make_room(
@@ -35,9 +66,9 @@ def make_room(
     need: Need,
     minimum: MinimumSize,
 ) -> bool:
-    """Whether room is on its way for the job, and claimed."""
+    """Preempt for `head` if that lets it start. Returns whether it now has a claim."""
     index = context.index
-    victims = rules.of(head, minimum.devices)
+    victims = rules.victims_for(head, minimum.devices)
     if not victims:
         return False
     free = index.fleet.free() + head.job.devices
@@ -51,7 +82,7 @@ def make_room(
             return False
         shares, kept = plan
         losses = [(v, v.live.job.devices - index.fleet.devices(rest)) for v, rest in kept]
-        if (spared := rules.overstepped(head, minimum.devices, losses)) is None:
+        if (spared := rules.first_overstepped(head, minimum.devices, losses)) is None:
             _carry_out(context, head, shares, kept)
             return bool(head.job.claim)
         victims = [victim for victim in victims if victim is not spared]
@@ -59,7 +90,7 @@ def make_room(
 
 
 def _capacity_for(context: SchedulingContext, head: LiveJob) -> Capacity:
-    """The room that there will soon be, less what is being cleared for other jobs."""
+    """The capacity once releasing shares are free, less what other jobs have claimed."""
     index, capacity = context.index, capacity_after_releases(context.index)
     for other in index.urgent.values():
         if other.job.claim and other is not head:
@@ -77,8 +108,8 @@ def _plan(
     need: Need,
     minimum: MinimumSize,
     victims: list[Victim],
-) -> tuple[Shares, list[tuple[Victim, Shares]]] | None:
-    """The job's shares, and what each job that loses any is left with."""
+) -> _Plan | None:
+    """Find where `head` would run and what its victims would keep. It changes `capacity`."""
     chosen = _choose(context, capacity, head, need, minimum, victims)
     if chosen is None:
         return None
@@ -90,9 +121,9 @@ def _plan(
     if shares is None or capacity.fleet.devices(shares) > capacity.headroom(head.quota_queue):
         return None
     _occupy(capacity, head, shares)
-    # Hand back all that turned out not to be needed, the dearest first.
+    # Each victim gets back what turned out not to be needed, the costliest victim first.
     taken: dict[Victim, Shares] = {}
-    for candidate in sorted(chosen, key=lambda candidate: candidate[:2], reverse=True):
+    for candidate in sorted(chosen, key=_cheapest_first, reverse=True):
         taken[candidate.victim] = taken.get(candidate.victim, ()) + candidate.shares
     kept = []
     for victim, lost in taken.items():
@@ -104,7 +135,7 @@ def _plan(
             kept.append((victim, rest))
     if any(victim.ground == "idle" and not rest for victim, rest in kept):
         return None
-    return shares, kept
+    return _Plan(shares, kept)
 
 
 def _choose(
@@ -115,15 +146,13 @@ def _choose(
     minimum: MinimumSize,
     victims: list[Victim],
 ) -> list[_Candidate] | None:
-    """Look no further than the first tier with which the job would fit."""
+    """The cheapest candidates to take, from no more tiers than `head` needs in order to fit."""
     if has_room(capacity, head, need, minimum):
         return []
-    candidates = sorted(
-        (p for v in victims for p in _candidates(context, v)), key=lambda candidate: candidate[:2]
-    )
+    candidates = sorted((p for v in victims for p in _candidates(context, v)), key=_cheapest_first)
     trial, offered, costs = capacity.copy(), list[_Candidate](), list[float]()
     for _, tier in groupby(candidates, key=lambda candidate: candidate.tier):
-        costs = [cost / 1000 for cost in costs]
+        costs = [cost / _EARLIER_TIER_DISCOUNT for cost in costs]
         for candidate in tier:
             _free(trial, candidate.victim.live, candidate.shares)
             offered.append(candidate)
@@ -140,7 +169,8 @@ def _choose(
         return None
     chosen = [offered[number] for number in numbers]
     if minimum.devices > capacity.headroom(head.quota_queue):
-        # It lacks quota too, which any device of its own queue, or under the cap, gives back.
+        # The job also lacks quota, or room under the pool's cap. Devices anywhere give that back,
+        # so more are taken until it has enough.
         trial = capacity.copy()
         for candidate in chosen:
             _free(trial, candidate.victim.live, candidate.shares)
@@ -152,34 +182,37 @@ def _choose(
 
 
 def _candidates(context: SchedulingContext, victim: Victim) -> list[_Candidate]:
+    """What can be taken from a victim: each share above its minimum size, and then the rest."""
     job, fleet = victim.live.job, context.index.fleet
     forced = victim.ground not in ("preemptible", "idle", "overrun")
-    each = job.devices / len(job.shares)
-    core, candidates = job.shares, []
+    per_share = job.devices / len(job.shares)
+    essential, candidates = job.shares, []
     if len(job.shares) > job.min_workers:
-        core = job.shares[: job.min_workers]
+        essential = job.shares[: job.min_workers]
         if fleet.sizes(victim.live.request.need):
             elsewhere = context.index.state.hosts.keys() - {share.host for share in job.shares}
             need = victim.live.request.need
-            core = fleet.find(need, job.min_workers, job.shares, elsewhere) or job.shares
-        tier = forced, False, victim.standing
-        candidates = [_Candidate(tier, each, victim, (s,)) for s in job.shares if s not in core]
+            essential = fleet.find(need, job.min_workers, job.shares, elsewhere) or job.shares
+        tier = _Tier(forced, stops=False, standing=victim.standing)
+        candidates = [
+            _Candidate(tier, per_share, victim, (s,)) for s in job.shares if s not in essential
+        ]
     if victim.ground != "idle":
         lost_s = 0 if job.spec.can_resume or not job.runs else context.now - job.run_began
         cost = job.devices * (_RESTART_S + lost_s + (0 if job.spec.can_resume else _RESTART_S))
         if victim.ground == "service":
-            # Its aim is the least delay over all jobs, so it stops as few as it can.
-            cost = _RESTART_S + job.devices / 1000
-        # Of two equal jobs, the younger gives way.
-        cost *= 1 + 1e-3 / job.number
-        candidates.append(_Candidate((forced, True, victim.standing), cost, victim, core))
+            # `least_served` aims at the least delay over all jobs, so it stops as few as it can.
+            cost = _RESTART_S + job.devices / _SIZE_TIE_BREAK_DIVISOR
+        cost *= 1 + _AGE_TIE_BREAK / job.number
+        tier = _Tier(forced, stops=True, standing=victim.standing)
+        candidates.append(_Candidate(tier, cost, victim, essential))
     return candidates
 
 
 def _remains(
     context: SchedulingContext, capacity: Capacity, live: LiveJob, head: LiveJob
 ) -> Shares:
-    """The most of a job's own shares that it can go on with."""
+    """The largest part of a victim's shares that it can go on with; none if it must stop."""
     job, need = live.job, live.request.need
     free = tuple(share for share in job.shares if capacity.fleet.is_free([share]))
     allowed = capacity.cap - capacity.held

@@ -23,6 +23,7 @@ WORDING: dict[Ground, str] = {
     "idle": "this job grew into idle hosts",
     "overrun": "this job went ahead of it, and overran its estimate",
     "reclaim": "its queue reclaims the quota that this one borrowed",
+    # "rank" holds between queues, and "priority" within one.
     "rank": "it has a higher priority",
     "priority": "it has a higher priority",
     "fair": "its queue is below its fair share",
@@ -31,7 +32,13 @@ WORDING: dict[Ground, str] = {
 }
 
 
+#: Service is read this far ahead, or rounding could put a change of level just out of reach.
+_ROUNDING_MARGIN_S = 1e-3
+
+
 class Victim(NamedTuple):
+    """A running job that may be preempted, and the rule that allows it."""
+
     live: LiveJob
     ground: Ground
     #: Victims of a lower standing go first, whatever they cost.
@@ -45,8 +52,8 @@ class PreemptionRules:
         self._context, self._index, self._now = context, context.index, context.now
         self._settings = context.index.state.settings
 
-    def of(self, head: LiveJob, devices: float) -> list[Victim]:
-        """The jobs that `head` could each take from, alone."""
+    def victims_for(self, head: LiveJob, devices: float) -> list[Victim]:
+        """The jobs that `head` may take from, each judged as if it were the only victim."""
         if not head.quota_queue:
             return []
         found = {v.live.job.job_id: v for v in self._by_policy(head, devices)}
@@ -54,12 +61,15 @@ class PreemptionRules:
         found.pop(head.job.job_id, None)
         return list(found.values())
 
-    def overstepped(
+    def first_overstepped(
         self, head: LiveJob, devices: float, losses: list[tuple[Victim, float]]
     ) -> Victim | None:
-        """Of victims and what each would lose, one whose grounds do not stretch that far."""
+        """A victim that would lose more than its ground allows, given what the others lose.
+
+        `losses` has the devices that each victim would lose. `None` means that the set is allowed.
+        """
         lost: dict[str, float] = defaultdict(float)
-        for victim, taken in sorted(losses, key=lambda loss: loss[1]):
+        for victim, taken in sorted(losses, key=lambda victim_and_loss: victim_and_loss[1]):
             job = victim.live.job
             if not victim.live.quota_queue:
                 continue
@@ -79,7 +89,11 @@ class PreemptionRules:
         queue_lost: float = 0,
         user_lost: float = 0,
     ) -> bool:
-        """Fair sharing never leaves the victim with less than the taker, so it comes to rest."""
+        """Whether the victim's ground covers `taken`, on top of its queue's and user's losses.
+
+        Fair share never leaves the victim with less than the taker. Otherwise the two would preempt
+        each other for ever.
+        """
         capacity, queue, ground = self._index.capacity, victim.live.queue, victim.ground
         if ground == "reclaim":
             return capacity.borrowed(queue) - queue_lost > 0
@@ -93,7 +107,7 @@ class PreemptionRules:
         return True
 
     def _held(self, live: LiveJob) -> float:
-        """By the job's user in its queue, with the room that is being made for them."""
+        """The devices that the job's user holds or has claimed in the job's queue."""
         job = live.job
         account = self._index.state.accounts.get(f"{job.spec.queue}/{job.user}")
         return (account.devices if account else 0) + sum(
@@ -124,15 +138,16 @@ class PreemptionRules:
                 yield Victim(live, "idle")
 
     def _by_policy(self, head: LiveJob, devices: float) -> Iterator[Victim]:
+        """Jobs that the queue's strategy, its quota or the policy between queues lets go."""
         index, queue = self._index, head.queue
         reclaims = bool(queue.quota) and within_quota(index, queue, devices)
         policy = self._settings.reservation_policy
         if queue.strategy == "least_served":
             own = index.waiting_level(head.job), head.job.number
-            for level, number, live in self._served:
+            for level, number, live in self._by_service:
                 if (level, number) <= own:
                     break
-                if live.queue is queue and live.job.shares and self._same_line(head, live):
+                if live.queue is queue and live.job.shares and self._strategy_applies(head, live):
                     yield Victim(live, "service", -level)
         if not (reclaims or policy != "first_come" or queue.strategy == "priority"):
             return
@@ -147,7 +162,7 @@ class PreemptionRules:
             victim = Victim(live, ground, LEVELS[job.spec.priority] if ranked else 0)
             least = job.devices / len(job.shares) if job.spec.elastic else job.devices
             if self._allows(head, devices, victim, least) and (
-                ground not in ("fair", "fair_user") or self._may_slice(live)
+                ground not in ("fair", "fair_user") or self._may_interrupt(live)
             ):
                 yield victim
 
@@ -157,7 +172,7 @@ class PreemptionRules:
             index, live, LEVELS[live.job.spec.priority]
         )
         if live.queue is head.queue:
-            if not self._same_line(head, live):
+            if not self._strategy_applies(head, live):
                 return "fair_user"
             return "priority" if head.queue.strategy == "priority" and outranks else None
         if reclaims:
@@ -168,17 +183,25 @@ class PreemptionRules:
             return "rank" if above else None
         return "fair" if policy == "fair" else None
 
-    def _same_line(self, head: LiveJob, live: LiveJob) -> bool:
-        """Under `fair` a strategy acts among one user's jobs, or the two would undo each other."""
+    def _strategy_applies(self, head: LiveJob, live: LiveJob) -> bool:
+        """Whether the queue's strategy decides between these two jobs.
+
+        Under `fair` it decides only among one user's jobs, or it and fair share would undo each
+        other's preemptions.
+        """
         return self._settings.reservation_policy != "fair" or head.job.user == live.job.user
 
-    def _may_slice(self, live: LiveJob) -> bool:
+    def _may_interrupt(self, live: LiveJob) -> bool:
         job = live.job
         return job.spec.can_resume and self._context.is_due(job.protected_until)
 
     @cached_property
-    def _served(self) -> list[tuple[int, int, LiveJob]]:
-        """The jobs that `least_served` may stop: the most served, then the youngest, first."""
+    def _by_service(self) -> list[tuple[int, int, LiveJob]]:
+        """The jobs that `least_served` may stop, as (service level, submission number, job).
+
+        The most served come first, and of those the youngest. This also asks for a pass at the next
+        time that the list would change.
+        """
         index, now, found = self._index, self._now, []
         quantum, soonest = self._settings.service_quantum, math.inf
         for live in index.holders.values():
@@ -189,9 +212,8 @@ class PreemptionRules:
             if since != job.since or until <= now:
                 if not (job.runs and job.can_be_sliced):
                     continue
-                # The margin keeps rounding from putting a change of level just out of reach.
                 served = job.service(now)
-                level = index.service_level(served + 1e-3 * job.devices)
+                level = index.service_level(served + _ROUNDING_MARGIN_S * job.devices)
                 until = now + (quantum * SERVICE_RATIO**level - served) / job.devices
                 until = math.inf if level == TOP_LEVEL else until
                 live.service_level = ServiceLevel(level, job.since, until)

@@ -11,7 +11,11 @@ def repair(context: SchedulingContext) -> None:
     """Take every job off the hosts that are no longer usable."""
     index, fleet = context.index, context.index.fleet
     down = {name for name, mapped in index.state.hosts.items() if not mapped.usable}
-    hit = [e for e in index.holders.values() if down and any(s.host in down for s in e.job.shares)]
+    hit = [
+        live
+        for live in index.holders.values()
+        if down and any(s.host in down for s in live.job.shares)
+    ]
     for live in sorted(hit, key=lambda live: (not live.quota_queue, live.job.number)):
         job = live.job
         if not context.may_plan(live):
@@ -33,9 +37,10 @@ def repair(context: SchedulingContext) -> None:
 
 
 def break_deadlock(context: SchedulingContext, live: LiveJob) -> Shares:
-    """Where only their hosts would let a job run again, younger jobs that cannot run give them up.
+    """Take hosts from younger short jobs, if this short job could run with them.
 
-    Returns the shares that the job will get.
+    Otherwise two jobs that each hold part of what they need could wait for each other for ever.
+    Returns the shares that the job will get, or none.
     """
     index, job = context.index, live.job
     younger = [
@@ -61,7 +66,7 @@ def break_deadlock(context: SchedulingContext, live: LiveJob) -> Shares:
 
 
 def adjust(context: SchedulingContext) -> None:
-    """What goes ahead of waiting jobs: giving back a surplus, regaining lost hosts, swaps."""
+    """Make the changes that go before waiting jobs: shrink, regain lost hosts, swap a host."""
     for live in list(context.index.off_target.values()):
         job, need = live.job, live.request.need
         size, target = len(job.shares), context.index.target(live)
@@ -85,7 +90,9 @@ def adjust(context: SchedulingContext) -> None:
 def grow(context: SchedulingContext, reservations: list[Reservation]) -> None:
     """Give what no waiting job needs to jobs that are below their target."""
     index = context.index
-    for live in sorted(index.off_target.values(), key=lambda e: (e.job.idle_only, e.job.number)):
+    for live in sorted(
+        index.off_target.values(), key=lambda live: (live.job.idle_only, live.job.number)
+    ):
         job = live.job
         size, target = len(job.shares), index.target(live)
         if size >= target or not context.may_plan(live):
@@ -102,6 +109,7 @@ def grow(context: SchedulingContext, reservations: list[Reservation]) -> None:
 
 
 def cooldown_ends_at(live: LiveJob) -> float:
+    """When a job that uses idle hosts may next grow into them, or be made to leave them."""
     elastic = live.job.spec.elastic
     return live.job.since + (elastic.cooldown if elastic else 0)
 

@@ -5,13 +5,8 @@ from collections.abc import Generator
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import Estimate
 from podyard_proto.scheduler import Submitted
-from podyard_scheduler.forecast.estimator import (
-    Estimator,
-    eta_fields,
-    moved_back,
-    predict_starts,
-    wait_by_rule_of_thumb,
-)
+from podyard_scheduler.forecast.estimator import Estimator, eta_fields, wait_by_rule_of_thumb
+from podyard_scheduler.forecast.predictions import moved_back, predict_starts
 from podyard_scheduler.forecast.rollout import Rollout
 from podyard_scheduler.planning.context import SchedulingContext
 from podyard_scheduler.planning.planner import Planner
@@ -20,13 +15,14 @@ from podyard_scheduler.state.apply import apply, new_job
 from podyard_scheduler.state.index import JobIndex
 
 _JOB_ID = "dry-run"
-#: Its user waits for the answer, so it looks less far than the standing forecast.
+#: A user is waiting for the answer, so a dry run follows fewer jobs than a forecast does.
 _HORIZON = 300
 
 
 def dry_run(
     index: JobIndex, estimator: Estimator, user: str, spec: JobSpec, now: float
 ) -> Generator[None, None, Estimate]:
+    """Add the job to a copy of the index, make one pass, and forecast if it did not start."""
     rollout = Rollout(index, now, _HORIZON)
     rollout.jobs[_JOB_ID] = new_job(index.state, Submitted(_JOB_ID, user, spec, now))
     copy = yield from rollout.index()

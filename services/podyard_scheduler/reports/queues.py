@@ -1,4 +1,4 @@
-"""How each queue stands."""
+"""The answer to `queue`: each queue's depth, devices and mean wait."""
 
 from podyard_proto.job_verbs import QueueStatus
 from podyard_scheduler.forecast.queue_state import next_end, queue_state

@@ -40,6 +40,7 @@ def why_waiting(
 
 
 def _shortage(index: JobIndex, live: LiveJob) -> str:
+    """What the job lacks: hosts, quota or room under the pool's cap."""
     capacity, queue, minimum = index.capacity, live.queue, index.minimum(live.request)
     if live.footprint:
         with index.fleet.without(live.footprint):
@@ -66,11 +67,12 @@ def _shortage(index: JobIndex, live: LiveJob) -> str:
 
 
 def _ahead(index: JobIndex, reservations: list[Reservation], live: LiveJob) -> str:
+    """Which jobs go before this one."""
     if not index.can_start(live):
         return ""
     kinds = index.minimum(live.request).kinds
     reservation = next(
-        (h for h in reservations if h.binds(live) and not h.kinds.isdisjoint(kinds)), None
+        (r for r in reservations if r.restricts(live) and not r.kinds.isdisjoint(kinds)), None
     )
     if reservation and reservation.live is live:
         return "it is next"

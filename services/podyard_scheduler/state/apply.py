@@ -1,13 +1,13 @@
 """What each event of the scheduler's log does to its state."""
 
-import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, cast
 
 import msgspec
 from msgspec.structs import replace
 
 from podyard_proto import scheduler as events
+from podyard_proto.base import Message
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import WorkerStatus
 from podyard_proto.layout import HostMapped
@@ -18,54 +18,67 @@ from podyard_scheduler.state.job import Job, Shares
 from podyard_scheduler.state.live_job import LiveJob
 from podyard_scheduler.state.model import ENDED_BYTES, ENDED_JOBS, Account, EndedJob, State
 from podyard_scheduler.state.stored_status import stored_status
+from podyard_shared.job_ids import is_job_id
 
-_HOLDING = (events.Allocated, events.Revoked, events.Answered)
-_WARNINGS = 20
-_ACCOUNTS = 20_000
-_is_job_id = re.compile(r"j-[0-9a-f]+").fullmatch
+_CHANGES_SHARES = (events.Allocated, events.Revoked, events.Answered)
+_MAX_WARNINGS = 20
+_MAX_ACCOUNTS = 20_000
+#: A job that was promoted is safe from preemption for this part of `starvation_limit`.
+_PROMOTED_RUN = 1 / 8
+
+
+class AboutAJob(Protocol):
+    """Any event that concerns one job."""
+
+    job_id: str
 
 
 def source_of(spec: JobSpec) -> str | None:
     """The job whose checkpoint this one starts from."""
     source = spec.checkpoint.resume_from or spec.checkpoint.init_from
-    return source if source and _is_job_id(source) else None
+    return source if source and is_job_id(source) else None
 
 
-def apply(index: JobIndex, event: Any, in_rollout: bool = False) -> None:
+def apply(index: JobIndex, event: Message, in_rollout: bool = False) -> None:
     """Change the state and the index by one event.
 
     A rollout has no layout service and no hosts to answer it. So with `in_rollout`, an allocation
     is confirmed at once, and the shares that a job gives up are free at once.
     """
-    kind = type(event)
-    if kind is events.Submitted:
+    if type(event) is events.Submitted:
         _submitted(index, event)
-    elif kind is events.HostNoted:
+    elif type(event) is events.HostNoted:
         mapped = msgspec.convert(event.mapped, HostMapped)
         index.state.hosts[mapped.info.name] = mapped
         index.fleet.update(mapped)
         index.note_hosts_changed()
-    elif kind is events.HostDropped:
+    elif type(event) is events.HostDropped:
         del index.state.hosts[event.host]
         index.fleet.remove(event.host)
         index.note_hosts_changed()
-    elif kind in _NOTES:
-        _NOTES[kind](index, index.live_jobs[event.job_id].job, event)
     else:
-        live = index.live_jobs[event.job_id]
-        if not in_rollout and kind in _HOLDING:
-            usage.accrue(index.state, live.job, event.time)
-        _CHANGES[kind](index, live, event)
-        if in_rollout:
-            live.job.placed, live.job.plans = live.job.shares, ()
-        if kind is not events.StateChanged or event.state in ENDED:
-            index.refresh(live)
-        if live.job.state in ENDED and not in_rollout and not (live.footprint or live.job.plans):
-            _retire(index, live.job)
+        live = index.live_jobs[cast(AboutAJob, event).job_id]
+        if note := _NOTES.get(type(event)):
+            note(index, live.job, event)
+        else:
+            _change(index, live, event, in_rollout)
+
+
+def _change(index: JobIndex, live: LiveJob, event: Message, in_rollout: bool) -> None:
+    job = live.job
+    if not in_rollout and isinstance(event, _CHANGES_SHARES):
+        usage.accrue(index.state, job, event.time)
+    _CHANGES[type(event)](index, live, event)
+    if in_rollout:
+        job.placed, job.plans = job.shares, ()
+    if type(event) is not events.StateChanged or event.state in ENDED:
+        index.refresh(live)
+    if job.state in ENDED and not in_rollout and not (live.footprint or job.plans):
+        _retire(index, job)
 
 
 def new_job(state: State, event: events.Submitted) -> Job:
-    """Changes nothing."""
+    """The record of a job that has just been submitted. It is not yet put in the state."""
     spec, number = event.spec, state.submissions + 1
     target = most = spec.resources.workers or (0 if spec.resources.topology else 1)
     if elastic := spec.elastic:
@@ -104,16 +117,18 @@ def _start_from(job: Job, path: str | None) -> None:
 
 
 def _accounts(index: JobIndex, job: Job) -> list[Account]:
+    """The accounts of the job's queue and of its user there. Old idle accounts make way."""
     accounts = index.state.accounts
-    if len(accounts) > _ACCOUNTS:
+    if len(accounts) > _MAX_ACCOUNTS:
         idle = [key for key, account in accounts.items() if not account.devices]
-        for key in sorted(idle, key=lambda key: accounts[key].time)[: _ACCOUNTS // 2]:
+        for key in sorted(idle, key=lambda key: accounts[key].time)[: _MAX_ACCOUNTS // 2]:
             del accounts[key]
     keys = job.spec.queue, f"{job.spec.queue}/{job.user}"
     return [accounts.get(key) or accounts.setdefault(key, Account()) for key in keys]
 
 
 def _set_shares(index: JobIndex, live: LiveJob, shares: Shares, devices: float, now: float) -> None:
+    """Give the job these shares, and update its accounts. If it now runs, note the start."""
     job, state = live.job, index.state
     ran = job.runs
     job.shares = shares
@@ -122,10 +137,10 @@ def _set_shares(index: JobIndex, live: LiveJob, shares: Shares, devices: float, 
         state.starts += 1
         job.run_began, job.advice = now, ""
         job.drop_claim()
-        earned = state.settings.starvation_limit / 8 if job.promoted else 0
+        earned = state.settings.starvation_limit * _PROMOTED_RUN if job.promoted else 0
         job.protected_until = now + max(state.settings.min_run_time, earned)
         job.promoted = False
-        index.watch_limit(live)
+        index.watch_time_limit(live)
     for account in _accounts(index, job):
         account.change(devices - job.devices, now, state.settings.usage_half_life)
         if starts:
@@ -135,7 +150,7 @@ def _set_shares(index: JobIndex, live: LiveJob, shares: Shares, devices: float, 
     job.devices, job.peak_devices = devices, max(devices, job.peak_devices)
     if job.swaps:
         hosts = {share.host for share in shares}
-        job.swaps = tuple(swap for swap in job.swaps if swap[0] in hosts)
+        job.swaps = tuple((host, why) for host, why in job.swaps if host in hosts)
 
 
 def _allocated(index: JobIndex, live: LiveJob, event: events.Allocated) -> None:
@@ -171,9 +186,10 @@ def _revoked(index: JobIndex, live: LiveJob, event: events.Revoked) -> None:
 
 
 def _answered(index: JobIndex, live: LiveJob, event: events.Answered) -> None:
+    """Layout has confirmed or refused a plan. After a refusal the job has what it had before."""
     job = live.job
     shares = dict(job.plans)[event.allocation]
-    job.plans = tuple([plan for plan in job.plans if plan[0] > event.allocation])
+    job.plans = tuple([(number, plan) for number, plan in job.plans if number > event.allocation])
     if event.refusal is None:
         job.confirm(event.allocation, shares)
         job.refusals = 0
@@ -188,7 +204,9 @@ def _answered(index: JobIndex, live: LiveJob, event: events.Answered) -> None:
 
 def _vacated(index: JobIndex, live: LiveJob, event: events.Vacated) -> None:
     job, hosts, newest = live.job, {event.host, *event.others}, event.allocation
-    job.releasing = tuple([r for r in job.releasing if r[1].host not in hosts or r[0] > newest])
+    job.releasing = tuple(
+        [(n, share) for n, share in job.releasing if share.host not in hosts or n > newest]
+    )
     index.dirty = True
 
 
@@ -264,6 +282,7 @@ def _state_changed(index: JobIndex, live: LiveJob, event: events.StateChanged) -
 
 
 def _retire(index: JobIndex, job: Job) -> None:
+    """Shrink a job that has ended and holds nothing to an `EndedJob`."""
     state = index.state
     index.remove(job)
     del state.jobs[job.job_id]
@@ -274,7 +293,7 @@ def _retire(index: JobIndex, job: Job) -> None:
     )
     state.ended_bytes += state.ended[job.job_id].size
     if len(state.ended) > ENDED_JOBS or state.ended_bytes > ENDED_BYTES:
-        # A tenth at a time: a dict is slow to find its first key after many deletions.
+        # A tenth go together, because a dict is slow to find its first key after many deletions.
         for job_id in list(state.ended)[: len(state.ended) // 10 + 1]:
             state.ended_bytes -= state.ended.pop(job_id).size
 
@@ -323,11 +342,11 @@ def _warning(index: JobIndex, job: Job, event: events.WarningNoted) -> None:
     job.warnings.pop(event.topic, None)
     if event.text:
         job.warnings[event.topic] = event.text
-    if len(job.warnings) > _WARNINGS:
+    if len(job.warnings) > _MAX_WARNINGS:
         del job.warnings[next(iter(job.warnings))]
 
 
-#: The events that can change what a job holds or waits for, and those that cannot.
+#: The events that can change what a job holds or waits for. Each handler takes its own type.
 _CHANGES: dict[type, Callable[[JobIndex, LiveJob, Any], None]] = {
     events.Allocated: _allocated,
     events.Revoked: _revoked,
@@ -342,6 +361,7 @@ _CHANGES: dict[type, Callable[[JobIndex, LiveJob, Any], None]] = {
     events.StopOrdered: _stop_ordered,
     events.StateChanged: _state_changed,
 }
+#: The events that only record something about a job, and so leave the index as it is.
 _NOTES: dict[type, Callable[[JobIndex, Job, Any], None]] = {
     events.Stopped: _stopped,
     events.Blocked: _blocked,

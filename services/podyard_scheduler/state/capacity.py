@@ -1,4 +1,4 @@
-"""Queues' rules, and the room that is left under them: on the hosts, in quotas, in the pool."""
+"""Each queue's settings, and the capacity that is left: on hosts, in quotas, in the pool."""
 
 import math
 from dataclasses import dataclass
@@ -18,13 +18,14 @@ class Queue:
     name: str
     strategy: Strategy
     backfill: bool
+    #: Its priority among queues, as a number of `LEVELS`.
     level: int
     weight: float
     quota: int | None
     #: Its quota and all that it may borrow.
     limit: float
     time_limit: float
-    #: Whether each user has a line of their own.
+    #: Whether the queue's users take turns, each with their own subqueues.
     by_user: bool
 
     @classmethod
@@ -45,14 +46,18 @@ class Queue:
 
 
 class Capacity:
-    """A `queue` of `None` stands for a preemptible job, which counts against no quota."""
+    """What can still be given to jobs: the fleet's free devices, within limits and the cap.
+
+    Planning tries out ideas on copies. Where a method takes a `queue`, `None` stands for a
+    preemptible job, which counts against no queue.
+    """
 
     __slots__ = ("cap", "fleet", "held", "used")
 
     def __init__(self, fleet: Fleet, cap: float) -> None:
         self.fleet = fleet
         self.cap = cap
-        #: Devices, in all and by queue.
+        #: The devices that are held or claimed: in all, and by queue.
         self.held = 0.0
         self.used: dict[str, float] = {}
 
@@ -62,6 +67,7 @@ class Capacity:
         return other
 
     def count(self, queue: Queue | None, devices: float) -> None:
+        """Charge devices to the pool and the queue; a negative number gives them back."""
         # Percentages of a device make these fractions; rounding keeps their sums exact.
         self.held = round(self.held + devices, 2)
         if queue:
@@ -77,5 +83,5 @@ class Capacity:
         return min(round(self.cap - self.held, 2), self.under_limit(queue))
 
     def borrowed(self, queue: Queue) -> float:
-        """Its devices beyond its quota; negative while it is below."""
+        """The devices that the queue holds beyond its quota; negative while it is below."""
         return round(self.used.get(queue.name, 0) - (queue.quota or 0), 2)

@@ -19,7 +19,10 @@ _LAST_FIRST = ("saving_s", "productive_s", "repeated_s", "data_s", "compile_s", 
 
 
 def so_far(job: Job, progress: Progress | None, now: float) -> Goodput:
-    """Time since the last finished step counts as productive, until a failure says otherwise."""
+    """The job's goodput up to now.
+
+    The time since the last finished step counts as productive, until a failure says otherwise.
+    """
     spent = progress.spent if progress else None
     parts = _unsettled(job, spent, now, "productive_s")
     return _sum(job.books.settled, parts)
@@ -31,6 +34,7 @@ def unsettled_device_seconds(job: Job, progress: Progress | None, now: float) ->
 
 
 def begin(state: State, job: Job, event: GenerationNoted) -> None:
+    """Settle the time before a generation that has just started."""
     account = job.books
     _settle(state, job, None, event.time, account.gap)
     job.books = replace(
@@ -43,6 +47,7 @@ def begin(state: State, job: Job, event: GenerationNoted) -> None:
 
 
 def end(state: State, job: Job, event: TimeNoted) -> None:
+    """Settle a generation that has ended, and choose what the time after it counts as."""
     failed = event.ending == "failed"
     _settle(state, job, event.spent, event.time, "recovery_s" if failed else "saving_s")
     account = replace(job.books, began=None, failures=job.books.failures + failed)
@@ -58,7 +63,7 @@ def end(state: State, job: Job, event: TimeNoted) -> None:
 
 
 def close(state: State, job: Job) -> None:
-    """For a job that has ended."""
+    """Settle the last of the time of a job that has ended."""
     if job.allocation:
         _settle(state, job, None, job.books.time, job.books.gap)
 
@@ -75,7 +80,10 @@ def _settle(state: State, job: Job, spent: Spent | None, now: float, tail: str) 
 
 
 def _unsettled(job: Job, spent: Spent | None, now: float, tail: str) -> dict[str, float]:
-    """`tail` is the part for the time after the worker's last word."""
+    """Divide the time that is not yet settled among the parts of goodput.
+
+    `spent` is a worker's last report, and the time after that report goes to the part `tail`.
+    """
     account = job.books
     whole = max(0.0, account.held_s + _open_s(job, now) - sum(astuple(account.settled)))
     if account.began is None or (spent is None and job.spec.program):
@@ -95,12 +103,14 @@ def _unsettled(job: Job, spent: Spent | None, now: float, tail: str) -> dict[str
 
 
 def _weighted(job: Job, parts: dict[str, float], now: float) -> dict[str, float]:
+    """Turn the unsettled parts from seconds into device-seconds."""
     account, whole = job.books, sum(parts.values())
     device_s = account.device_s + job.devices * _open_s(job, now) - account.settled_device_s
     return {name: max(0.0, device_s) * s / whole for name, s in parts.items()} if whole else {}
 
 
 def _open_s(job: Job, now: float) -> float:
+    """For how long the job has held devices since its account was last brought up to date."""
     return max(0.0, now - job.books.time) if job.shares else 0.0
 
 

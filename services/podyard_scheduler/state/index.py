@@ -26,13 +26,21 @@ from podyard_shared.settings.layout import Policy
 T = TypeVar("T")
 
 _CACHE_SIZE = 20_000
-#: How much more service each level of `least_served` stands for than the one before.
+#: `least_served` is least attained service, in discrete levels as in Tiresias. Each level stands
+#: for this many times the service of the one before.
 SERVICE_RATIO = 4.0
 #: Above this level, long jobs would only slow each other down by taking turns.
 TOP_LEVEL = 5
+#: A heap is swept once it has twice as many items as jobs, and this many more.
+_HEAP_SLACK = 100
 
 
 class JobIndex:
+    """The state, with the tables over it that let a pass find jobs and free devices quickly.
+
+    `apply` calls `refresh` after each change to a job, which keeps every table up to date.
+    """
+
     def __init__(self, state: State, policy: Policy = "pack", fleet: Fleet | None = None) -> None:
         """`fleet`, if given, is the state's hosts with nothing taken."""
         self.state = state
@@ -59,14 +67,15 @@ class JobIndex:
         self.yielding: dict[str, LiveJob] = {}
         #: The jobs that wait for a job, or will start from its checkpoint.
         self.dependents: dict[str, dict[str, Job]] = {}
+        #: For each user, the number of jobs that have never been allocated anything.
         self.pending: Counter[str] = Counter()
-        #: When running jobs reach their time limits. An item may be out of date.
+        #: A heap of when running jobs reach their time limits. An item may be out of date.
         self.deadlines: list[tuple[float, str]] = []
-        #: Likewise, when jobs that wait under `least_served` are due for promotion.
+        #: A like heap of when jobs that wait under `least_served` are due for promotion.
         self.promotions: list[tuple[float, str]] = []
-        #: Counts the changes to the fleet.
+        #: It rises with each change to the fleet, so that cached answers can be told stale.
         self.version = 0
-        #: Whether a pass could decide anything new; else the time at which one could.
+        #: Whether a pass could decide anything new now; if not, `wake_at` is when one could.
         self.dirty = self.hosts_changed = True
         self.wake_at = math.inf
         self._memo: dict[Hashable, object] = {}
@@ -93,7 +102,7 @@ class JobIndex:
         }
 
     def memo(self, key: Hashable, work: Callable[[], T]) -> T:
-        """For what many statuses share, and holds until the fleet next changes."""
+        """Cache the result of `work` until the fleet next changes. Many statuses share one."""
         if self._memo_version != self.version or len(self._memo) >= _CACHE_SIZE:
             self._memo, self._memo_version = {}, self.version
         if key not in self._memo:
@@ -113,7 +122,7 @@ class JobIndex:
         return minimum
 
     def sizes(self, request: ResourceRequest) -> tuple[int, ...]:
-        """Those that both the hosts and the program allow; none where any is legal."""
+        """The numbers of workers that both the hosts and the program allow; empty if any is."""
         legal = self.fleet.sizes(request.need)
         return tuple(n for n in request.sizes if not legal or n in legal) or request.sizes or legal
 
@@ -121,13 +130,13 @@ class JobIndex:
         return max(live.job.target, self.minimum(live.request).workers)
 
     def can_start(self, live: LiveJob) -> bool:
-        """Whether waiting can help, with the hosts and the settings as they are."""
+        """Whether the job could ever start, with the hosts and the settings as they are."""
         minimum = self.minimum(live.request)
         limit = live.quota_queue.limit if live.quota_queue else self.capacity.cap
         return bool(minimum.kinds) and minimum.devices <= min(limit, self.capacity.cap)
 
     def count_ahead(self, live: LiveJob) -> int:
-        """The jobs of its queue that come before it by the strategy, and want the same hardware."""
+        """How many jobs of the same queue go before this one, and want the same hardware."""
         preemptible, kind = live.quota_queue is None, live.request.need.kind
         return sum(
             len(sort_keys)
@@ -140,7 +149,7 @@ class JobIndex:
         )
 
     def note_hosts_changed(self) -> None:
-        """The fleet's hosts have changed."""
+        """Drop what was worked out from the old set of hosts, and ask for a pass."""
         self.kinds, self._minimums = self.fleet.kinds(), {}
         self.version += 1
         self.dirty = self.hosts_changed = True
@@ -151,7 +160,7 @@ class JobIndex:
         for dependency in _dependencies(job):
             self.dependents.setdefault(dependency, {})[job.job_id] = job
         self.refresh(live)
-        self.watch_limit(live)
+        self.watch_time_limit(live)
         return live
 
     def remove(self, job: Job) -> None:
@@ -161,15 +170,15 @@ class JobIndex:
             if not self.dependents[dependency]:
                 del self.dependents[dependency]
 
-    def watch_limit(self, live: LiveJob) -> None:
+    def watch_time_limit(self, live: LiveJob) -> None:
         job, limit = live.job, live.time_limit
         if limit < math.inf and job.runs:
-            if len(self.deadlines) > 2 * len(self.holders) + 100:
+            if len(self.deadlines) > 2 * len(self.holders) + _HEAP_SLACK:
                 self.deadlines = sorted({d for d in self.deadlines if d[1] in self.holders})
             heapq.heappush(self.deadlines, (job.since + limit - job.ran_s, job.job_id))
 
     def refresh(self, live: LiveJob) -> None:
-        """Bring every index up to date with a job."""
+        """Bring the fleet, the capacity and every table up to date with a job."""
         job = live.job
         footprint = job.footprint()
         if footprint is not live.footprint and footprint != live.footprint:
@@ -207,7 +216,7 @@ class JobIndex:
         if live.subqueue and (urgent or not waits):
             self.leave_subqueue(live)
         elif waits and not urgent and not live.subqueue:
-            self._join(live)
+            self._join_subqueue(live)
         pending = not job.allocation and job.state not in ENDED
         if pending != live.pending:
             live.pending = pending
@@ -228,9 +237,10 @@ class JobIndex:
         return 0 if quanta < 1 else min(TOP_LEVEL, 1 + int(math.log(quanta, SERVICE_RATIO)))
 
     def waiting_level(self, job: Job) -> int:
+        """A waiting job's service level. A promoted job goes before all levels."""
         return -1 if job.promoted else self.service_level(job.served)
 
-    def _join(self, live: LiveJob) -> None:
+    def _join_subqueue(self, live: LiveJob) -> None:
         job, queue = live.job, live.queue
         time_sliced = queue.strategy == "least_served" and job.can_be_sliced
         key = SubqueueKey(
@@ -252,7 +262,7 @@ class JobIndex:
             rank = max(0.0, job.expected_s - job.ran_s)
         elif queue.strategy == "least_served":
             rank = self.waiting_level(job)
-            if len(self.promotions) > 2 * len(self.live_jobs) + 100:
+            if len(self.promotions) > 2 * len(self.live_jobs) + _HEAP_SLACK:
                 self.promotions = sorted({s for s in self.promotions if s[1] in self.live_jobs})
             limit = self.state.settings.starvation_limit
             heapq.heappush(self.promotions, (job.since + limit, job.job_id))

@@ -16,20 +16,27 @@ Shares = tuple[Share, ...]
 
 
 class Job(Struct, gc=False):
+    """All that is stored of a live job.
+
+    The names of the fields are the snapshot format, so some are older than the words used
+    elsewhere; their comments say what they hold.
+    """
+
     job_id: str
     user: str
     spec: JobSpec
     #: Its place among all submissions, from 1.
     number: int
     submitted_at: float
-    #: The size that it should have, and the most that it can use; 0 is one slice of its topology.
+    #: The workers that the job should have, and the most that it can use. 0 stands for one slice of
+    #: its topology.
     target: int
     max_workers: int
     #: When it last started, stopped or changed size.
     since: float
     #: Its run time by its estimate or by history, as known at submission; 0 if neither tells.
     expected_s: float = 0
-    #: How fast its user was submitting, and how large it is, in the terms of `history`.
+    #: Classes of how fast its user was submitting and how large it is; see `run_times.groups`.
     pace: int = 0
     size_class: int = 0
 
@@ -42,19 +49,22 @@ class Job(Struct, gc=False):
     #: The job whose newest checkpoint it starts from.
     source: str | None = None
 
+    #: The number of its newest `Allocated` or `Revoked`; 0 before the first.
     allocation: int = 0
-    #: What it should hold; what layout last confirmed; the plans that layout has yet to answer;
-    #: and what it gave up, by the allocation that took it.
+    #: What the job should hold, by its newest allocation.
     shares: Shares = ()
+    #: What layout last confirmed.
     placed: Shares = ()
+    #: The allocations that layout has yet to answer, as (allocation number, shares).
     plans: tuple[tuple[int, Shares], ...] = ()
+    #: The shares that it gave up and that are not yet free, each with the allocation that took it.
     releasing: tuple[tuple[int, Share], ...] = ()
     #: The devices of `shares`, and the fewest workers that it runs with.
     devices: float = 0
     min_workers: int = 1
     #: The only sizes that its program can run at; none if any will do.
     sizes: tuple[int, ...] = ()
-    #: All that it has ever been allocated.
+    #: Every host that it has ever been allocated. Only these may write its output.
     hosts: tuple[str, ...] = ()
     #: The kind of device that it has state for, and so must stay on.
     kind: str | None = None
@@ -62,41 +72,48 @@ class Job(Struct, gc=False):
     revoked: RevokeCause | None = None
     #: False from an allocation until no process is left after a `Revoked`.
     settled: bool = True
-    #: Refusals in a row, and when the last came.
+    #: How many of its plans layout has refused in a row, and when it last did.
     refusals: int = 0
     refused_at: float = 0
 
     #: The size that it had before it lost hosts, which it regains ahead of waiting jobs.
     regain: int = 0
+    #: Whether it grows only into idle hosts, and gives them back when others need them.
     idle_only: bool = False
     target_reason: str = ""
     #: Manual sizes that no generation has had yet.
     scales: tuple[int, ...] = ()
+    #: The hosts that it should leave once others are free, as (host, reason).
     swaps: tuple[tuple[str, str], ...] = ()
+    #: The hosts that are being cleared for it, and the devices and shares that it will get there.
     claim: tuple[str, ...] = ()
     claimed_devices: float = 0
     claimed_shares: Shares = ()
+    #: Whether it has waited for `starvation_limit` under `least_served`, and so goes first.
     promoted: bool = False
-    #: It started ahead of its turn, on the promise to end by then.
+    #: If it was backfilled because it would end by a certain time, that time.
     promised_end: float | None = None
-    #: Layout has yet to say whether moves would make room for it; what it said last.
+    #: Whether layout has been asked to move other jobs for it and has yet to answer; and why layout
+    #: last said that no move would help.
     asking: bool = False
     advice: str = ""
 
-    #: Totals up to `since`, and when its present run began.
+    #: For how long it has waited and run, up to `since`.
     waited_s: float = 0
     ran_s: float = 0
+    #: Its attained service, in device-seconds.
     served: float = 0
+    #: When its present run began.
     run_began: float = 0
     #: Until then, neither `fair` nor `least_served` takes its devices.
     protected_until: float = 0
     peak_devices: float = 0
 
     step: int = 0
-    #: Of a program whose job file gives none.
+    #: The steps to take, as reported by a program whose job file gives none.
     steps: int | None = None
     generation: int = 0
-    #: 0 once that generation has ended.
+    #: The size of that generation; 0 once it has ended.
     generation_workers: int = 0
     workers: dict[str, WorkerStatus] = {}
     metrics: dict[str, float | None] = {}
@@ -104,10 +121,12 @@ class Job(Struct, gc=False):
     warnings: dict[str, str] = {}
     started_at: float | None = None
     ended_at: float | None = None
+    #: How the time for which it held devices was spent.
     books: TimeAccount = TimeAccount()
 
     @property
     def runs(self) -> bool:
+        """Whether it has been allocated enough workers to run."""
         return len(self.shares) >= self.min_workers
 
     @property
@@ -116,11 +135,12 @@ class Job(Struct, gc=False):
 
     @property
     def is_short(self) -> bool:
-        """It lost hosts, and keeps the rest while it waits for others."""
+        """Whether it has lost too many hosts to run, and keeps the rest while it waits."""
         return self.allocation > 0 and self.revoked is None and not self.runs
 
     @property
     def can_be_sliced(self) -> bool:
+        """Whether it may be time-sliced: stopped for other jobs, to go on later."""
         return self.spec.can_resume and self.spec.reservation == "shared"
 
     def usable(self, size: int) -> int:

@@ -1,4 +1,4 @@
-"""A live job as the planner sees it, and the lanes in which jobs wait."""
+"""A live job as the planner sees it, and the subqueues in which jobs wait. None is stored."""
 
 import math
 from bisect import bisect_left
@@ -14,18 +14,18 @@ SortKey = tuple[float, int]
 
 
 class ResourceRequest(NamedTuple):
-    """What a waiting job asks for. Jobs of one shape fit or fail together."""
+    """What a job asks for. Waiting jobs with equal requests fit or fail together."""
 
     need: Need
-    #: Its range of sizes; 0 is one slice of its topology.
+    #: The fewest and the most workers; 0 stands for one slice of the job's topology.
     low: int
     high: int
-    #: The only ones of them that its program can run at, if any.
+    #: The only sizes in that range that the job's program can run at; empty if any will do.
     sizes: tuple[int, ...] = ()
 
 
 class MinimumSize(NamedTuple):
-    """The least that a shape can start with, on the hosts as they are now."""
+    """The least that a resource request can start with, on the hosts as they are now."""
 
     workers: int
     devices: float
@@ -69,7 +69,7 @@ _UNKNOWN_LEVEL = ServiceLevel(0, math.nan, 0.0)
 
 
 class LiveJob:
-    """x"""
+    """A stored `Job`, with what the index has worked out about it and its latest progress."""
 
     __slots__ = (
         "charged_devices", "footprint", "groups", "job", "length_s", "moves_asked_at", "pending",
@@ -80,12 +80,14 @@ class LiveJob:
     def __init__(self, job: Job, queue: Queue, need: Need) -> None:
         self.job = job
         self.queue = queue
-        #: The queue whose quota it counts against.
+        #: The queue whose quota the job counts against; `None` for a preemptible job.
         self.quota_queue = None if job.spec.reservation == "preemptible" else queue
         low = job.spec.elastic.min_workers if job.spec.elastic else job.max_workers
         self.request = ResourceRequest(need, low, job.max_workers)
+        #: What the index has taken from the fleet for the job, and charged to quota and cap.
         self.footprint: Shares = ()
         self.charged_devices = 0.0
+        #: Whether the job counts towards its user's limit on pending jobs.
         self.pending = False
         self.groups = _IN_NO_GROUP
         self.subqueue: Subqueue | None = None
@@ -94,11 +96,10 @@ class LiveJob:
         self.length_s = math.inf
         #: The newest report of its present generation. Like `remaining`, a restart forgets it.
         self.progress: Progress | None = None
-        #: The run time left at its measured step rate, and its run time when that was measured.
+        #: `None` until a worker has reported a step rate.
         self.remaining: Remaining | None = None
-        #: Its level of service, for the job's `since` given, and until when.
         self.service_level = _UNKNOWN_LEVEL
-        #: The board's version when layout was last asked to make room for it.
+        #: The index's version when layout was last asked to move other jobs for this one.
         self.moves_asked_at = -1
 
     @property
@@ -106,14 +107,17 @@ class LiveJob:
         return min(self.job.spec.time_limit or math.inf, self.queue.time_limit)
 
     def expected_left(self, now: float) -> float:
-        """What its user is told. A time limit alone says little of when it will end."""
+        """The run time left, as its user is told it; infinite if only a time limit is known."""
         if self.remaining:
             return max(0.0, min(self.remaining.total_s, self.time_limit) - self.job.run_time(now))
         overdue = (self.job.spec.estimate or 0) <= self.job.run_time(now)
         return math.inf if overdue else self.time_left(now)
 
     def time_left(self, now: float) -> float:
-        """By its step rate, else its estimate, and at most its limit. Infinite if unknown."""
+        """The run time left, as backfill plans with it; infinite if unknown.
+
+        It goes by the step rate, or else by the user's estimate, and never passes the time limit.
+        """
         ran = self.job.run_time(now)
         expected = self.remaining.total_s if self.remaining else self.job.spec.estimate or 0
         return min(expected if expected > ran else math.inf, max(ran, self.time_limit)) - ran

@@ -13,8 +13,11 @@ from podyard_scheduler.state.run_times import RunTimeHistory
 from podyard_scheduler.state.time_accounts import DeviceUsage
 from podyard_shared.settings.scheduling import SchedulingSettings
 
+#: The most ended jobs that are remembered, by count and by size.
 ENDED_JOBS = 10_000
 ENDED_BYTES = 16 * 2**20
+#: The typical wait is a moving mean over about this many jobs.
+_TYPICAL_WAIT_JOBS = 1500
 
 
 class Account(Struct, gc=False):
@@ -24,7 +27,7 @@ class Account(Struct, gc=False):
     #: Decayed device-seconds, as of `time`.
     used: float = 0
     time: float = 0
-    #: The count of all starts, when it last had one.
+    #: The value of `State.starts` at its last start. Round robin serves the lowest first.
     turn: int = 0
     #: Its jobs that have started, and how long they waited for that.
     started: int = 0
@@ -38,9 +41,12 @@ class Account(Struct, gc=False):
         self.waited_s += waited_s
         if waited_s >= 1:
             self.waiters += 1
-            self.typical_wait_s += (waited_s - self.typical_wait_s) / min(self.waiters, 1500)
+            self.typical_wait_s += (waited_s - self.typical_wait_s) / min(
+                self.waiters, _TYPICAL_WAIT_JOBS
+            )
 
     def usage(self, now: float, half_life: float) -> float:
+        """Device-seconds up to now, with exponential decay. Fair share orders by this."""
         left = math.exp2(-max(0.0, now - self.time) / half_life)
         return self.used * left + self.devices * (1 - left) * half_life / math.log(2)
 
@@ -68,6 +74,8 @@ class EndedJob(Struct, frozen=True, gc=False):
 
 
 class State(Struct):
+    """The scheduler's stored state. The names of the fields are the snapshot format."""
+
     settings: SchedulingSettings = SchedulingSettings()
     hosts: dict[str, HostMapped] = {}
     #: In order of submission.
@@ -78,6 +86,7 @@ class State(Struct):
     #: By "queue" and by "queue/user".
     accounts: dict[str, Account] = {}
     history: RunTimeHistory = field(default_factory=RunTimeHistory)
+    #: Which job each request id gave.
     receipts: Receipts = field(default_factory=Receipts)
     submissions: int = 0
     starts: int = 0
@@ -86,5 +95,5 @@ class State(Struct):
     outcomes: dict[str, int] = {}
     #: By day, then by "user/queue".
     usage: dict[int, dict[str, DeviceUsage]] = {}
-    #: Of all jobs, as far as their books are settled.
+    #: The goodput of all jobs in device-seconds, as far as their time accounts are settled.
     device_seconds: Goodput = Goodput()

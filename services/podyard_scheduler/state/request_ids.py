@@ -7,17 +7,13 @@ from hashlib import blake2b
 from msgspec import Struct
 
 from podyard_proto.limits import REQUEST_ID_SECONDS
+from podyard_shared import job_ids
 
 _PAGE = 4096
-_ID_BYTES = 5
-
-
-def make_job_id(seed: str) -> str:
-    return "j-" + blake2b(seed.encode(), digest_size=_ID_BYTES).hexdigest()
 
 
 class _Page(Struct, frozen=True):
-    """Two arrays of 64-bit numbers, in the order of the first."""
+    """Hashes in rising order, and the job of each, as two arrays of 64-bit numbers."""
 
     keys: bytes
     jobs: bytes
@@ -36,10 +32,10 @@ class Receipts(Struct):
             position = bisect_left(keys, key)
             if position < len(keys) and keys[position] == key:
                 job = memoryview(page.jobs).cast("Q")[position]
-        return None if job is None else f"j-{job:0{2 * _ID_BYTES}x}"
+        return None if job is None else job_ids.from_number(job)
 
     def add(self, user: str, request_id: str, job_id: str, now: float) -> None:
-        self.recent[_key(user, request_id)] = int(job_id[2:], 16)
+        self.recent[_key(user, request_id)] = job_ids.to_number(job_id)
         if len(self.recent) == _PAGE:
             keys = array("Q", sorted(self.recent))
             jobs = array("Q", (self.recent[key] for key in keys))

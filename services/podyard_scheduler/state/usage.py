@@ -37,7 +37,7 @@ def accrue(state: State, job: Job, now: float) -> None:
 
 
 def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
-    """An admin sees everybody's. Jobs that run now count up to now."""
+    """One page of the user's usage, or of everybody's for an admin. Running jobs count to now."""
 
     def is_asked(day: int) -> bool:
         return request.first_day <= day and (request.last_day is None or day <= request.last_day)
@@ -61,7 +61,7 @@ def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
 
 
 def _rate(state: State, job: Job) -> DeviceUsage:
-    """What one second adds. A job pays for its part of each host's chips."""
+    """The usage that one second adds. A job pays for its part of each host's chips."""
     per_hour = unpriced = whole = 0.0
     for share in job.shares:
         chips = len(share.chips) * share.percent / 100

@@ -1,4 +1,9 @@
-"""The verbs that read and write JetStream for users, who may not touch it themselves."""
+"""The verbs that read and write JetStream for users, who may not touch it themselves.
+
+They run beside the core and decide nothing about jobs. They are in the scheduler because it knows
+who owns each job. A *bundle* is the archive of a job's code; *output* is what its workers print and
+measure.
+"""
 
 from collections.abc import Callable
 from functools import partial

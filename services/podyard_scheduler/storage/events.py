@@ -17,6 +17,8 @@ _PAGE_RECORDS = 500
 
 
 class _Head(NamedTuple):
+    """The next unread record of one service's log."""
+
     sequence: int
     size: int
     record: Record
@@ -61,7 +63,7 @@ async def read_events(
 
 
 async def _next_record(client: Client, service: subjects.Service, after: int) -> _Head | None:
-    """A part of a turn counts only if its writer also stored the turn's last part."""
+    """The next record that counts. Part of a turn does only if its last part was stored too."""
     while head := await _read(client, service, after):
         remaining = head.record.parts - 1 - head.record.part
         if remaining == 0:
@@ -87,7 +89,7 @@ async def _read(client: Client, service: subjects.Service, after: int) -> _Head 
 
 
 def _redacted(value: Any) -> Any:
-    """Without a job's token, or its environment's values, which often hold keys."""
+    """An event without a job's token or its environment's values, which often hold keys."""
     if isinstance(value, list):
         return [_redacted(item) for item in value]
     if not isinstance(value, dict):

@@ -14,10 +14,10 @@ from podyard_shared.bus.streams import next_stored
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", Lines, Rows)
-#: All hosts that a job has had, or `None` for a job that the scheduler no longer knows.
 #: A page ends after this many stored messages, so that no request takes long.
 _PAGE_MESSAGES = 500
 
+#: All hosts that a job has had, or `None` for a job that the scheduler no longer knows.
 HostsOf = Callable[[str], Collection[str] | None]
 
 
@@ -41,6 +41,7 @@ async def _page(
     kind: Literal["lines", "metrics"],
     batch_type: type[T],
 ) -> tuple[list[T], int, bool]:
+    """The next batches of a job's output, the cursor after them, and whether more may follow."""
     owner = subjects.ANY if user == subjects.ADMIN else user
     subject = subjects.output(subjects.ANY, owner, request.job_id, kind)
     batches: list[T] = []

@@ -18,6 +18,8 @@ GRACE_S = 600.0
 
 
 class _Meta(msgspec.Struct):
+    """The fields that are needed of the object store's description of a bundle."""
+
     name: str
     nuid: str
     mtime: datetime
@@ -25,6 +27,8 @@ class _Meta(msgspec.Struct):
 
 
 class BundleRetention:
+    """Drops stored bundles that no live job needs, by age and then least recently used first."""
+
     def __init__(self, needed: Callable[[], Iterable[str]]) -> None:
         """`needed` gives the names of the bundles of all jobs that have not ended."""
         self._needed = needed
@@ -33,6 +37,7 @@ class BundleRetention:
         self._orphans: dict[str, float] = {}
 
     def touch(self, name: str) -> None:
+        """Note that a client relies on this bundle, which keeps it for `GRACE_S` at least."""
         self._used_at[name] = time.time()
 
     async def sweep(self, client: Client, settings: ClusterSettings) -> None:
@@ -53,7 +58,7 @@ class BundleRetention:
         excess = sum(meta.size for _, meta in stored) - in_bytes(keep.bundles_size)
         for subject, meta in sorted(stored, key=lambda item: used_at(item[1])):
             idle_s = now - used_at(meta)
-            # What an earlier leader told clients is not known, so a new one waits.
+            # A new leader does not know what the last one told clients, so it waits too.
             is_safe = min(idle_s, now - self._started_at) > GRACE_S
             is_due = excess > 0 or idle_s > keep.bundles
             # Jobs may have come since the sweep began.

@@ -28,6 +28,8 @@ IDLE_S = 60.0
 
 
 class _Partial:
+    """A bundle of which some chunks have arrived."""
+
     def __init__(self, user: str) -> None:
         self.user = user
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -38,6 +40,8 @@ class _Partial:
 
 
 class Uploads:
+    """The uploads under way. Each answer tells the client how many bytes have arrived."""
+
     def __init__(self, wanted: Callable[[str], None]) -> None:
         """`wanted` is told of each stored bundle that a client is about to rely on."""
         self._wanted = wanted

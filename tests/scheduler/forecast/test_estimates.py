@@ -6,7 +6,7 @@ import pytest
 
 from podyard_proto.job import JobSpec, Resources
 from podyard_scheduler.forecast import rollout
-from podyard_scheduler.forecast.estimator import finish, forecast
+from podyard_scheduler.forecast.predictions import finish, forecast
 from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
 from podyard_scheduler.reports.dry_run import dry_run
 from support.yard import Yard
