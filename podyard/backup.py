@@ -30,7 +30,7 @@ from podyard_shared.bus.connection import encode
 from podyard_shared.bus.statestore import StateSnapshot
 from podyard_shared.settings import ClusterSettings
 
-#: Unlike `BUS_ERRORS`, these cannot be the file's.
+#: The errors that come only from the bus. `BUS_ERRORS` has `OSError`, which a file raises too.
 BUS_FAILURES = (NatsError,)
 
 _TRIES = 5
@@ -40,27 +40,35 @@ _LOGS = {subjects.log(service): service for service in SERVICES}
 
 
 class BackupHeader(Message, frozen=True, tag="PodyardBackup"):
+    """The first line of a backup."""
+
     format: int
     time: float
 
 
 class Copy(Message, frozen=True):
+    """A line that holds one message of a stream."""
+
     subject: str
     sequence: int
     data: bytes
 
 
 class SavedSnapshot(Message, frozen=True, tag="State"):
+    """A line that holds one service's snapshot."""
+
     service: Service
     head: StateHead
     packed: bytes
 
 
 class End(Message, frozen=True):
-    pass
+    """The last line, without which a backup was cut short."""
 
 
 class Summary(Value, frozen=True):
+    """When a backup was made, and how much it holds."""
+
     time: float
     records: int
     bundles: int
@@ -74,7 +82,7 @@ class Summary(Value, frozen=True):
 
 
 class Contents(NamedTuple):
-    """Of a file that has been read to its end, and found whole."""
+    """What is in a backup that has been read to its end and found whole."""
 
     path: Path
     summary: Summary
@@ -87,7 +95,7 @@ class _PurgedMeanwhile(Exception):
 
 
 async def back_up(client: Client, path: Path) -> Summary:
-    """Of a running cluster. It holds all that was acknowledged before the call."""
+    """Copy a running cluster to `path`, with all that was acknowledged before the call."""
     for _ in range(_TRIES):
         try:
             # The file holds jobs' secrets, so only its owner may read it.
@@ -161,7 +169,7 @@ async def _consistent_cut(client: Client) -> dict[Service, int]:
 
 
 async def restore(client: Client, contents: Contents, settings: ClusterSettings) -> None:
-    """Into a server on which no service has run."""
+    """Load a backup into a NATS server on which no service has run."""
     path, _, kept = contents
     js = client.jetstream(timeout=_TIMEOUT_S)
     await _clear(client, settings)
@@ -193,7 +201,10 @@ async def restore(client: Client, contents: Contents, settings: ClusterSettings)
 
 
 async def _clear(client: Client, settings: ClusterSettings) -> None:
-    """Only what an interrupted restore left may be replaced. Its mark keeps services away."""
+    """Make empty streams, and store a mark that keeps services away until the restore is done.
+
+    Only what an interrupted restore has left is ever deleted.
+    """
     js = client.jetstream(timeout=_TIMEOUT_S)
     await streams.ensure_streams(js, settings)
     names = [str(c.name) for c in streams.configs(settings) if c.name != STATE_STREAM]
@@ -212,7 +223,7 @@ async def _clear(client: Client, settings: ClusterSettings) -> None:
 
 
 def survey(path: Path) -> Contents:
-    """Raises `UnreadableLog` for a file that is damaged, or of a newer format."""
+    """Read a backup to its end. Raises `UnreadableLog` if it is damaged or of a newer format."""
     kept: dict[str, list[int]] = {service: [] for service in SERVICES}
     bundles = output_messages = 0
     made_at = 0.0

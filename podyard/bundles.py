@@ -25,7 +25,7 @@ NEVER_SHIPPED = frozenset({".git", "__pycache__", ".ipynb_checkpoints", ".DS_Sto
 
 
 class File(NamedTuple):
-    """What a scan sees. While a folder's scan is the same, so is its bundle."""
+    """One file to ship. While a folder's files compare equal, its bundle is the same."""
 
     name: str
     size: int
@@ -34,6 +34,8 @@ class File(NamedTuple):
 
 
 class Bundle(NamedTuple):
+    """A packed folder, and the SHA-256 that names it."""
+
     digest: str
     data: bytes
 
@@ -88,7 +90,7 @@ def pack(folder: Path, files: Sequence[File]) -> Bundle:
 
 
 def _walk(folder: Path, rules: _Rules, skip: set[Path]) -> Iterator[tuple[Path, os.stat_result]]:
-    """`skip` gains each folder on the way down, which ends cycles of links."""
+    """Each file that is not ignored. `skip` gains each folder entered, to end cycles of links."""
     rules = rules + _rules_in(folder)
     for path in sorted(folder.iterdir()):
         if path.name in NEVER_SHIPPED:
@@ -124,7 +126,7 @@ def _rules_in(folder: Path) -> _Rules:
 
 
 def _inherited_rules(folder: Path) -> _Rules:
-    """Those of the repository around the folder, unless they ignore the folder itself."""
+    """The ignore rules of the repository around the folder, unless they ignore all of it."""
     rules: _Rules = []
     for above in (folder, *folder.parents):
         if above != folder:

@@ -103,7 +103,7 @@ def _check(
     )
 
 
-def _set(document: dict[str, Any], keys: list[str], value: Any) -> None:
+def _set(document: dict[str, Any], keys: list[str], value: object) -> None:
     for depth, key in enumerate(keys[:-1], 1):
         if document.get(key) is None:
             document[key] = {}
@@ -123,7 +123,7 @@ def _without_blanks(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json_value(value: Any, path: str) -> Any:
-    """A copy that the bus carries unchanged. It would turn an infinity into null."""
+    """A copy of a value in JSON's types. An infinity is refused, since JSON would make it null."""
     match value:
         case float() if not math.isfinite(value):
             raise InvalidInput(f'{path}: {value} cannot be sent; pass the text "{value}" instead')
@@ -151,7 +151,7 @@ def _json_value(value: Any, path: str) -> Any:
     raise InvalidInput(f"{path}: a {type(value).__name__} cannot be sent; use JSON's types")
 
 
-def _text(value: Any) -> Any:
+def _text(value: object) -> object:
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
@@ -169,5 +169,6 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def _source(source: str, folder: Path) -> str:
+    """A `resume_from` or `init_from`: a job id if it can only be one, else an absolute path."""
     is_job = names_a_job(source) and not (folder / source).exists()
     return source if is_job else _absolute(source, folder)

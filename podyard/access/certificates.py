@@ -11,12 +11,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 AUTHORITY_DAYS = 3650
-#: The longest that Apple's systems accept.
+#: The longest life of a server's certificate that Apple's systems accept.
 SERVER_DAYS = 825
 
 
 class Pair(NamedTuple):
-    """In PEM form."""
+    """A certificate and its private key, in PEM form."""
 
     certificate: bytes
     key: bytes
@@ -45,7 +45,7 @@ def new_authority() -> Pair:
 
 
 def issue(authority: Pair, name: str, hosts: Iterable[str]) -> Pair:
-    """It serves as a client's too, since servers connect to each other."""
+    """A certificate for one server. It serves as a client's too, since servers call each other."""
     signer = serialization.load_pem_private_key(authority.key, None)
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())

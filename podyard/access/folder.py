@@ -35,6 +35,8 @@ _BUILT_IN: dict[str, Role] = {
 
 
 class AccessFolder:
+    """The folder that holds a cluster's roster, its keys and its servers' configuration."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self._roster = self.path / "access.json"
@@ -61,7 +63,9 @@ class AccessFolder:
     def init(
         self, servers: Sequence[Server], listen: str | None, wanted: Sequence[tuple[Role, str]]
     ) -> Roster:
-        """Done again, it keeps every key, adds who is missing and renews the certificates."""
+        """Set the folder up. Run again, it keeps every key, adds who is missing and renews
+        certificates.
+        """
         if len(servers) not in (0, 1, 3, 5) or len(set(servers)) < len(servers):
             raise InvalidInput("give one, three or five different servers: a majority must be up")
         self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -125,7 +129,7 @@ class AccessFolder:
         accounts = roster.accounts_config()
         for number in range(len(roster.servers)):
             _write(self.server(number) / ACCOUNTS_FILE, accounts)
-        # Last, so that a command that was cut short can just be given again.
+        # The roster is written last, so that a command that was cut short can be given again.
         _write(self._roster, msgspec.json.format(msgspec.json.encode(roster)))
         return roster
 

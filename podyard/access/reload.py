@@ -16,7 +16,7 @@ _RELOAD_S = 60.0
 
 
 async def reload_servers(folder: AccessFolder, roster: Roster) -> dict[str, str]:
-    """For each server that does not now hold to the roster, why not."""
+    """Reload every server. Returns, by address, why each that is still out of date is so."""
     numbers = range(len(roster.servers))
     causes = await asyncio.gather(*(_reload(folder, roster, number) for number in numbers))
     return {roster.servers[n].address(): cause for n, cause in enumerate(causes) if cause}

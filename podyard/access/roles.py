@@ -32,12 +32,15 @@ _OUTBOUND = ("job", "host", *subjects.RELAYED)
 
 
 class Principal(Value, frozen=True):
+    """A user, host, sensor or service that may connect."""
+
     role: Role
     #: The public half of its nkey.
     key: str
 
 
 def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
+    """The `accounts` block of the servers' configuration."""
     control: Config = {
         "jetstream": "enabled",
         "users": [],
@@ -88,12 +91,13 @@ def _user(name: str, login: Config) -> Config:
 def _host(name: str, login: Config) -> Config:
     sends = [subjects.heartbeat(name), subjects.telemetry(name), subjects.bundle(name)]
     sends.append(subjects.output(name, ANY, ANY, ANY))
-    # A pong never leaves the host's account. None is needed: only "no responders" is news.
+    # A host's answer to a ping never leaves its account. None is needed, because membership acts
+    # only when the server says that nobody listens.
     account = _own_account(login, sends, hears=[subjects.desired(name), subjects.ping(name)])
     allowed = account["users"][0]["permissions"]["publish"]["allow"]
     allowed += [subjects.ping(name), "_INBOX.>"]
     for kind in subjects.RELAYED:
-        # These name no host, so the server moves them to a subject that does.
+        # These subjects name no host, so the server maps them to one that names the sender.
         relay = {"account": CONTROL, "subject": f"{ROOT}.relay.{name}.{kind}.>"}
         account["imports"].append({"service": relay, "to": f"{ROOT}.{kind}.>"})
         allowed.append(f"{ROOT}.{kind}.*.*")
@@ -103,7 +107,10 @@ def _host(name: str, login: Config) -> Config:
 def _own_account(
     login: Config, sends: list[str], hears: list[str] | None = None, never: list[str] | None = None
 ) -> Config:
-    """The imports are the wall. The permissions repeat them, so that a mistake gets an error."""
+    """An account for one principal, which imports only the subjects that it sends and hears.
+
+    The imports are what isolates it. The permissions repeat them, so that a mistake gets an error.
+    """
     permissions = {
         "publish": {"allow": list(sends), "deny": never or []},
         "subscribe": {"allow": [*(hears or []), "_INBOX.>"]},

@@ -22,6 +22,8 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-f:]+)\]|([a-z0-9][a-z0-9.-]{0,252}))(?::([0-
 
 
 class Server(Value, frozen=True):
+    """The address of one NATS server, as clients reach it."""
+
     host: str
     port: int
 
@@ -41,6 +43,8 @@ class Server(Value, frozen=True):
 
 
 class Roster(Value, frozen=True):
+    """A cluster's NATS servers, and who may connect to them. It is stored as `access.json`."""
+
     format: int
     servers: tuple[Server, ...]
     #: Where the servers listen, if not at their own addresses.
@@ -54,7 +58,7 @@ class Roster(Value, frozen=True):
 
     @property
     def tag(self) -> str:
-        """A server shows this once it has loaded these principals."""
+        """A digest of the principals. A server shows it among its tags once it has loaded them."""
         digest = hashlib.sha256(msgspec.json.encode(self.principals, order="sorted"))
         return f"podyard-access:{digest.hexdigest()[:16]}"
 
@@ -68,7 +72,7 @@ class Roster(Value, frozen=True):
         )
 
     def server_config(self, number: int) -> bytes:
-        """Its paths are relative, so the server's folder can be copied anywhere and run in."""
+        """One server's `nats.conf`. Its paths are relative, so its folder can be moved."""
         server = self.servers[number]
         pair = {"cert_file": "cert.pem", "key_file": "key.pem"}
         config: Config = {

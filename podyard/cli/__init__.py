@@ -2,6 +2,10 @@
 
 Each module of `commands` is one command: its function `command` takes the flags, may be a
 coroutine, and returns the exit code or `None`. Only the module that is asked for is imported.
+
+The modules beside it are what commands share. `options` has common flags, and `output` prints.
+`describe` and `headlines` put statuses and events into words, `follow` shows a running job,
+`overview` gathers what `top` shows, and `drawing` draws it.
 """
 
 import asyncio

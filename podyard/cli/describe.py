@@ -47,7 +47,7 @@ def print_status(status: JobStatus, json: bool) -> None:
 
 
 def print_order(status: JobStatus, json: bool, text: str) -> None:
-    """An order takes effect later, so the status of this moment would only mislead."""
+    """Confirm a pause, resume or scale with `text`. The status does not show its effect yet."""
     if json:
         print_json(status)
     else:
@@ -111,7 +111,7 @@ def print_estimate(estimate: Estimate, json: bool) -> None:
 
 
 def metrics_line(metrics: Mapping[str, float | None]) -> str:
-    """The loss comes first."""
+    """A job's metrics on one line, with the loss first."""
     ordered = sorted(metrics.items(), key=lambda item: item[0] != "loss")
     return "  ".join(
         f"{name} {'not finite' if value is None else f'{value:.4g}'}" for name, value in ordered

@@ -25,7 +25,10 @@ PLAIN_INTERVAL_S = 5.0
 
 
 class Display:
-    """Progress and remarks go to standard error, and the job's own lines to `output`."""
+    """The live view of one job: its progress bar, its changes of state and its output.
+
+    Progress and remarks go to standard error, and the job's own lines to `output`.
+    """
 
     def __init__(self, output: TextIO) -> None:
         self._output = output
@@ -149,7 +152,7 @@ def print_outcome(status: JobStatus, json: bool) -> None:
 
 
 def _status_line(status: JobStatus) -> str:
-    """Empty for the passing states that would only be noise."""
+    """A job's state in one line; empty for the passing states that would only be noise."""
     if status.state != "running":
         return f"{status.state}: {status.reason}" if status.reason else ""
     if not status.workers or any(worker.state != "active" for worker in status.workers):

@@ -1,4 +1,4 @@
-"""The services' events in a few words. Most are steps of a protocol, and no news to a user."""
+"""The services' events in a few words. Most events are steps of a protocol, and get none."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ Event = dict[str, Any]
 
 
 def headline(event: Event) -> str:
-    """Empty for an event that is no news."""
+    """One line about an event; empty for one that a user need not hear of."""
     if not (text := _text(event)):
         return ""
     subject = event.get("job_id") or event.get("host") or event.get("info", {}).get("name")

@@ -20,17 +20,17 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Colours are dropped, and every other control character is spelt out."""
+    """The text without its colours, and with every other control character spelt out."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], _COLOURS.sub("", text))
 
 
 def say(text: str) -> None:
-    """A result, on standard output."""
+    """Print a result, on standard output."""
     print(_encodable(printable(text), sys.stdout.encoding), flush=True)
 
 
 def note(text: str) -> None:
-    """A remark, on standard error."""
+    """Print a remark, on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -40,7 +40,7 @@ def print_json(value: object) -> None:
 
 
 def console(stderr: bool = False) -> "Console":
-    """One that reads no markup. Pass user text through `printable` all the same."""
+    """A Rich console that reads no markup. Pass user text through `printable` all the same."""
     from rich.console import Console
 
     # In a pipe, lines are as long as they need to be.

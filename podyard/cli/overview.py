@@ -1,7 +1,7 @@
 """What `podyard top` knows of a cluster, kept up to date with a bounded effort each time."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from podyard.cli.headlines import headline
 from podyard.client import AsyncClient
@@ -18,13 +18,23 @@ _RECORDS = 150
 _PAGES = 3
 
 
+class _Run(NamedTuple):
+    """The sum of the losses of some steps, and their number."""
+
+    total: float
+    steps: int
+
+
 class Curve:
-    """A job's loss, as the means of ever wider runs of steps."""
+    """A job's loss over its steps, in a bounded number of points.
+
+    Each point is the mean of a run of steps. When there are too many, the runs double in length.
+    """
 
     def __init__(self) -> None:
         self.cursor = 0
         self._stride = 1
-        self._sums: dict[int, tuple[float, int]] = {}
+        self._sums: dict[int, _Run] = {}
 
     def add(self, step: int, loss: float | None) -> None:
         if loss is not None:
@@ -40,13 +50,15 @@ class Curve:
 
     def _merge(self, step: int, total: float, count: int) -> None:
         first = step - step % self._stride
-        before = self._sums.get(first, (0.0, 0))
-        self._sums[first] = before[0] + total, before[1] + count
+        before = self._sums.get(first, _Run(0.0, 0))
+        self._sums[first] = _Run(before.total + total, before.steps + count)
 
 
 class Overview:
+    """The jobs, queues, pods, losses and events that one frame of `podyard top` shows."""
+
     def __init__(self) -> None:
-        #: Those that run, largest first, and then those that wait; one page of each at most.
+        #: Running jobs, largest first, and then waiting ones; at most one page of each.
         self.jobs: list[JobStatus] = []
         self.queues: list[QueueStatus] = []
         self.pods: list[PodStatistics] = []

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from podyard.job_file import JobSource
     from podyard_proto.job import JobSpec
 
-#: Jobs outlive an outage of the control plane, so those who follow them sit one out too.
+#: Jobs outlive an outage of the control plane, so following one waits this long for it.
 OUTAGE_S = 300.0
 POLL_S = 0.2
 #: Workers tell of their partitions once a second.
@@ -35,14 +35,17 @@ _PARTITIONS_S = 3.0
 
 
 class JobStatus(job_verbs.JobStatus, frozen=True, tag="JobStatus"):
-    """Read it as `status.state`, or as its JSON form is read: `status["metrics"]["loss"]`."""
+    """A job's status. Read it as `status.state`, or as JSON: `status["metrics"]["loss"]`."""
 
     def __getitem__(self, field: str) -> Any:
         return msgspec.json.decode(msgspec.json.encode(self))[field]
 
 
 class AsyncClient(Connection):
-    """The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder."""
+    """A connection to a cluster, with a coroutine for each thing that a user can ask.
+
+    The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder.
+    """
 
     async def submit(
         self,
@@ -207,7 +210,7 @@ class AsyncClient(Connection):
         return [rows[step] for step in sorted(rows)]
 
     async def partitions(self, job_id: str) -> list[Partition]:
-        """Those of a running job's batch in progress and of the one before, as workers tell."""
+        """The partitions of a running job's batch in progress, and of the batch before."""
         found = (one for told in await self._tracked(job_id) for one in told.partitions)
         return sorted(found, key=lambda partition: (partition.step, partition.index))
 
@@ -221,6 +224,7 @@ class AsyncClient(Connection):
         return [found[index] for index in sorted(found)]
 
     async def _tracked(self, job_id: str) -> list[Partitions]:
+        """Listen until each of a job's workers has reported its partitions, or time is up."""
         workers = len((await self.status(job_id)).workers)
         heard: dict[str, Partitions] = {}
         subscription = await (await self.bus()).subscribe(subjects.partitions(self.user, job_id))

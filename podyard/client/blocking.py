@@ -24,9 +24,10 @@ M = TypeVar("M", bound=Message)
 
 
 class Client:
-    """The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder.
+    """A connection to a cluster, with a blocking method for each thing that a user can ask.
 
-    Bad input raises `InvalidInput`, and any other failed request `PodyardError`.
+    The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder. Bad input
+    raises `InvalidInput`, and any other failed request `PodyardError`.
     """
 
     def __init__(
@@ -122,7 +123,7 @@ class Client:
         return self._run(self._client.history(job_id))
 
     def partitions(self, job_id: str) -> list[Partition]:
-        """Those of a running job's batch in progress and of the one before, as workers tell."""
+        """The partitions of a running job's batch in progress, and of the batch before."""
         return self._run(self._client.partitions(job_id))
 
     def stages(self, job_id: str) -> list[Stage]:

@@ -30,6 +30,8 @@ class _Reply(msgspec.Struct):
 
 
 class Connection:
+    """One user's connection to a cluster. It repeats each request until a service answers."""
+
     def __init__(
         self, url: str | None = None, *, user: str | None = None, timeout: float | str = 30.0
     ) -> None:
@@ -124,7 +126,7 @@ class Connection:
             self._asking.pop(denial, None)
 
     def _on_denied(self, subject: str) -> None:
-        """The server sends no reply to what it refuses, so the wait for one is cut short."""
+        """End the wait of each request that the server refused, since no reply will come."""
         for denial, asked in self._asking.items():
             if asked == subject and not denial.expired():
                 denial.reschedule(0)

@@ -16,7 +16,10 @@ RESTARTS = 5
 
 
 class Uploader:
-    """Remembers the last folder that it packed, so that a sweep packs and sends it once."""
+    """Packs a job's folder as a bundle, and sends it to the scheduler in chunks.
+
+    It remembers the last folder that it packed, so that a sweep packs and sends it once.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -24,6 +27,7 @@ class Uploader:
         self._last: tuple[object, bundles.Bundle] | None = None
 
     async def upload(self, spec: JobSpec) -> str:
+        """Make sure that the cluster has the job's bundle, and return its digest."""
         async with self._lock:
             bundle = await asyncio.to_thread(self._pack, spec)
             await self._send(bundle)

@@ -37,6 +37,8 @@ STARTS = 3
 
 
 class Ready(Value, frozen=True):
+    """A cluster that is up: how to connect, each process's pid, and the URLs of its metrics."""
+
     url: str
     user: str
     processes: dict[str, int]
@@ -44,6 +46,8 @@ class Ready(Value, frozen=True):
 
 
 class LocalCluster:
+    """Starts and stops the cluster in one folder, even one that another process started."""
+
     def __init__(self, path: Path | None = None, *, temporary: bool = False) -> None:
         """A temporary cluster's folder goes with it, so its checkpoints are kept elsewhere."""
         self.folder = ClusterFolder(path)

@@ -21,6 +21,8 @@ LOOPBACK = "127.0.0.1"
 
 
 class ProcessSpec(Value, frozen=True):
+    """How to start one process of a local cluster."""
+
     command: tuple[str, ...]
     #: Where it serves /metrics and /healthz; for NATS, where clients connect.
     port: int
@@ -28,7 +30,7 @@ class ProcessSpec(Value, frozen=True):
 
 
 class ClusterShape(Value, frozen=True):
-    """What was asked of `podyard up`."""
+    """The hosts and the config file that were asked of `podyard up`."""
 
     hosts: int = 2
     #: `None` is the accelerators that this machine has, which only one host can own.
@@ -45,6 +47,8 @@ class ClusterShape(Value, frozen=True):
 
 
 class ClusterPlan(Value, frozen=True):
+    """All that should run in a local cluster. It is stored as `state/cluster.json`."""
+
     format: int
     password: str
     shape: ClusterShape
@@ -62,6 +66,8 @@ def data_home() -> Path:
 
 
 class ClusterFolder:
+    """The folder in which a local cluster keeps its plan, logs, data and checkpoints."""
+
     def __init__(self, path: Path | None = None) -> None:
         self.path = (path or data_home() / "cluster").expanduser().absolute()
         self.state = self.path / "state"
@@ -91,7 +97,7 @@ class ClusterFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Held for the whole of an `up` or a `down`."""
+        """Hold the folder's lock, so that only one `up` or `down` works on it at a time."""
         with (self.state / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield

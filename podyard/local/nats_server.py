@@ -49,6 +49,7 @@ def find_nats_server(setting: str | None = None) -> Path:
 
 
 def _fault(path: Path) -> str | None:
+    """Why this program will not do as the server; `None` if it will."""
     try:
         said = subprocess.run([path, "--version"], capture_output=True, timeout=20).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -77,7 +78,10 @@ def _missing(cause: str) -> PodyardError:
 
 
 def _unpack_package(target: Path) -> None:
-    """apt checks the signatures as it always does, but keeps all its state in a scratch folder."""
+    """Fetch the distribution's package with apt, and unpack its program to `target`.
+
+    apt checks the signatures as it always does, but keeps all its state in a scratch folder.
+    """
     print(f"Fetching nats-server with apt, once, into {target.parent}", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=target.parent) as name:
         scratch = Path(name)

@@ -25,7 +25,8 @@ from podyard_shared.settings import load_settings
 #: Each host is a process, and each of its workers another.
 MAX_HOSTS = 64
 MAX_DEVICES_PER_HOST = 256
-#: Below the range that the kernel hands out, so no connection takes a port during a restart.
+#: These ports are below those that the kernel hands out, so no outgoing connection takes one during
+#: a restart.
 PORTS = range(20000, 32000)
 #: With -P, a `podyard` or `json.py` in the current folder is not mistaken for the real one.
 PODYARD = (sys.executable, "-P", "-m", "podyard")
@@ -40,7 +41,7 @@ def make_plan(
     running: Collection[str],
     checkpoints: Path,
 ) -> ClusterPlan:
-    """It keeps the previous plan's password and ports, and leaves running programs as they are."""
+    """The plan for a shape. It keeps the previous password and ports, and whatever is running."""
     settings = load_settings(Path(shape.config) if shape.config else None)
     hosts = _hosts(shape)
     before = previous.programs if previous else {}

@@ -20,7 +20,7 @@ EXIT_S = 5.0
 
 
 def identity(process: psutil.Process) -> str:
-    """A pid alone may be another process's by now."""
+    """Text that names one process for good: its pid, which may be reused, and when it started."""
     if sys.platform != "linux":
         return f"{process.pid} {process.create_time()}"
     # psutil's creation time moves when the clock is set; the ticks since boot do not.
@@ -30,6 +30,7 @@ def identity(process: psutil.Process) -> str:
 
 
 def find(known_as: str) -> psutil.Process | None:
+    """The live process that has this `identity`, if there is one."""
     with contextlib.suppress(psutil.Error, OSError, ValueError):
         process = psutil.Process(int(known_as.partition(" ")[0]))
         if identity(process) == known_as and is_alive(process):

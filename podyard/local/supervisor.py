@@ -26,6 +26,8 @@ LOG_BYTES = 16 * 2**20
 
 
 class Supervisor:
+    """Keeps the processes of a local cluster's plan running, until it is told to stop."""
+
     def __init__(self, folder: ClusterFolder, owner: str) -> None:
         """If the process `owner` dies, as a foreground `up` may, the cluster stops."""
         self._folder = folder
@@ -74,7 +76,7 @@ class Supervisor:
             backoff = self._backoff.get(name, 0)
             if (program.is_host and not everything) or lived < backoff:
                 continue
-            # Starts come ever further apart, until one lasts.
+            # Restarts back off exponentially, until the process stays up.
             lasted = lived > 2 * MAX_BACKOFF_S
             self._backoff[name] = 0 if lasted else min(2 * backoff or TICK_S, MAX_BACKOFF_S)
             self._started[name] = time.monotonic()
@@ -94,7 +96,7 @@ class Supervisor:
                 (os.POSIX_SPAWN_OPEN, 1, str(self._folder.log(name)), appending, 0o600),
                 (os.POSIX_SPAWN_DUP2, 1, 2),
             ],
-            # Killing one's process group then kills no other.
+            # Each has its own session, so killing one's process group kills no other.
             setsid=True,
         )
         self._running[name] = psutil.Process(pid)

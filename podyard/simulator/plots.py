@@ -13,7 +13,7 @@ _BUCKETS = 200
 
 
 def check(path: Path) -> None:
-    """Refuse before a long replay, not after it."""
+    """Refuse a plot that could not be drawn, before a long replay and not after it."""
     if path.suffix.lower() not in _FORMATS:
         raise InvalidInput(f"{path}: a plot's name must end in {', '.join(_FORMATS)}")
     if not find_spec("matplotlib"):

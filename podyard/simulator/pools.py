@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from podyard.simulator.traces import Fault, TraceJob
 from podyard_layout import emulation
@@ -20,7 +21,7 @@ _MOST_DEVICES = 1_000_000
 
 @dataclass(frozen=True, slots=True)
 class Pool:
-    """Either `devices` with no topology, or `pods` pods such as "v5e-256"."""
+    """The simulated cluster: `devices` with no topology, or `pods` pods such as "v5e-256"."""
 
     devices: int | None = None
     pod: str | None = None
@@ -60,10 +61,16 @@ class Pool:
         return Resources(job.devices) if divided else Resources(1, job.devices), job.devices
 
 
-def outages(
-    faults: Sequence[Fault], nodes: list[list[HostInfo]]
-) -> list[tuple[float, bool, HostInfo]]:
-    """When hosts go down (False) and come back (True), in order of time.
+class HostChange(NamedTuple):
+    """A host goes down, or comes back up."""
+
+    time: float
+    up: bool
+    host: HostInfo
+
+
+def outages(faults: Sequence[Fault], nodes: list[list[HostInfo]]) -> list[HostChange]:
+    """When hosts go down and come back, in order of time.
 
     The trace's nodes are dealt out to the pool's at random, the same way every time. A smaller
     pool gets only some of them; in a larger one, the rest never fail.
@@ -78,7 +85,7 @@ def outages(
     dealer = random.Random(0)
     count = min(len(spans), len(nodes))
     changes = [
-        (time, up, host)
+        HostChange(time, up, host)
         for name, node in zip(
             dealer.sample(sorted(spans), count), dealer.sample(nodes, count), strict=True
         )
@@ -86,4 +93,4 @@ def outages(
         for time, up in ((start, False), (end, True))
         for host in node
     ]
-    return sorted(changes, key=lambda change: change[:2])
+    return sorted(changes, key=lambda change: (change.time, change.up))

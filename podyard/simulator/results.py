@@ -11,8 +11,10 @@ from podyard.simulator.traces import TraceJob
 
 @dataclass(slots=True)
 class Outcome:
+    """When one job of a replay started and finished."""
+
     job: TraceJob
-    #: Its size, rounded up to a legal shape.
+    #: The devices that the job held: its size, rounded up to a legal shape.
     devices: int
     start_s: float = math.nan
     finish_s: float = math.nan
@@ -30,6 +32,8 @@ class Outcome:
 
 @dataclass(slots=True)
 class Result:
+    """A whole replay: each job's outcome, and what happened to the pool."""
+
     devices: int
     outcomes: list[Outcome]
     preemptions: int = 0

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from podyard_proto.parsing import InvalidInput, parse_duration
 
@@ -41,6 +42,8 @@ def read_text(path: Path) -> str:
 
 @dataclass(frozen=True, slots=True)
 class TableRow:
+    """One row of a table. It reads its cells as text, numbers or durations, by column."""
+
     #: The file and the line.
     where: str
     cells: dict[str, str]
@@ -81,9 +84,19 @@ class TableRow:
         return self.number(column, "seconds, 0 or more")
 
 
+class _HeaderLine(NamedTuple):
+    line_index: int
+    delimiter: str
+    columns: list[str]
+
+
 def read_rows(
     path: Path, text: str, required: Collection[str], numeric: Collection[str]
 ) -> Iterator[TableRow]:
+    """The rows under the header that has the `required` columns.
+
+    The `numeric` columns tell whether the file's decimal mark is a point or a comma.
+    """
     lines = io.StringIO(text, newline=None).readlines()
     start, delimiter, header = _find_header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -106,9 +119,8 @@ def read_rows(
         yield TableRow(where, dict(zip(header, cells, strict=False)), decimal)
 
 
-def _find_header(
-    path: Path, lines: list[str], required: Collection[str]
-) -> tuple[int, str, list[str]]:
+def _find_header(path: Path, lines: list[str], required: Collection[str]) -> _HeaderLine:
+    """The first line that names all the required columns. A title may stand above it."""
     best: list[str] = []
     for index, line in enumerate(lines[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
@@ -117,7 +129,7 @@ def _find_header(
             if len(found) == len(required):
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise InvalidInput(f"{path}, line {index + 1}: two columns are {twice[0]}")
-                return index, delimiter, header
+                return _HeaderLine(index, delimiter, header)
             best = max(best, found, key=len)
     missing = ", ".join(name for name in required if name not in best)
     raise InvalidInput(f"{path}: found no header line with the columns {missing}")
@@ -128,6 +140,7 @@ def _columns(cells: list[str]) -> list[str]:
 
 
 def _decimal_mark(numbers: Iterator[str]) -> str | None:
+    """The decimal mark of the first number that can be read in only one way."""
     for text in numbers:
         if text.isdigit():
             continue

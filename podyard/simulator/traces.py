@@ -22,6 +22,8 @@ _TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True)
 class TraceJob:
+    """One job of a trace. Its times are in seconds."""
+
     job_id: str
     submit_s: float
     runtime_s: float
@@ -39,6 +41,8 @@ class TraceJob:
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """A span of time for which one node of a fault trace is down."""
+
     node: str
     start_s: float
     end_s: float
@@ -130,7 +134,7 @@ def _from_csv(path: Path, text: str) -> list[TraceJob]:
 
 
 def _from_swf(path: Path, text: str) -> list[TraceJob]:
-    """A field that is not known is -1. Records of jobs that never ran are left out."""
+    """The jobs of a Standard Workload Format file that ran. There, -1 means "not known"."""
     columns = {"submit time": 1, "run time": 3, "processors": 4, "requested processors": 7}
     columns |= {"requested time": 8, "user": 11, "executable": 13, "queue": 14}
     jobs = []

@@ -1,4 +1,4 @@
-"""Pods that are not there: for a local cluster's CPU devices, and for the simulator."""
+"""Made-up TPU pods, for a local cluster's CPU devices and for the simulator."""
 
 from math import prod
 

@@ -1,4 +1,4 @@
-"""A host's entry on the map: its executor's word, amended by the topology file and its zone."""
+"""A host's entry on the map: what its executor reports, amended by the topology file and zone."""
 
 from typing import NamedTuple
 
@@ -25,11 +25,13 @@ class MembershipView(NamedTuple):
 
 
 def zone_of(info: HostInfo) -> str:
-    """A host that is in no zone is one by itself."""
+    """A host's thermal zone. A host that was given none is a zone by itself."""
     return info.zone or info.name
 
 
 class Inventory:
+    """The topology file, indexed by host and pod, to apply to what executors report."""
+
     def __init__(self, topology: Topology) -> None:
         self._pods = {pod.name: pod for pod in topology.pods}
         self._hosts = {host.name: (pod, host) for pod in topology.pods for host in pod.hosts}
@@ -39,6 +41,7 @@ class Inventory:
                 self._groups.setdefault(member, set()).add(group)
 
     def amend(self, reported: HostInfo) -> HostInfo:
+        """The report, filled in from the accelerator table and corrected by the file."""
         given: dict[str, object] = {"kind": canonical_kind(reported.kind), **_from_table(reported)}
         if reported.name in self._hosts:
             pod, host = self._hosts[reported.name]
@@ -54,7 +57,7 @@ class Inventory:
     def entry(
         self, view: MembershipView, info: HostInfo, zone: ZoneChanged | None, note: str
     ) -> HostMapped:
-        """`note` is the reason where nothing is wrong with the host."""
+        """The host as the map shows it. `note` is given as the reason if the host is usable."""
         pod = self._pods.get(info.pod) or PodEntry(info.pod)
         if view.state != "ready":
             usable, reason = False, view.reason

@@ -29,20 +29,20 @@ class ProposedMove(NamedTuple):
 
 
 class Holding(Struct):
-    """A job that holds chips, or is releasing some."""
+    """The shares that one job holds, and those that it is still releasing."""
 
     placed: layout.Placed
-    #: The newest that has been answered, which may have been refused.
+    #: The number of the job's newest allocation that was answered, even if by a refusal.
     allocation: int
     shares: tuple[Share, ...] = ()
-    #: By host: what the job has lost there, after the allocation that took it away.
+    #: The shares that the job has lost and has yet to release, by host.
     releasing: dict[str, list[LostShare]] = {}
-    #: When its last move was proposed; and a proposal that it has yet to follow.
+    #: When the job's last move was proposed; and a proposal that it has yet to follow.
     moved_at: float | None = None
     proposed: ProposedMove | None = None
 
     def claims(self) -> list[Share]:
-        """What no other job may have. A share that it lost and took back counts once."""
+        """The shares that no other job may have. One that it lost and took back counts once."""
         if not self.releasing:
             return list(self.shares)
         lost = (share for entries in self.releasing.values() for _, share in entries)
@@ -50,6 +50,8 @@ class Holding(Struct):
 
 
 class State(Struct):
+    """All that layout stores. The names of its fields are the snapshot format."""
+
     hosts: dict[str, layout.HostMapped] = {}
     zones: dict[str, layout.ZoneChanged] = {}
     #: When each zone that is warm or critical became so.
@@ -60,7 +62,7 @@ class State(Struct):
 
 
 class Ledger:
-    """The state, and the fleet that follows from it."""
+    """Layout's state, and a `Fleet` that is kept in step with it. Only `apply` changes them."""
 
     def __init__(self, state: State | None = None) -> None:
         self.state = state or State()
@@ -71,6 +73,7 @@ class Ledger:
             self.fleet.take(holding.claims())
 
     def is_answered(self, job_id: str, allocation: int) -> bool:
+        """Whether this allocation was answered before. After a restart, one can come twice."""
         holding = self.state.jobs.get(job_id)
         return allocation <= (holding.allocation if holding else self.state.answered.get(job_id, 0))
 
@@ -145,7 +148,8 @@ class Ledger:
         answered = self.state.answered
         answered.pop(job_id, None)
         answered[job_id] = allocation
-        # In batches, because finding the first key of a dict gets slower with each one removed.
+        # Old jobs are dropped in batches, because a dict's first key gets slower to find with each
+        # one that is removed.
         if len(answered) >= 2 * REMEMBERED_JOBS:
             self.state.answered = dict(list(answered.items())[-REMEMBERED_JOBS:])
 

@@ -24,13 +24,16 @@ class _Place(NamedTuple):
 
 
 class Mapper:
-    """Changes gather until `flush`, so a host that joins drained is never shown as usable."""
+    """Turns changes to hosts, zones and the topology file into the map's `HostMapped` events.
+
+    Changes gather until `flush`, so a host that joins drained is never shown as usable.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._inventory = Inventory(Topology())
         self._changed: dict[str, MembershipView] = {}
-        #: Who is in each zone, and who claims each place. The first `configure` fills these.
+        #: The hosts in each zone, and those that claim each place. `configure` first fills these.
         self.zones: dict[str, set[str]] = {}
         self._claims: dict[_Place, list[str]] = {}
         self._indexed: dict[str, HostInfo] = {}
@@ -60,6 +63,7 @@ class Mapper:
             self._touch(name)
 
     def flush(self, emit: Callable[[layout.Event], None]) -> None:
+        """Emit an event for each host whose entry has changed since the last flush."""
         if not self._changed:
             return
         state = self._ledger.state
@@ -79,12 +83,13 @@ class Mapper:
                 emit(entry)
 
     def _touch(self, name: str) -> MembershipView:
+        """Mark a host's entry to be made anew at the next flush."""
         if name not in self._changed:
             self._changed[name] = MembershipView.of(self._ledger.state.hosts[name])
         return self._changed[name]
 
     def _index(self, info: HostInfo) -> list[str]:
-        """Returns the hosts that claim its old place or its new one."""
+        """Record a host's zone and place, and return the others that claim its old or new place."""
         rivals = self._unindex(info.name)
         self._indexed[info.name] = info
         self.zones.setdefault(zone_of(info), set()).add(info.name)
@@ -120,7 +125,7 @@ class Mapper:
         return self._inventory.entry(view, info, zone, note)
 
     def _claim_order(self, name: str) -> tuple[bool, bool, str]:
-        """A place stays with its host until that is lost and another claims it."""
+        """A sort key for hosts that claim one place. Whoever has it keeps it, unless it is lost."""
         mapped = self._ledger.state.hosts.get(name)
         has_it = mapped is not None and _place(mapped.info) == _place(self._indexed[name])
         return self._changed[name].state == "lost", not has_it, name

@@ -60,7 +60,7 @@ def _slices(fleet: Fleet, tpu: Tpu, shares: Sequence[Share]) -> Geometry:
 
 
 def _wraps(tpu: Tpu, shape: Sides, pod: Sides | None, axis: int) -> bool:
-    """The link that closes a ring joins the pod's edges, so only a box that spans it has it."""
+    """Whether a slice is a ring along an axis. Only one that spans its pod has the closing link."""
     if pod is None or shape[axis] != pod[axis]:
         return False
     return tpu.wrap(pod)[axis] and tpu.wrap(shape)[axis]

@@ -21,7 +21,7 @@ from podyard_shared.fleet.victims import VictimSearch
 from podyard_shared.settings.layout import LayoutSettings
 from podyard_shared.wording import counted
 
-#: What a job is taken to wait where nothing says when the jobs in its way will end.
+#: The wait that is assumed where nothing says when the jobs in the way will end.
 UNKNOWN_WAIT_S = 3600.0
 #: A warm zone is taken to slow its jobs by this much, and to stay warm for as long again.
 WARM_SLOWDOWN = 0.1
@@ -32,18 +32,24 @@ _PLACES = 64
 
 
 class _MovePlan(NamedTuple):
+    """Moves that make room for a job: the fleet after them, each job's new shares, and the room."""
+
     fleet: Fleet
     moves: dict[str, tuple[Share, ...]]
     room: tuple[Share, ...]
 
 
 class Optimizer:
+    """One bounded search for moves that gain more than they cost. It leaves the ledger as it is."""
+
     def __init__(self, ledger: Ledger, settings: LayoutSettings, now: float) -> None:
         self._ledger, self._settings, self._now = ledger, settings, now
         self._jobs = ledger.state.jobs
         self._tries = _PLACES
 
     def open_box(self, blocked: Blocked) -> MovesProposed:
+        """The moves that would let a blocked job start; or none, with the reason."""
+
         def decline(reason: str) -> MovesProposed:
             return MovesProposed(blocked.job_id, (), (), reason, self._now)
 
@@ -73,7 +79,7 @@ class Optimizer:
         return MovesProposed(blocked.job_id, moves, plan.room, reason, self._now)
 
     def leave_heat(self) -> MovesProposed | None:
-        """One job's way out of a zone that has been warm for long enough to pay for it."""
+        """One job's move out of a zone that has been warm long enough to justify it."""
         state, fleet = self._ledger.state, self._ledger.fleet
         patience = self._settings.move_cost / WARM_SLOWDOWN
         zones = {zone for zone, since in state.hot_since.items() if self._now - since > patience}
@@ -108,7 +114,7 @@ class Optimizer:
             return _MovePlan(fleet, moved, room)
         sizes = {job: fleet.devices(self._jobs[job].shares) for job in self._jobs if job in movable}
         holdings = {job: self._jobs[job].shares for job in sizes if sizes[job] < smaller_than}
-        # The fewest jobs first, and of those the smallest.
+        # These costs prefer the fewest jobs, and among as many jobs, the smallest.
         scale = sum(sizes.values()) + 1
         search = VictimSearch(fleet, holdings, {job: 1 + sizes[job] / scale for job in holdings})
         best: _MovePlan | None = None
@@ -164,7 +170,7 @@ class Optimizer:
                 yield Move(job_id, holding.allocation, shares)
 
     def _soon(self, waiting: str) -> Fleet:
-        """The fleet once all that is releasing is free, and without the waiting job's own."""
+        """The fleet as it will be once releasing shares, and the waiting job's own, are free."""
         fleet = self._ledger.fleet.copy()
         for job_id, holding in self._jobs.items():
             if holding.releasing or job_id == waiting:
@@ -186,7 +192,7 @@ class Optimizer:
         return time is not None and self._now - time < self._settings.move_cooldown
 
     def _need(self, holding: Holding) -> Need:
-        """What the job has now, elsewhere."""
+        """The need that gives a job the kind and number of devices that it has now."""
         share = holding.shares[0]
         info = self._ledger.fleet.info(share.host)
         need = Need.of(holding.placed.spec, self._settings.placement)

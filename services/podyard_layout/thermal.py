@@ -26,7 +26,8 @@ class _Reading(NamedTuple):
 def host_reading(info: HostInfo, telemetry: Telemetry) -> ZoneReading:
     """The worst of a host's readings.
 
-    Its own sensors count only if an operator put it in a zone: a laptop's CPU runs at 95 degrees.
+    Besides its chips, the host's own sensor counts only if an operator put it in a zone, because a
+    laptop's CPU is at 95 degrees when nothing is wrong.
     """
     celsius = [chip.celsius for chip in telemetry.chips]
     if info.zone and not info.emulated:
@@ -35,13 +36,15 @@ def host_reading(info: HostInfo, telemetry: Telemetry) -> ZoneReading:
 
 
 class ZoneMonitor:
+    """Keeps each zone's latest readings, and says when its heat has changed."""
+
     def __init__(self) -> None:
-        #: By zone, then by host, or "" for the site's own sensor.
+        #: The latest readings by zone, then by host; "" stands for the zone's own sensor.
         self._readings: dict[str, dict[str, _Reading]] = {}
         self._listening_since: float | None = None
 
     def listen(self, now: float) -> None:
-        """Silence counts from now: what came before may not have been heard."""
+        """Count silence from now, because earlier readings may have been missed."""
         self._listening_since = now
 
     def note(self, zone: str, source: str, reading: ZoneReading, now: float) -> None:
@@ -52,6 +55,7 @@ class ZoneMonitor:
     def changes(
         self, zones: Mapping[str, ZoneChanged], limits: ThermalSettings, now: float
     ) -> Iterator[ZoneChanged]:
+        """An event for each zone whose heat or temperature is no longer what `zones` says."""
         if self._listening_since is None:
             self._listening_since = now
         heard_enough = now - self._listening_since >= limits.stale_after
@@ -90,6 +94,7 @@ class ZoneMonitor:
 def _heat(
     celsius: float | None, throttle: float | None, was: Heat, limits: ThermalSettings
 ) -> Heat:
+    """The level of a reading, with hysteresis: a level that `was` reached has a lower threshold."""
     reached = _LEVELS.index(was) if was in _LEVELS else 0
     heat: Heat = "cool"
     for level, degrees, share in (

@@ -50,6 +50,11 @@ def map_page(ledger: Ledger, viewer: str, cursor: int) -> MapPage:
 
 
 def statistics(fleet: Fleet, pod: list[HostMapped]) -> PodStatistics:
+    """One pod's devices by their state, and how fragmented the free ones are.
+
+    Fragmentation compares the largest job that fits with what would fit if free chips were
+    adjacent.
+    """
     first = pod[0].info
     total = active = 0
     free: list[int] = []

@@ -15,7 +15,7 @@ By = Literal["job", "health", "temperature"]
 
 
 class Mark(NamedTuple):
-    """Every colour has a symbol, so the map reads the same without colours."""
+    """How one chip is drawn. Each colour has a symbol, so the map reads the same without colour."""
 
     symbol: str
     colour: str
@@ -47,7 +47,7 @@ _JOB_SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits
 
 
 class Tile(NamedTuple):
-    """A host. Its chips are in the order of their indices, which on a TPU need not be theirs."""
+    """How one host is drawn. Its chips are in index order, which on a TPU need not be physical."""
 
     chips: tuple[Mark, ...]
     name: str = ""
@@ -55,6 +55,8 @@ class Tile(NamedTuple):
 
 
 class PodPicture(NamedTuple):
+    """How one pod is drawn."""
+
     title: str
     summary: str
     #: Its grid's layers, by z, y and x; and its hosts that are on no grid.
@@ -63,6 +65,8 @@ class PodPicture(NamedTuple):
 
 
 class Picture(NamedTuple):
+    """All that is drawn of the map: its pods, a legend and notes."""
+
     pods: list[PodPicture]
     legend: list[Mark]
     #: What is the matter with hosts, a line for each cause.
@@ -181,6 +185,6 @@ def _tiles(pod: PodPicture) -> Iterator[Tile]:
 
 
 def _natural(name: str) -> tuple[str, int, str]:
-    """So that host-10 follows host-9."""
+    """A sort key by which host-10 follows host-9."""
     stem = name.rstrip(string.digits)
     return stem, len(name), name

@@ -24,7 +24,7 @@ _HEADING = "bold reverse"
 
 
 def frame(seen: Overview, width: int, height: int | None, plain: bool = False) -> list[Text]:
-    """With `plain`, a curve is told in words, and nothing is cut but long lists."""
+    """The lines of one frame. With `plain`, curves are told in words and no line is cut short."""
     picture = compose(seen.pods, seen.hosts, "job")
     sections = [
         _jobs(seen, width),
@@ -45,7 +45,7 @@ def frame(seen: Overview, width: int, height: int | None, plain: bool = False) -
 
 
 def _divide(height: int, wanted: list[int]) -> list[int]:
-    """Each section gets a first helping, in order of importance, before any gets more."""
+    """Share out the lines. Every section gets a few, by importance, before any gets more."""
     jobs, curves, queues, pods, events = range(5)
     given = [0] * len(wanted)
     rounds = [(jobs, 5), (queues, 3), (pods, 6), (events, 3), (curves, 1 + _CURVE_ROWS)]
@@ -131,7 +131,7 @@ def _curves(seen: Overview, picture: Picture, width: int) -> list[Text]:
 
 
 def resample(points: Sequence[tuple[int, float]], columns: int) -> list[float]:
-    """A column with no point of its own shows the next."""
+    """The mean loss in each column of a chart. A column with no point shows the next one."""
     steps = [step for step, _ in points]
     span = (steps[-1] - steps[0] + 1) / columns
     edges = [bisect_left(steps, steps[0] + span * column) for column in range(columns + 1)]
@@ -165,7 +165,7 @@ def _queues(seen: Overview, width: int) -> list[Text]:
 
 
 def _map(picture: Picture, width: int) -> list[Text]:
-    """The legend stands beside the first pod where there is room."""
+    """The lines of the pods. The legend stands beside the first pod that leaves room for it."""
     key = list(terminal.lines(picture._replace(pods=[], notes=[]), width))
     key += [Text(_one_line(note), "red") for note in picture.notes]
     lines: list[Text] = []

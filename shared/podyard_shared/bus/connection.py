@@ -19,7 +19,7 @@ from podyard_shared.bus.login import redact as redact
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())  # A client reports trouble in its own way.
-# asyncio says this of nats-py whenever a TLS connection ends, and it means nothing.
+# asyncio logs a harmless warning about nats-py whenever a TLS connection ends.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 encode = msgspec.json.Encoder().encode
 
@@ -53,7 +53,7 @@ async def connect(
     last_error = "no answer"
     connected = False
     refusals: list[str] = []
-    #: An outage repeats a few errors, several times a second.
+    #: An outage repeats a few errors several times a second, so each is logged only once.
     logged: collections.deque[str] = collections.deque(maxlen=8)
     denied = asyncio.Event()
 
@@ -87,7 +87,7 @@ async def connect(
             ping_interval=2,
             max_outstanding_pings=3,
             tls=login.tls,
-            # So not a byte is sent in plain text: at a reconnect or to a discovered server either.
+            # TLS comes first, so nothing is sent in plain text, even at a reconnect.
             tls_handshake_first=login.tls is not None,
             error_cb=on_error,
             reconnected_cb=_as_async(reconnected),
@@ -111,7 +111,7 @@ async def connect(
 
 
 def describe(error: Exception) -> str:
-    """A timeout has no text, and the `repr` of a server's refusal leaves out its reason."""
+    """An error as text. A timeout has none, and the `repr` of a refusal leaves out its reason."""
     return str(error) or type(error).__name__
 
 
@@ -148,7 +148,10 @@ async def send(client: Client, subject: str, message: Message) -> bool:
 
 
 async def flush(client: Client) -> None:
-    """Wait until the server has all that was sent. nats-py's first ping overtakes its buffer."""
+    """Wait until the server has all that was sent.
+
+    It takes two pings, because nats-py's first one overtakes what is still in its buffer.
+    """
     await client.flush()
     await client.flush()
 

@@ -24,7 +24,7 @@ from podyard_shared.bus.streams import Stored
 
 log = logging.getLogger(__name__)
 
-#: On every record. It tells a damaged one from a message that was never a record.
+#: A header on every record. It tells a damaged record from a message that never was one.
 WRITER_HEADER = "Podyard-Writer"
 
 _WRONG_SEQUENCE = (10071, 10164)
@@ -39,12 +39,12 @@ class Fenced(Exception):
 
 
 class Missing(UnreadableLog):
-    """The next record is gone. Only a newer snapshot can stand in for it."""
+    """The next record has been purged or lost. Only a newer snapshot can stand in for it."""
 
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
-    """A whole turn, and the sequence of its last record."""
+    """One whole turn as it is read from a log, with the sequence of its last record."""
 
     service: subjects.Service
     sequence: int
@@ -54,12 +54,15 @@ class LogEntry:
 
 
 def is_stray(stored: Stored) -> bool:
-    """The server checks no reply subject, so a client can have an answer of its stored anywhere."""
+    """Whether a message in a log's stream is no record at all.
+
+    The server checks no reply subject, so a client can have the reply to a request stored in a log.
+    """
     return not stored.headers and b'"format"' not in stored.data
 
 
 class LogReader:
-    """Every turn after a cursor, once and in order.
+    """Reads every turn of a log after a cursor, once and in order.
 
     It hears each record as the server stores it, and asks for whatever it did not hear.
     """
@@ -74,10 +77,10 @@ class LogReader:
         self._scan: AsyncIterator[list[Stored]] | None = streams.scan(client, self._stream, after)
         self._turn: list[Message] = []
         self._ahead_since = math.inf
-        #: Of the last record read, which may be in the middle of a turn, and who wrote it.
+        #: The sequence and the writer of the last record read, which may be in mid-turn.
         self.sequence = after
         self.writer = ""
-        #: How much it has read.
+        #: The size of all the records that have been read.
         self.bytes = 0
 
     @contextlib.asynccontextmanager
@@ -111,6 +114,7 @@ class LogReader:
         self._arrived.set()
 
     def _take_live(self) -> list[Stored]:
+        """The records heard that follow on without a gap. After a gap, a scan is started."""
         heard: list[Stored] = []
         for stored in self._live:
             if stored.sequence == self.sequence + len(heard) + 1:
@@ -165,10 +169,15 @@ class LogReader:
 
 
 class LogWriter:
+    """Appends turns to a log, on condition that nobody else has appended since.
+
+    That condition is the fence: of two writers, only one can go on.
+    """
+
     def __init__(self, client: Client, service: subjects.Service, sequence: int = 0) -> None:
         self._client, self._js, self._service = client, client.jetstream(), service
         self.name = secrets.token_hex(6)
-        #: Of the record that the next one must follow.
+        #: The sequence of the record that the next one must follow.
         self.sequence = sequence
         self.bytes = 0
         #: A moment, on the monotonic clock, at which nobody else had taken over.
@@ -198,7 +207,10 @@ class LogWriter:
                 await asyncio.sleep(_RETRY_S)
 
     async def _try(self, subject: str, data: bytes) -> bool:
-        """The expected sequence makes a repeat harmless, so it needs no message id."""
+        """Append once, and return false if a stray message took the place.
+
+        The expected sequence makes a repeat harmless, so it needs no message id.
+        """
         headers = {WRITER_HEADER: self.name, "Nats-Expected-Last-Sequence": str(self.sequence)}
         if not self._client.is_connected:
             raise ConnectionError("not connected")  # Or every try would pile up in its buffer.

@@ -39,7 +39,9 @@ _JWT = re.compile(r"^\s*(eyJ[\w-]+\.([\w-]+)\.[\w-]+)\s*$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Login:
-    #: Without credentials, so fit to show.
+    """All that is needed to connect: the servers, the TLS context and the credentials."""
+
+    #: The servers' URLs. They hold no credentials, so they may be shown.
     servers: tuple[str, ...]
     #: The name that the URL or the credentials give.
     user: str | None
@@ -52,7 +54,7 @@ class Login:
 
     @classmethod
     def read(cls, url: str) -> "Login":
-        """Raises `InvalidInput`, whose message never holds a secret."""
+        """Parse a URL and read its files. The message of an `InvalidInput` never holds a secret."""
         addresses, _, query = url.strip().partition("?")
         files = _files(query)
         servers = _servers(addresses)
@@ -132,7 +134,7 @@ def _files(query: str) -> dict[str, str]:
 
 
 def _credentials(path: Path) -> tuple[str, dict[str, Any]]:
-    """Whose they are, and the secrets, from an nkey seed or a `.creds` file with a JWT too."""
+    """The owner's name and nats-py's keywords, from an nkey seed or a `.creds` file."""
     if re.search("SU[A-Z2-7]{56}", str(path)):
         raise InvalidInput("give the path of the credentials file, not its content")
     try:
@@ -147,7 +149,8 @@ def _credentials(path: Path) -> tuple[str, dict[str, Any]]:
         name = json.loads(base64.urlsafe_b64decode(jwt[2] + "==")).get("name")
     except (ValueError, AttributeError):
         raise InvalidInput(f"the JWT in {path} is damaged") from None
-    # Written out anew, since nats-py cannot read one with CRLF, and never ends on some.
+    # The file is written out anew, because nats-py cannot read one with CRLF line ends, and loops
+    # for ever on some malformed ones.
     tidy = f"BEGIN NATS USER JWT\n{jwt[1]}\nBEGIN USER NKEY SEED\n{seed[1]}\n"
     return str(name or path.stem), {"user_credentials": RawCredentials(tidy)}
 

@@ -19,10 +19,14 @@ T = TypeVar("T")
 
 _WRONG_SEQUENCE = (10071, 10164)
 _TIMEOUT_S = 10.0
+#: The cursor of a service in a log that it does not follow.
+_NEVER_READS = 2**63
 
 
 @dataclass(frozen=True)
 class StateSnapshot:
+    """A service's whole state, as compressed JSON, and the place in the logs that it is from."""
+
     service: Service
     head: StateHead
     packed: bytes
@@ -32,6 +36,7 @@ class StateSnapshot:
         return cls(service, head, zlib.compress(state, 1))
 
     def open(self, kind: type[T]) -> T:
+        """Decode the state. Raises `UnreadableLog` if it is damaged."""
         try:
             return msgspec.json.decode(zlib.decompress(self.packed), type=kind)
         except (zlib.error, msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -69,7 +74,8 @@ async def save(client: Client, snapshot: StateSnapshot) -> bool:
         chunk = packed[at : at + limits.CHUNK_BYTES]
         chunks.append((await js.publish(subjects.state(service, "chunk"), chunk)).seq)
     head = msgspec.structs.replace(snapshot.head, chunks=tuple(chunks))
-    # Only the writer of a head purges, so with no head since `place`, our chunks are all there.
+    # Chunks are purged only by whoever has just written a head. So if no head has been written
+    # since `place`, all of our chunks are still there.
     headers = {"Nats-Expected-Last-Subject-Sequence": str(place)}
     try:
         await js.publish(subjects.state(service, "head"), encode(head), headers=headers)
@@ -84,23 +90,25 @@ async def save(client: Client, snapshot: StateSnapshot) -> bool:
 
 def floor(service: Service, heads: dict[Service, StateHead | None]) -> int:
     """The last record of a log that no service would read again, even from its snapshot."""
-    return min(
-        0
-        if head is None
-        else head.sequence
-        if other == service
-        else head.cursors.get(service, 2**63)
-        for other, head in heads.items()
-    )
+
+    def covered(reader: Service, head: StateHead | None) -> int:
+        if head is None:
+            return 0
+        if reader == service:
+            return head.sequence
+        return head.cursors.get(service, _NEVER_READS)
+
+    return min(covered(reader, head) for reader, head in heads.items())
 
 
 async def purge(client: Client, service: Service, history_bytes: int) -> None:
-    """Below the floor, renewals go at once, and events once the log has outgrown its room."""
+    """Drop records below the floor: all renewals, and events while the log is too large."""
     found = await asyncio.gather(*(read_head(client, other) for other in subjects.SERVICES))
     last = floor(service, dict(zip(subjects.SERVICES, found, strict=True)))
     js, stream = client.jetstream(timeout=_TIMEOUT_S), subjects.log_stream(service)
     state = (await js.stream_info(stream)).state
-    # The record at the floor stays: it names the leader. And to the server, 0 and 1 mean "all".
+    # The record at the floor is kept, because it names the leader. A purge up to 0 or 1 is never
+    # asked for, because the server takes that to mean everything.
     if last <= max(1, state.first_seq):
         return
     await js.purge_stream(stream, last, subjects.lease(service))

@@ -1,6 +1,7 @@
-"""The JetStream streams that a cluster keeps, and reading them with no consumer.
+"""The JetStream streams that a cluster keeps, and how they are read.
 
-A consumer is state on a server, and is lost or goes deaf with it. Asking by sequence has none.
+They are read by sequence, and never through a JetStream consumer. A consumer is state on a server,
+so it is lost, or stops delivering, when that server fails.
 """
 
 import asyncio
@@ -31,10 +32,12 @@ _DUPLICATE_WINDOW_S = 120.0
 
 
 class Stored(msgspec.Struct, frozen=True):
+    """One message of a stream, as JetStream's API returns it."""
+
     sequence: int = msgspec.field(name="seq")
     subject: str = ""
     data: bytes = b""
-    #: As on the wire.
+    #: The message's headers, not parsed.
     headers: bytes = msgspec.field(name="hdrs", default=b"")
 
 
@@ -71,7 +74,8 @@ def configs(settings: ClusterSettings) -> list[StreamConfig]:
         for service in subjects.SERVICES
     ]
     state = lasting.evolve(name=subjects.STATE_STREAM, subjects=[f"{ROOT}.state.>"])
-    # What an object store is made of, except that copies, which may be stale, answer no reads.
+    # This is the stream of a JetStream object store, but without direct gets: a replica would
+    # answer those, and it may be stale.
     bundles = lasting.evolve(
         name=subjects.BUNDLE_STREAM,
         subjects=[f"{bundle_store.CHUNKS}.>", f"{bundle_store.META}.>"],
@@ -129,6 +133,7 @@ def _explained(error: APIError, config: StreamConfig) -> Exception:
 
 
 async def next_stored(client: Client, stream: str, after: int, subject: str = ">") -> Stored | None:
+    """The first message on `subject` whose sequence is above `after`."""
     return await _ask(client, stream, {"seq": after + 1, "next_by_subj": subject})
 
 

@@ -1,4 +1,4 @@
-"""Hosts, what is taken of each, and where a job would fit."""
+"""Placement: which hosts and chips a job gets, who must go for it, or why it does not fit."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -13,6 +13,8 @@ from podyard_shared.topology.geometry import bits
 
 
 class Fleet(Occupancy):
+    """The cluster's hosts and what is taken of them, with the means to place a job there."""
+
     __slots__ = ()
 
     def find(
@@ -38,6 +40,7 @@ class Fleet(Occupancy):
         return next(VictimSearch(self, holdings, cost).cheapest_first(need, workers), None)
 
     def shortfall(self, need: Need, workers: int) -> Shortfall | None:
+        """Why a job of this size does not fit now; `None` if it does."""
         return None if self.fits(need, workers) else explain(self, need, workers)
 
     def _find(
@@ -66,7 +69,11 @@ class Fleet(Occupancy):
     def _rank(
         self, need: Need, workers: int, kept: int, eligible: EligibleHosts, able: int
     ) -> tuple[float, ...]:
-        """Between kinds and pods: where the job is, out of the heat, fastest, and tightest."""
+        """A sort key for choosing among kinds and pods.
+
+        The best keeps most of the job's hosts, then is coolest, then fastest, then has least to
+        spare.
+        """
         hosts, heat, celsius = 0, 0, 0.0
         for temperature, some in sorted(self.host_index.temperatures.items()):
             heat, celsius = temperature

@@ -1,4 +1,4 @@
-"""The part of the map that jobs do not change: which hosts there are, and what they could hold.
+"""The part of the fleet that jobs do not change: which hosts there are, and what they could hold.
 
 Every host has one bit. A pod with a grid has a run of bits in the order of its physical ranks, so
 one shift searches all pods of a shape at once.
@@ -41,16 +41,18 @@ class Temperature(NamedTuple):
 
 
 class PodSpec(NamedTuple):
+    """A pod, and the rules by which it may be cut into slices."""
+
     name: str
     kind: str
-    #: Of its grid. A TPU host whose place is unknown is in a pod with none.
+    #: The pod's sides in chips; `None` with no grid, as for a TPU host whose place is unknown.
     shape: Sides | None
     aligned: bool
     whole_only: bool
 
 
 class HostType(NamedTuple):
-    """All that decides whether a host could take a worker. Most fleets have only a few."""
+    """All that decides whether a host could take a worker. Most fleets have only a few types."""
 
     pod: PodSpec
     is_tpu: bool
@@ -63,7 +65,7 @@ class HostType(NamedTuple):
     tflops: float
     link_gbps: float
     groups: tuple[str, ...]
-    #: Whether it is all of its pod.
+    #: Whether the host is the whole of its pod.
     alone: bool
 
     def chips_for(self, need: Need) -> int:
@@ -96,16 +98,19 @@ class HostType(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class IndexedHost:
+    """One host's entry in the index: what is known of it, and the bit that stands for it."""
+
     mapped: HostMapped
     info: HostInfo
     host_type: HostType
     bit_index: int
     bit: int
     temperature: Temperature
-    #: Its load when one share is all of its chips and nothing else.
+    #: The host's load when one share takes all of its chips and nothing else.
     full: HostLoad
 
     def is_all(self, share: Share) -> bool:
+        """Whether the share takes all of this host's chips and nothing else."""
         return (
             len(share.chips) == self.info.chips == share.chips[-1] + 1
             and share.percent == 100
@@ -115,7 +120,11 @@ class IndexedHost:
 
 @dataclass(slots=True)
 class EligibleHosts:
-    """Hosts that could share one job: one kind and one chip count, and with no grid one pod."""
+    """Hosts that meet a need when they are empty, and that could serve one job together.
+
+    They have one kind, and would each give a worker as many chips. With no grid, they are in one
+    pod.
+    """
 
     kind: str
     chips: int
@@ -155,7 +164,10 @@ class EligibleHosts:
 
 
 class HostIndex:
-    """Never changed once it is made, so that copies of a fleet can share one."""
+    """The fleet's hosts by name and by bit, and the sets of them that have each property.
+
+    It is never changed once it is made, so that copies of a fleet can share one.
+    """
 
     def __init__(self) -> None:
         self.by_name: dict[str, IndexedHost] = {}
@@ -164,7 +176,7 @@ class HostIndex:
         self.host_types: dict[HostType, int] = {}
         self.racks: dict[str | None, int] = {}
         self.temperatures: dict[Temperature, int] = {}
-        #: By their number of chips; and by their kind and devices to a chip.
+        #: Hosts by their number of chips; and by their kind and their devices to a chip.
         self.sizes: dict[int, int] = {}
         self.kinds: dict[tuple[str, int], int] = {}
         self._starts: dict[tuple[str, str, Sides], int] = {}
@@ -173,6 +185,7 @@ class HostIndex:
         self._boxes: dict[str, list[tuple[Box, int]]] = {}
 
     def with_host(self, mapped: HostMapped) -> "HostIndex":
+        """A new index in which this host is added or replaced."""
         info, old = mapped.info, self.by_name.get(mapped.info.name)
         new = self._copy_without(old)
         bit_index, shape = new._bit_index_for(info, old)
@@ -190,7 +203,7 @@ class HostIndex:
         return new
 
     def without_host(self, name: str) -> "HostIndex":
-        """The other hosts keep their bits until most bits are unused; then all are dealt anew."""
+        """A new index without the host. The others keep their bits, until most bits are unused."""
         new = self._copy_without(self.by_name[name])
         del new.by_name[name]
         new._eligible_sets, new._boxes, new._removed = {}, {}, self._removed + 1
@@ -201,7 +214,7 @@ class HostIndex:
         )
 
     def eligible_sets(self, need: Need) -> list[EligibleHosts]:
-        """The fastest kind first. Hosts count here whether or not they are usable."""
+        """Each set of hosts that could serve a need, usable or not; the fastest kind first."""
         eligible_sets = self._eligible_sets.get(need)
         if eligible_sets is None:
             if len(self._eligible_sets) >= CACHE_ENTRIES:
@@ -230,6 +243,7 @@ class HostIndex:
         return new
 
     def _bit_index_for(self, info: HostInfo, old: IndexedHost | None) -> tuple[int, Sides | None]:
+        """The index of the host's bit, and its pod's shape if it has a place on a grid."""
         if shape := grid_shape(info):
             key = info.pod, info.kind, shape
             if key not in self._starts:
@@ -274,7 +288,7 @@ class HostIndex:
                 )
                 groups.setdefault(key, {})[host_type] = hosts
         eligible_sets = [self._eligible_set(need, host_types) for host_types in groups.values()]
-        # Ordered by what they are, so that the order in which hosts changed decides nothing.
+        # The order depends only on the hosts, and not on the order in which they joined.
         return sorted(eligible_sets, key=lambda o: (-o.tflops, -o.chips, o.hosts & -o.hosts))
 
     def _eligible_set(self, need: Need, host_types: dict[HostType, int]) -> EligibleHosts:

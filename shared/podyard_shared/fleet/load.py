@@ -14,6 +14,8 @@ _DIGITS = 6
 
 
 class HostLoad(Struct, frozen=True, gc=False):
+    """The chips, cores and memory that jobs have taken of one host. It is immutable."""
+
     shares: int = 0
     #: One bit for each chip that anybody uses.
     busy: int = 0
@@ -55,7 +57,7 @@ class HostLoad(Struct, frozen=True, gc=False):
         return max(0, chips - self.busy.bit_count())
 
     def has_room(self, info: HostInfo, asked: Need | Share) -> bool:
-        """For all that is asked but the chips."""
+        """Whether the cores and memory asked for are free, and exclusivity allows it."""
         return (
             not self.exclusive
             and not (asked.exclusive and self.shares)
@@ -64,7 +66,7 @@ class HostLoad(Struct, frozen=True, gc=False):
         )
 
     def pick(self, chips: int, count: int, percent: int, is_tpu: bool) -> tuple[int, ...]:
-        """The best `count` of a host's `chips`; none if there are too few."""
+        """The best `count` free chips of a host that has `chips`; none if too few are free."""
         if percent < 100:
             fullest = sorted(range(chips), key=lambda chip: -self.percent(chip))
             able = [chip for chip in fullest if self.percent(chip) + percent <= 100]
@@ -72,7 +74,8 @@ class HostLoad(Struct, frozen=True, gc=False):
         if not self.busy:
             return tuple(range(count))
         if is_tpu:
-            # Linked neighbours only; and beside a busy run, so that a larger one stays free.
+            # A job gets an aligned run of chips, because those are linked. As in a buddy allocator,
+            # a run beside a busy one is preferred, so that a larger run stays free.
             run = (1 << count) - 1
             starts = [at for at in range(0, chips, count) if not self.busy >> at & run]
             starts.sort(key=lambda at: not self.busy >> (at ^ count) & run)

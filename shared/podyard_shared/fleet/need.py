@@ -8,8 +8,10 @@ from podyard_shared.topology.accelerators import TPUS, canonical_kind
 
 
 class Need(Struct, frozen=True, cache_hash=True, gc=False):
+    """What one worker of a job asks of its host. It is hashable, so answers are cached by it."""
+
     kind: str | None = None
-    #: `None` is all that the host has.
+    #: The devices that a worker takes; `None` is all that its host has.
     devices: int | None = None
     topology: str | None = None
     percent: int = 100
@@ -24,7 +26,7 @@ class Need(Struct, frozen=True, cache_hash=True, gc=False):
 
     @classmethod
     def of(cls, spec: JobSpec, policy: Policy = "pack") -> "Need":
-        """`policy` is for a job that names none."""
+        """The need of a job's workers. `policy` applies if the job names no placement."""
         asked = spec.resources
         return cls(
             kind=asked.accelerator and canonical_kind(asked.accelerator),
@@ -42,10 +44,11 @@ class Need(Struct, frozen=True, cache_hash=True, gc=False):
         )
 
     def on(self, kind: str) -> "Need":
+        """The same need, held to one kind of accelerator."""
         return self if kind == self.kind else structs.replace(self, kind=kind)
 
     def refusal(self) -> str:
-        """Why no fleet at all could grant it; empty if one could."""
+        """Why no fleet at all could meet this need; empty if one could."""
         tpu = TPUS.get(self.kind or "")
         if self.percent < 100 and (tpu or self.topology):
             return "device_percent is for GPUs and CPUs: a TPU chip has one owner"

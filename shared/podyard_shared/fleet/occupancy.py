@@ -1,4 +1,4 @@
-"""Hosts, what is taken of each, and where a job would fit."""
+"""What is taken of each host, and whether a job fits in the rest."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,10 @@ from podyard_shared.topology.geometry import bits, host_grid
 
 
 class Occupancy:
-    """Sizes count workers, and totals count JAX devices."""
+    """The load of every host, indexed so that asking whether a job fits takes a few operations.
+
+    Sizes count workers, and totals count JAX devices.
+    """
 
     __slots__ = ("_by_free", "_emptied", "_fits", "_loads", "host_index")
 
@@ -43,6 +46,7 @@ class Occupancy:
         return self._emptied
 
     def update(self, mapped: HostMapped) -> None:
+        """Add a host, or replace what is known of it. What is taken of it stays taken."""
         name = mapped.info.name
         load = self._loads.get(name, IDLE)
         old = self.host_index.by_name.get(name)
@@ -62,10 +66,11 @@ class Occupancy:
                 self._toggle(load.free_chips(indexed.info.chips), indexed.bit)
 
     def take(self, shares: Iterable[Share]) -> None:
-        """Takes are counted: a chip that is taken twice is free once it is given twice."""
+        """Mark shares as taken. A chip that is taken twice is free once it is given twice."""
         self._add(shares, 1)
 
     def give(self, shares: Iterable[Share]) -> None:
+        """Give back shares that were taken."""
         self._add(shares, -1)
 
     def fits(self, need: Need, workers: int) -> bool:
@@ -102,7 +107,10 @@ class Occupancy:
         return best if best >= low else 0
 
     def survivors(self, shares: Sequence[Share]) -> tuple[Share, ...]:
-        """What a job that cannot run may keep. A broken slice is of no use, so no TPU."""
+        """The shares that a job may keep when it has lost hosts.
+
+        It keeps none on a TPU, where a slice that lacks a host is of no use.
+        """
         by_name = self.host_index.by_name
         return tuple(
             s for s in shares if self.usable(s.host) and not by_name[s.host].host_type.is_tpu
@@ -173,7 +181,7 @@ class Occupancy:
         return sum([free * (hosts & some).bit_count() for free, some in self._by_free.items()])
 
     def devices(self, shares: Iterable[Share]) -> float:
-        """What the shares count for. An exclusive one counts its whole host."""
+        """How many devices the shares count as. An exclusive share counts its whole host."""
         hundredths = 0
         for share in shares:
             info = self.host_index.by_name[share.host].info
@@ -201,7 +209,7 @@ class Occupancy:
         return hosts & self.host_index.usable
 
     def able(self, need: Need, eligible: EligibleHosts) -> int:
-        """The hosts of an offer that could take a worker now."""
+        """Those of the eligible hosts that have room for a worker now."""
         if need.exclusive:
             return self.idle() & eligible.hosts
         hosts = eligible.hosts & self.host_index.usable
@@ -224,12 +232,13 @@ class Occupancy:
         return hosts
 
     def mask(self, hosts: Iterable[str]) -> int:
+        """The set of the hosts with these names. Unknown names are left out."""
         by_name = self.host_index.by_name
         return sum(by_name[host].bit for host in set(hosts) if host in by_name)
 
     @contextmanager
     def without(self, shares: Sequence[Share]) -> Iterator[None]:
-        """For a while, count these shares as free."""
+        """Count these shares as free for the length of a `with` block."""
         fits = self._fits
         self.give(shares)
         try:
@@ -265,6 +274,7 @@ class Occupancy:
         self._fits = {}
 
     def _toggle(self, free: int, changed: int) -> None:
+        """Move hosts into or out of the set of those that have `free` chips free."""
         if hosts := self._by_free.get(free, 0) ^ changed:
             self._by_free[free] = hosts
         else:

@@ -12,7 +12,10 @@ from podyard_shared.topology.geometry import SINGLE, Places, bits, disjoint, eac
 
 @dataclass(slots=True)
 class BoxChooser:
-    """In order: stay where the job is, keep out of the heat, and follow the policy."""
+    """Picks a job's boxes from those that are free.
+
+    It prefers the hosts that the job has, then cooler zones, and then follows the placement policy.
+    """
 
     host_index: HostIndex
     #: Hosts by their number of free chips; and the usable ones that hold nothing.
@@ -22,7 +25,10 @@ class BoxChooser:
     policy: Policy
 
     def choose(self, boxes: Places, count: int, able: int, kept: int) -> list[int]:
-        """`count` boxes among the hosts that are `able`, which must hold that many."""
+        """The hosts of `count` boxes among `able`, which must hold that many.
+
+        `kept` is the set of hosts that the job has now.
+        """
         chosen: list[int] = []
         left = able
         for tier in chain([kept] if kept else [], self._tiers()):
@@ -48,7 +54,7 @@ class BoxChooser:
                 yield hosts
 
     def _hosts(self, hosts: int, taken: int) -> Iterator[int]:
-        """Hosts with no grid, the best first."""
+        """The bit indices of hosts that are on no grid, in the order that the policy prefers."""
         if self.policy == "first_fit":
             return bits(hosts)
         if self.policy != "spread":
@@ -71,7 +77,9 @@ class BoxChooser:
         return next(each(places))
 
     def _pack(self, places: Places, idle: int) -> Places:
-        """Spare the largest free boxes, then the next largest, and so on down."""
+        """Narrow the places to those that leave the largest free boxes whole, then the next
+        largest.
+        """
         if SINGLE in places:
             fullest = min(n for n, hosts in self.by_free.items() if hosts & places[SINGLE])
             places = {SINGLE: places[SINGLE] & self.by_free[fullest]}
@@ -86,7 +94,7 @@ class BoxChooser:
         return places
 
     def _spread(self, places: Places, taken: int) -> int:
-        """The box that adds the most racks to the job's, and of those, on the least busy."""
+        """The box that adds the most racks to the job's. Ties go to the least busy racks."""
         by_bit_index = self.host_index.by_bit_index
         own = {by_bit_index[bit_index].info.rack for bit_index in bits(taken)}
         busy = Counter(

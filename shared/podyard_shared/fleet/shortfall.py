@@ -28,6 +28,8 @@ _CAPABILITIES: dict[str, tuple[str, Callable[[HostType], float]]] = {
 
 @dataclass(frozen=True, slots=True)
 class Shortfall:
+    """What a job lacks: the resource, how much it needs and how much is free, and a sentence."""
+
     resource: Resource
     needed: float
     free: float
@@ -35,7 +37,7 @@ class Shortfall:
 
 
 def explain(fleet: Occupancy, need: Need, workers: int) -> Shortfall:
-    """For a job that does not fit."""
+    """The first cause that applies to a job that is known not to fit."""
     empty = fleet.emptied()
     eligible_sets = [
         o for o in fleet.host_index.eligible_sets(need) if o.holds(empty.able(need, o), workers)
@@ -65,6 +67,7 @@ def explain(fleet: Occupancy, need: Need, workers: int) -> Shortfall:
 
 
 def _host_resources(fleet: Occupancy, need: Need, crowded: int) -> Shortfall:
+    """The shortfall where the `crowded` hosts have the chips, but lack cores or memory."""
     infos = [fleet.host_index.by_bit_index[bit_index].info for bit_index in bits(crowded)]
     cores = [info.cpu_cores - fleet.load(info.name).cpu_cores for info in infos]
     memory = [info.memory_gb - fleet.load(info.name).memory_gb for info in infos]
@@ -77,6 +80,7 @@ def _host_resources(fleet: Occupancy, need: Need, crowded: int) -> Shortfall:
 
 
 def _out_of_reach(fleet: Occupancy, need: Need, workers: int) -> Shortfall:
+    """The shortfall of a job that would not fit even if no job were running."""
     host_index = fleet.host_index
     eligible_sets = host_index.eligible_sets(need)
     for eligible in eligible_sets:
@@ -105,6 +109,7 @@ def _out_of_reach(fleet: Occupancy, need: Need, workers: int) -> Shortfall:
 def _why_not_this_size(
     fleet: Occupancy, need: Need, workers: int, eligible_sets: list[EligibleHosts]
 ) -> str:
+    """Some hosts could take a worker, so say why they cannot take this many."""
     eligible = max(eligible_sets, key=lambda eligible: eligible.hosts.bit_count())
     hosts = eligible.hosts.bit_count()
     if not eligible.is_tpu:

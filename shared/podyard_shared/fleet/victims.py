@@ -14,7 +14,12 @@ K = TypeVar("K", bound=Hashable)
 
 
 class VictimSearch(Generic[K]):
-    """`holdings` are the jobs that could go, with the shares that they have taken."""
+    """Finds the cheapest sets of jobs whose going would make room for another job.
+
+    `holdings` are the jobs that could go, with their shares, and `cost` is what the going of each
+    costs. Inside the search, a set of jobs is an integer with one bit for each, as a set of hosts
+    is.
+    """
 
     def __init__(
         self, fleet: Occupancy, holdings: Mapping[K, Sequence[Share]], cost: Mapping[K, float]
@@ -29,10 +34,10 @@ class VictimSearch(Generic[K]):
                 self._holders.setdefault(share.host, []).append((job, share))
 
     def cheapest_first(self, need: Need, workers: int) -> Iterator[list[K]]:
-        """Sets of jobs that each make room by going, and have no job to spare.
+        """Sets of jobs that each make room by going, and from which no job could be left out.
 
-        The first is the cheapest where the job takes one box of whole hosts. Elsewhere that is a
-        covering problem, and the choice is greedy.
+        Where the job takes one box of whole hosts, the first set is the cheapest. Otherwise this is
+        weighted set cover, and the choice is greedy.
         """
         found: dict[int, float] = {}
         for eligible in self._fleet.host_index.eligible_sets(need):
@@ -42,7 +47,7 @@ class VictimSearch(Generic[K]):
             yield [self._keys[job] for job in bits(self._trim(need, workers, jobs))]
 
     def _within(self, need: Need, workers: int, eligible: EligibleHosts) -> Iterator[int]:
-        """Sets of jobs are integers too, with a bit for each."""
+        """The sets of jobs that would make room among these hosts."""
         host_index, able = self._fleet.host_index, self._fleet.able(need, eligible)
         full = eligible.hosts & host_index.usable & ~able
         in_the_way: dict[int, int] = {}
@@ -66,7 +71,10 @@ class VictimSearch(Generic[K]):
             yield self._gather(choices, count)
 
     def _gather(self, choices: list[tuple[int, int]], count: int) -> int:
-        """Jobs whose going opens `count` boxes: each time, those that cost least for a box."""
+        """Jobs whose going opens `count` boxes, picked greedily by their cost for each box.
+
+        Each choice is the hosts of a box, and the jobs that are in its way.
+        """
         gone = taken = 0
         while count > 0 and choices:
             opened: dict[int, list[int]] = {}
@@ -82,7 +90,7 @@ class VictimSearch(Generic[K]):
         return gone if count <= 0 else (1 << len(self._keys)) - 1
 
     def _clear(self, need: Need, eligible: EligibleHosts, host: str) -> int:
-        """The jobs that should go for this host to take a worker; 0 if all are too few."""
+        """The jobs that should go for this host to take a worker; 0 if all of them would not do."""
         info, load, holders = self._fleet.info(host), self._fleet.load(host), self._holders[host]
         if need.exclusive or (eligible.chips == info.chips and need.percent == 100):
             return sum(1 << job for job, _ in holders) if len(holders) == load.shares else 0
@@ -114,6 +122,7 @@ class VictimSearch(Generic[K]):
         return min(filter(None, (alone, by_price(cheapest_by_chip))), key=self._price, default=0)
 
     def _trim(self, need: Need, workers: int, jobs: int) -> int:
+        """Leave out each job that need not go after all, trying the costliest first."""
         if jobs.bit_count() < 2:
             return jobs
         trial = self._fleet.copy()

@@ -1,4 +1,9 @@
-"""What a job's program returns. Nothing here imports JAX."""
+"""What a job's program returns: a description of the work, which the executor's worker runs.
+
+A *form* is one of the four kinds of program: `Train`, `Step`, `Pipeline` and `Map`. Each checks its
+fields as it is made, so that a mistake is reported where the user wrote it. A *partition* is a
+fixed share of the global batch. Nothing here imports JAX.
+"""
 
 from podyard_shared.programs.common import Dataset, Mean
 from podyard_shared.programs.map import Map

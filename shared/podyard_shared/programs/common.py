@@ -6,13 +6,16 @@ from typing import Any, NamedTuple, Protocol
 
 from podyard_proto.parsing import InvalidInput, suggest
 
+#: Arrays, or dicts, lists and tuples of them at any depth. JAX itself has no type for this.
+PyTree = Any
+
 
 class Dataset(Protocol):
     """A list, an array, a Grain source: anything whose items are pytrees of arrays."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Any: ...
+    def __getitem__(self, index: int, /) -> PyTree: ...
 
 
 class Mean(NamedTuple):

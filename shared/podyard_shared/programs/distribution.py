@@ -1,7 +1,6 @@
 """How each field of a batch reaches the devices."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from podyard_proto.parsing import InvalidInput, suggest
 
@@ -10,7 +9,7 @@ from podyard_proto.parsing import InvalidInput, suggest
 WAYS = ("scatter", "broadcast", "all_gather")
 
 
-def check_distribution(distribution: Any) -> None:
+def check_distribution(distribution: object) -> None:
     if isinstance(distribution, Mapping | list | tuple):
         for part in distribution.values() if isinstance(distribution, Mapping) else distribution:
             check_distribution(part)

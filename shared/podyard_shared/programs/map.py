@@ -7,6 +7,7 @@ from typing import Any
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs.common import (
     Dataset,
+    PyTree,
     check_count,
     check_data,
     check_mesh,
@@ -19,22 +20,22 @@ class Map:
     """One pass over the data, for evaluation or batch inference. Each sample counts once."""
 
     #: `fn(state, batch)` gives a pytree with one leading row for each sample.
-    fn: Callable[[Any, Any], Any]
+    fn: Callable[[PyTree, PyTree], PyTree]
     data: Dataset
     batch_size: int
     #: "sum", "average", "max", "min" or "gather"; or a pytree of these, to match `fn`'s.
-    aggregate: Any = "average"
+    aggregate: PyTree = "average"
     #: Equal shares of the batch. By default eight, or one for each device if there are more.
     partitions: int | None = None
     #: `init(key)`, or `init(key, weights)`, gives the state that `fn` is given.
-    init: Callable[..., Any] | None = None
+    init: Callable[..., PyTree] | None = None
     weights: Any = None
-    transform: Callable[[Any, Any], Any] | None = None
+    transform: Callable[[PyTree, Any], PyTree] | None = None
     #: Skip a partition that raises, and list its samples with the result.
     tolerate_failures: bool = False
     #: As for `Step`, where the state is too large for one device.
     mesh: Mapping[str, int] | None = None
-    sharding: Callable[[Any, Any], Any] | None = None
+    sharding: Callable[[PyTree, Any], PyTree] | None = None
     batch_axes: str | tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:

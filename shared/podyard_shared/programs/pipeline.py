@@ -6,7 +6,13 @@ from numbers import Real
 from typing import Any
 
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.programs.common import Dataset, check_data, check_optimizer, check_partitions
+from podyard_shared.programs.common import (
+    Dataset,
+    PyTree,
+    check_data,
+    check_optimizer,
+    check_partitions,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,12 +20,12 @@ class Pipeline:
     """Training of a model given as stages, each on a group of devices of its own."""
 
     #: `init(key)`, or `init(key, weights)`, gives a list: each stage's parameters.
-    init: Callable[..., Any]
+    init: Callable[..., PyTree]
     #: `stage(params, x, key)` gives the next one's `x`, with a row per sample. The first gets the
     #: partition itself.
-    stages: Sequence[Callable[..., Any]]
+    stages: Sequence[Callable[..., PyTree]]
     #: `loss(output, batch)` gives one partition's mean loss, or `(loss, metrics)`.
-    loss: Callable[..., Any]
+    loss: Callable[..., PyTree]
     #: An optax transformation, which each stage applies to its own parameters.
     optimizer: Any
     data: Dataset
@@ -31,7 +37,7 @@ class Pipeline:
     clip_norm: float | None = None
     shuffle: bool = True
     #: `transform(sample, rng)`, with a NumPy generator seeded by the seed, epoch and index.
-    transform: Callable[[Any, Any], Any] | None = None
+    transform: Callable[[PyTree, Any], PyTree] | None = None
     #: Pretrained arrays, such as a safetensors file. A host reads only its own stages'.
     weights: Any = None
 

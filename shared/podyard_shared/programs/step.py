@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from podyard_shared.programs.common import Dataset, check_count, check_data, check_mesh
+from podyard_shared.programs.common import Dataset, PyTree, check_count, check_data, check_mesh
 from podyard_shared.programs.distribution import check_distribution
 from podyard_shared.programs.map import Map, check_evaluate
 
@@ -17,23 +17,23 @@ class Step:
     """
 
     #: `init(key)`, or `init(key, weights)`, gives the whole state.
-    init: Callable[..., Any]
+    init: Callable[..., PyTree]
     #: `step(state, batch, key)` gives `(state, metrics)`. It is jitted, and `state` is donated.
-    step: Callable[..., Any]
+    step: Callable[..., PyTree]
     data: Dataset
     #: The global batch, the same at every size of the job.
     batch_size: int
     #: The size of each axis, busiest last. One may be -1, which takes the remaining devices.
     mesh: Mapping[str, int] = field(default_factory=lambda: {"data": -1})
     #: `sharding(shapes, mesh)` gives a `PartitionSpec` for each array. By default, replicated.
-    sharding: Callable[[Any, Any], Any] | None = None
+    sharding: Callable[[PyTree, Any], PyTree] | None = None
     #: The axes that the batch is split over; by default the first.
     batch_axes: str | Sequence[str] | None = None
     #: "scatter", "broadcast" or "all_gather", for the whole batch or in a dict by field.
-    distribution: Any = "scatter"
+    distribution: PyTree = "scatter"
     shuffle: bool = True
     #: `transform(sample, rng)`, with a NumPy generator seeded by the seed, epoch and index.
-    transform: Callable[[Any, Any], Any] | None = None
+    transform: Callable[[PyTree, Any], PyTree] | None = None
     #: Pretrained arrays, such as a safetensors file. Each host reads only its own shards.
     weights: Any = None
     #: Each is given the live state, on the same mesh: every `eval_every` steps, and at the end.

@@ -4,7 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from podyard_shared.programs.common import Dataset, check_data, check_optimizer, check_partitions
+from podyard_shared.programs.common import (
+    Dataset,
+    PyTree,
+    check_data,
+    check_optimizer,
+    check_partitions,
+)
 from podyard_shared.programs.distribution import check_distribution
 from podyard_shared.programs.map import Map, check_evaluate
 
@@ -14,9 +20,9 @@ class Train:
     """Data-parallel training whose result is the same to the bit at any size."""
 
     #: `init(key)` gives the parameters.
-    init: Callable[..., Any]
+    init: Callable[..., PyTree]
     #: `loss(params, batch, key)` gives one partition's mean loss, or `(loss, metrics)`.
-    loss: Callable[..., Any]
+    loss: Callable[..., PyTree]
     #: Any optax transformation.
     optimizer: Any
     data: Dataset
@@ -26,9 +32,9 @@ class Train:
     partitions: int
     shuffle: bool = True
     #: `transform(sample, rng)`, with a NumPy generator seeded by the seed, epoch and index.
-    transform: Callable[[Any, Any], Any] | None = None
+    transform: Callable[[PyTree, Any], PyTree] | None = None
     #: "scatter", "broadcast" or "all_gather", for the whole batch or in a dict by field.
-    distribution: Any = "scatter"
+    distribution: PyTree = "scatter"
     #: `init` gives `(params, state)`, and `loss(params, state, batch, key)` gives
     #: `(loss, metrics, state)`.
     mutable: bool = False

@@ -1,4 +1,4 @@
-"""The `[retention]` table: how long what is over is kept, and in how much room."""
+"""The `[retention]` table: how long output, bundles and events are kept, and in how much space."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The topology file: what executors cannot tell of their hosts."""
+"""The topology file: what an operator knows of the hosts, and their executors cannot find out."""
 
 from collections.abc import Iterator
 from math import prod
@@ -17,7 +17,7 @@ class HostEntry(Value, frozen=True, omit_defaults=True):
     """Whatever is given here takes the place of the executor's word."""
 
     name: Name
-    #: In the pod's grid of hosts, not of chips.
+    #: The host's place in its pod's grid, counted in hosts and not in chips.
     coordinates: Annotated[tuple[Count, ...], Meta(min_length=2, max_length=3)] | None = None
     rack: Name | None = None
     zone: Name | None = None

@@ -24,7 +24,7 @@ class Command:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """A plain message that is never stored. `source` is the last token of its subject."""
+    """A message that is never stored, such as a heartbeat. `source` ends its subject."""
 
     source: str
     body: Message
@@ -68,6 +68,8 @@ class Turn:
 
 
 class Core(Protocol):
+    """A control service's decisions, as a state machine with no I/O and no clock."""
+
     def apply(self, event: Any) -> None:
         """Change the state by one event of the service's own log."""
 

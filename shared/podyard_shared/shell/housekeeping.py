@@ -21,13 +21,16 @@ from podyard_shared.shell.service import Service
 
 log = logging.getLogger(__name__)
 
-#: A restart replays no more than this after the snapshot, or than the state's own size.
+#: A snapshot is due after this many records or bytes of log, which bounds what a restart replays. A
+#: state that is larger than that waits for as many bytes as it has itself.
 SNAPSHOT_RECORDS = 2000
 SNAPSHOT_BYTES = 8 * limits.MIB
 _ROUND_S = 60.0
 
 
 class Housekeeper:
+    """Stores snapshots of a leader's state, and purges what they and retention make needless."""
+
     def __init__(
         self, client: Client, service: Service, file: SettingsFile, sequence: int, replayed: int
     ) -> None:
@@ -42,7 +45,7 @@ class Housekeeper:
         self._wake.set()
 
     def after_turn(self, writer: LogWriter, cursors: dict[str, int]) -> None:
-        """Only between turns is the core's state that of the log."""
+        """Encode the state if a snapshot is due. Only between turns does it match the log."""
         grown = writer.bytes - self._bytes >= max(SNAPSHOT_BYTES, self._state_bytes)
         if self._service.state and (grown or writer.sequence - self._sequence >= SNAPSHOT_RECORDS):
             state = bus.encode(self._service.state())
@@ -79,7 +82,7 @@ class Housekeeper:
     async def _save(self) -> None:
         if (taken := self._taken) and self._service.state:
             snapshot = await asyncio.to_thread(StateSnapshot.of, self._service.name, *taken)
-            # Records will be purged on its word, so it must be known to open.
+            # The records that a snapshot replaces are purged, so first check that it decodes.
             snapshot.open(type(self._service.state()))
             if await statestore.save(self._client, snapshot):
                 extra = {"sequence": snapshot.head.sequence, "bytes": len(snapshot.packed)}

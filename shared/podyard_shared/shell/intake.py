@@ -26,13 +26,20 @@ MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def reply_address(message: Msg) -> str:
-    """The server checks no permission on a reply subject, so answers go only to an inbox."""
+    """Where to answer a request; empty unless it names an inbox.
+
+    The server checks no permission on a reply subject, so any other could be used to forge a
+    message.
+    """
     is_inbox = message.reply.startswith(("_INBOX.", "_R_."))
     return message.reply if is_inbox and len(message.reply) < limits.SUBJECT_CHARS else ""
 
 
 class Intake:
-    """`offer` queues an input for the core, and says whether there was room."""
+    """A leader's subscriptions. It decodes each request and report, and passes on or refuses it.
+
+    `enqueue` queues an input for the core, and returns whether there was room.
+    """
 
     def __init__(self, client: Client, service: Service, enqueue: Callable[[Input], bool]) -> None:
         self._client = client
@@ -77,6 +84,7 @@ class Intake:
             await self._reply(reply_to, refusal)
 
     def _admit(self, user: str, verb: str, data: bytes, reply_to: str) -> Refused | None:
+        """Start on a request, or return the refusal that it gets."""
         handler = self._service.handlers.get(verb)
         kind = handler.request if handler else self._service.verbs.get(verb)
         if kind is None:

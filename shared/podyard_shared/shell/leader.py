@@ -34,6 +34,8 @@ _TURN_ITEMS = 1000
 
 
 class Leader:
+    """The loop of a service that holds the lease. It queues inputs, and takes turns on them."""
+
     def __init__(
         self,
         client: Client,
@@ -48,13 +50,13 @@ class Leader:
         self._client, self._service, self._file = client, service, file
         self._writer, self._cursors = writer, cursors
         self._housekeeper, self._stored = housekeeper, stored
-        #: `None` is a tick.
+        #: What waits for the next turn. `None` is a tick, which only says that time has passed.
         self._queue: asyncio.Queue[Input | LogEntry | None] = asyncio.Queue(_QUEUE_ITEMS)
-        #: Entries can be large, so few of them wait at a time.
+        #: Other services' log entries can be large, so only this many may wait in the queue.
         self._entry_permits = asyncio.Semaphore(32)
         self._probes: dict[str, asyncio.Task[None]] = {}
         self.ready = False
-        #: Told how old each turn of another service is when it reaches the core.
+        #: Called with the age of each turn of another service, as that turn reaches the core.
         self.on_lag: Callable[[float], None] = lambda _: None
 
     @property
@@ -67,7 +69,7 @@ class Leader:
         self._enqueue(Reconnected())
 
     async def lead(self) -> None:
-        """Ends only by raising, `Fenced` above all."""
+        """Lead until something raises. That is usually `Fenced`: another run has taken over."""
         self._enqueue(Configured(self._file.settings))
         self._enqueue(Reconnected())
         async with contextlib.AsyncExitStack() as stack:
@@ -99,7 +101,8 @@ class Leader:
                 await writer.append(turn.events, self._cursors, now)
             if turn.events:
                 self._stored(len(turn.events), time.monotonic() - began)
-            # An append that was only confirmed after a freeze says nothing of who leads now.
+            # If the process was frozen during the append, a standby may have taken over since.
+            # Another append finds that out before anything is sent.
             if self.lease_age_s >= lease.VALID_S:
                 await writer.append([], self._cursors, time.time())
             for subject, message in turn.sends:
@@ -137,7 +140,10 @@ class Leader:
                     await self._queue.put(entry)
 
     async def _tick(self) -> None:
-        """Ticks go round by the bus, so a core that hears nothing is not told that time passes."""
+        """Send ticks to ourselves by way of the bus.
+
+        So a core that is cut off is not told that time passes, and takes no silence for death.
+        """
 
         async def on_tick(_: object) -> None:
             self._enqueue(None)
@@ -176,6 +182,7 @@ class Leader:
 
 
 def reload_settings(file: SettingsFile) -> bool:
+    """Whether the settings have changed. A bad file is logged, and the old settings stay."""
     try:
         if file.reload():
             log.info("reloaded the settings")
@@ -186,7 +193,7 @@ def reload_settings(file: SettingsFile) -> bool:
 
 
 def _log_event(event: Message) -> None:
-    # Only these fields: others may hold a job's secrets.
+    # Only these fields are logged, because others may hold a job's secrets.
     if hasattr(event, "reason"):
         fields = {key: getattr(event, key, None) for key in ("job_id", "host", "reason")}
         log.info(type(event).__name__, extra={k: v for k, v in fields.items() if v})

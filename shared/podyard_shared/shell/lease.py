@@ -23,7 +23,8 @@ from podyard_shared.bus.eventlog import Fenced, LogEntry, LogReader, LogWriter
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-#: From a leader's last append: until its next; until it must stop answering; until it is replaced.
+#: All three count from a leader's last append. After `RENEW_S` it appends again, after `VALID_S` it
+#: must stop answering, and after `EXPIRY_S` a standby may replace it.
 RENEW_S = 0.5
 VALID_S = 1.5
 EXPIRY_S = 2.0
@@ -61,7 +62,8 @@ async def stand_by(
             heard_at = time.monotonic()
             continue
         quiet_s, wait_s = time.monotonic() - heard_at, _POLL_S
-        # A leader that the bus does not know, but that renews, is only on the far side of a cut.
+        # A partition of the NATS cluster can hide a leader that is alive. So after the first look,
+        # the bus is asked about the leader only once a renewal is overdue.
         may_ask = not has_waited or quiet_s > RENEW_S + _POLL_S / 2
         if (
             not reader.writer
@@ -79,7 +81,7 @@ async def stand_by(
 
 
 async def is_absent(client: Client, subject: str, timeout: float = _PROBE_TIMEOUT_S) -> bool:
-    """Whether the server says that nobody listens there. Silence proves nothing."""
+    """Whether the server says that nobody listens on `subject`. A timeout does not count."""
     try:
         await client.request(subject, b"", timeout=timeout)
     except bus.BUS_ERRORS as error:

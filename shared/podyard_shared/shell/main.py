@@ -43,6 +43,8 @@ def run(service: Service, *, url: str, config: Path | None, http: str = "127.0.0
 
 
 class Shell:
+    """One run of a control service. It replays the log, stands by, and leads when it can."""
+
     def __init__(self, service: Service, config: Path | None) -> None:
         self.service = service
         self._file = SettingsFile(config)
@@ -80,6 +82,7 @@ class Shell:
         return leader is not None and leader.ready and leader.lease_age_s < lease.EXPIRY_S
 
     def trouble(self) -> str:
+        """Why this process is not healthy, for /healthz; empty if it is."""
         if not (self._client and self._client.is_connected):
             return "not connected to the bus"
         if self._leader and self._leader.ready:
@@ -96,7 +99,10 @@ class Shell:
                 self.service = self.service.rebuild(None)
 
     async def _connect_and_serve(self, url: str) -> None:
-        """Returns if the core must be built anew. Its subscriptions go with the connection."""
+        """Serve on one connection, and return when the core is stale and must be built anew.
+
+        Closing the connection also ends every subscription that was made on it.
+        """
         closed = asyncio.Event()
         client = self._client = await bus.connect(
             url,
@@ -122,6 +128,7 @@ class Shell:
             await bus.close(client)
 
     async def _term(self, client: Client) -> None:
+        """Load the snapshot, stand by until the lease is free, and then lead."""
         name = self.service.name
         await patiently(lambda: streams.ensure_streams(client.jetstream(), self._file.settings))
         cursors = await patiently(lambda: self._load(client))

@@ -25,6 +25,8 @@ class Handler:
 
 @dataclass(frozen=True)
 class Service:
+    """A control service as the shell sees it: its core, what it hears, and its hooks."""
+
     name: subjects.Service
     core: Core
     #: The other services whose events it is given.

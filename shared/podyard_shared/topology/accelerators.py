@@ -25,10 +25,10 @@ _LITE_SHAPES = "1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16"
 
 @dataclass(frozen=True)
 class Tpu:
-    """One generation. The figures are for a chip."""
+    """One generation of TPU: its names, its legal shapes, and the speed of one chip."""
 
     kind: str
-    #: As JAX's `device_kind` has it. Match exactly: "TPU v5" begins "TPU v5 lite".
+    #: The values of JAX's `device_kind`. Match them whole: "TPU v5" begins "TPU v5 lite".
     device_names: tuple[str, ...]
     #: An accelerator type is this prefix and a count: of cores on some, of chips on others.
     prefix: str
@@ -36,7 +36,7 @@ class Tpu:
     devices_per_chip: int
     tflops: float
     memory_gb: float
-    #: One link, one way, in gigabits a second.
+    #: The speed of one link in one direction, in gigabits a second.
     link_gbps: float
     #: The legal shapes that are not made of 4x4x4 cubes, and the most cubes in one that is.
     listed_shapes: str
@@ -94,7 +94,7 @@ class Tpu:
 
 @dataclass(frozen=True)
 class Gpu:
-    """The makers' figures for the usual form of each; a topology file can give a host's own."""
+    """One model of GPU, with its maker's figures. A topology file can give a host's own."""
 
     kind: str
     tflops: float
@@ -141,7 +141,7 @@ def parse_shape(text: str) -> Sides:
 
 
 def parse_slice(name: str) -> tuple[Tpu, Sides]:
-    """From a type such as "v5p-128", which has a default shape, or from "v5p-4x4x16"."""
+    """The TPU and shape of a name such as "v5p-4x4x16", or "v5p-128" for its usual shape."""
     found = re.fullmatch(r"(\w+)[-:](\d{1,5}(?:x\d{1,4}){0,2})", name.strip().lower())
     if not found:
         raise InvalidInput(f"{name[:80]!r} is not a TPU type, such as v5e-16 or v4-4x4x8")

@@ -17,10 +17,10 @@ from podyard_shared.topology.accelerators import HOST_BLOCK, TPUS, Sides
 class Box:
     """One shape of slice on one shape of grid. A box's origin is its lowest host."""
 
-    #: In chips.
+    #: The slice's sides, in chips. `size` is its number of hosts.
     shape: Sides
     size: int
-    #: Its hosts, when it starts at the grid's first.
+    #: The hosts that the box covers when its origin is the grid's first host.
     hosts: int
     #: Shifts that, each applied to the result of the last, sweep one host over the whole box.
     steps: tuple[int, ...]
@@ -50,16 +50,20 @@ SINGLE = Box(HOST_BLOCK, 1, 1, ())
 #: Boxes, each with the origins at which it could stand.
 Places = dict[Box, int]
 
-#: Packing boxes that may start anywhere is a search, and this bounds it.
+#: The most steps of backtracking that `disjoint` takes before it gives up.
 _SEARCH_STEPS = 5000
 
 
 def places_in(boxes: Places, hosts: int) -> Places:
+    """Those of `boxes` that fit wholly among `hosts`, each with the origins where it does."""
     return {box: free for box, origins in boxes.items() if (free := origins & box.inside(hosts))}
 
 
 def disjoint(boxes: Places, hosts: int, count: int) -> list[int] | None:
-    """Any `count` boxes among `hosts` that do not overlap."""
+    """The hosts of `count` boxes among `hosts` that do not overlap; `None` if none were found.
+
+    This is a depth-first search, which either takes the first box or rules it out.
+    """
     stack: list[tuple[Places, list[int]]] = [(places_in(boxes, hosts), [])]
     for _ in range(count + _SEARCH_STEPS):
         if not stack:
@@ -78,26 +82,29 @@ def disjoint(boxes: Places, hosts: int, count: int) -> list[int] | None:
 
 
 def each(places: Places) -> Iterator[int]:
+    """The set of hosts of every box, at every one of its origins."""
     return (box.hosts << origin for box, origins in places.items() for origin in bits(origins))
 
 
 def host_grid(shape: Sides) -> Sides:
+    """The sides in hosts of a shape that is given in chips."""
     x, y, z = (max(1, side // block) for side, block in zip(shape, HOST_BLOCK, strict=True))
     return x, y, z
 
 
 def position(coordinates: Sides, grid: Sides) -> int:
-    """A host's physical rank."""
+    """A host's physical rank: its number on the grid, counting x fastest, then y, then z."""
     x, y, z = coordinates
     return x + grid[0] * (y + grid[1] * z)
 
 
 def all_coordinates(grid: Sides) -> Iterator[Sides]:
-    """In the order of physical ranks."""
+    """The coordinates of every host of a grid, in the order of physical ranks."""
     return ((x, y, z) for z, y, x in product(*map(range, reversed(grid))))
 
 
 def bits(hosts: int) -> Iterator[int]:
+    """The index of each bit that is set, from the lowest."""
     while hosts:
         lowest = hosts & -hosts
         yield lowest.bit_length() - 1
