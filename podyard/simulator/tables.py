@@ -1,6 +1,5 @@
 """Reading a table however a spreadsheet saved it. A bad row is named by its line."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -12,8 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from bs4 import UnicodeDammit
+
 from podyard_proto.parsing import InvalidInput, parse_duration
 
+#: What a file with no byte order mark is read as: the first of these that fits. Excel's plain CSV
+#: is Windows-1252. Latin-1 fits anything, so nothing is ever left to a statistical guess.
+_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
@@ -22,6 +26,7 @@ _GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+({1}\d*)?"
 
 
 def read_text(path: Path) -> str:
+    """The text of a file, which may be gzipped."""
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
@@ -30,14 +35,10 @@ def read_text(path: Path) -> str:
         raise InvalidInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidInput(f"{path}: this is a workbook or an archive; save the sheet as CSV")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if 0 in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode("utf-8").lstrip("\ufeff").rstrip("\x1a")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:
+        raise InvalidInput(f"{path}: it holds NUL bytes, so it is not text; save it as UTF-8")
+    return text.lstrip("\ufeff").rstrip("\x1a")  # Some tools add a second BOM, or end with Ctrl-Z.
 
 
 @dataclass(frozen=True, slots=True)

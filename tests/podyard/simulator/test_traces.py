@@ -23,6 +23,7 @@ def read(tmp_path, data, name="trace.csv"):
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAIN.replace("\n", "\r").encode("cp1252"),
         PLAIN.replace(",", "\t").encode("utf-16"),
+        ("\ufeff" + PLAIN).encode("utf-16-be"),
         PLAIN.replace("\n2,", "\n2.0,") + "Total,3000,1260.5,9,\n",
         gzip.compress(PLAIN.encode(), mtime=0),
         "sep=;\nJob ID;Submit (s);Runtime S;DEVICES;User\n1;0;1.200,5;8;zoë\n2;3.000;60;1,0;\n",
@@ -52,6 +53,9 @@ def test_standard_workload_format_drops_jobs_that_never_ran(tmp_path):
         ("submit_s;runtime_s;devices\n1.200;5;1\n", "line 2: submit_s is '1.200'"),
         ("submit_s,runtime,devices\n", "no header line with the columns runtime_s"),
         ("submit_s,runtime_s,devices\n", "there is no job"),
+        (b"", "no header line"),
+        (PLAIN.encode("utf-16-le"), "save it as UTF-8"),
+        (PLAIN.encode("utf-16")[:-1], "save it as UTF-8"),
     ],
 )
 def test_faults_are_named(tmp_path, data, message):
