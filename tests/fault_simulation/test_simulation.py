@@ -13,7 +13,7 @@ from fault_simulation.judge import Violation
 from podyard_membership import generations
 from podyard_membership.context import TurnContext
 from podyard_proto import membership
-from podyard_scheduler.state.request_ids import Receipts
+from podyard_scheduler.state.request_ids import RequestIds
 
 
 @pytest.mark.parametrize("first", range(0, 250, 50))
@@ -62,7 +62,7 @@ def answer_before_storing(patch):
 
 
 def forget_request_ids(patch):
-    patch.setattr(Receipts, "find", lambda *_: None)
+    patch.setattr(RequestIds, "find", lambda *_: None)
 
 
 def count_silence_while_deaf(patch):

@@ -13,7 +13,10 @@ from podyard_shared.shell.core import Command, Configured
 
 
 class Yard:
-    """Layout agrees at once. Processes stop at once too, unless `slow` is set."""
+    """A scheduler core on a pool of plain hosts, with a clock that the test moves.
+
+    Layout agrees to every plan at once. Processes stop at once too, unless `slow` is set.
+    """
 
     def __init__(self, hosts=4, chips=1, **settings):
         self.estimator = Estimator()

@@ -74,12 +74,13 @@ class LiveJob:
     __slots__ = (
         "charged_devices", "footprint", "groups", "job", "length_s", "moves_asked_at", "pending",
         "progress", "queue", "quota_queue", "remaining", "request", "service_level",
-        "sort_key", "subqueue",
+        "sort_key", "subqueue", "time_limit",
     )  # fmt: skip
 
     def __init__(self, job: Job, queue: Queue, need: Need) -> None:
         self.job = job
         self.queue = queue
+        self.time_limit = min(job.spec.time_limit or math.inf, queue.time_limit)
         #: The queue whose quota the job counts against; `None` for a preemptible job.
         self.quota_queue = None if job.spec.reservation == "preemptible" else queue
         low = job.spec.elastic.min_workers if job.spec.elastic else job.max_workers
@@ -101,10 +102,6 @@ class LiveJob:
         self.service_level = _UNKNOWN_LEVEL
         #: The index's version when layout was last asked to move other jobs for this one.
         self.moves_asked_at = -1
-
-    @property
-    def time_limit(self) -> float:
-        return min(self.job.spec.time_limit or math.inf, self.queue.time_limit)
 
     def expected_left(self, now: float) -> float:
         """The run time left, as its user is told it; infinite if only a time limit is known."""

@@ -8,7 +8,7 @@ from podyard_proto.accounting import Goodput
 from podyard_proto.layout import HostMapped
 from podyard_proto.states import JobState
 from podyard_scheduler.state.job import Job
-from podyard_scheduler.state.request_ids import Receipts
+from podyard_scheduler.state.request_ids import RequestIds
 from podyard_scheduler.state.run_times import RunTimeHistory
 from podyard_scheduler.state.time_accounts import DeviceUsage
 from podyard_shared.settings.scheduling import SchedulingSettings
@@ -87,7 +87,7 @@ class State(Struct):
     accounts: dict[str, Account] = {}
     history: RunTimeHistory = field(default_factory=RunTimeHistory)
     #: Which job each request id gave.
-    receipts: Receipts = field(default_factory=Receipts)
+    receipts: RequestIds = field(default_factory=RequestIds)
     submissions: int = 0
     starts: int = 0
     preemptions: int = 0

@@ -20,7 +20,12 @@ class _Page(Struct, frozen=True):
     sealed_at: float
 
 
-class Receipts(Struct):
+class RequestIds(Struct):
+    """A table from a user's request id to its job, so that a repeated submit makes no second job.
+
+    It keeps hashes. The newest are in a dict, and older ones in sorted pages that expire whole.
+    """
+
     recent: dict[int, int] = {}
     pages: list[_Page] = []
 

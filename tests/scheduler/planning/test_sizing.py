@@ -120,3 +120,17 @@ def test_a_program_that_runs_only_at_some_sizes_gets_only_those():
     assert len(yard.hosts(job)) == 2
     yard.lose("h1", "h2")
     assert (yard.states(job), yard.events(Allocated, job)[-1].min_workers) == (["pending"], 2)
+
+
+def test_the_resource_policy_borrows_idle_hosts_within_its_cooldown():
+    yard = Yard(4)
+    job = yard.submit(elastic={"initial_workers": 1, "policy": "resource", "cooldown": 60})
+    yard.tell(membership.ResizeRequested(job, 64, "hosts are idle", yard.now, idle_only=True))
+    yard.wait(59)
+    assert len(yard.hosts(job)) == 1
+    yard.wait(1)
+    assert len(yard.hosts(job)) == 4
+    waiting = yard.submit(2)
+    assert yard.states(waiting) == ["pending"]
+    yard.wait(60)
+    assert (len(yard.hosts(job)), yard.states(waiting)) == (2, ["running"])

@@ -1,4 +1,4 @@
-"""The scheduler's books, for runs whose every second is known."""
+"""Dividing a job's allocated time, for runs whose every second is known."""
 
 import msgspec
 import pytest
@@ -6,48 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import asdict, astuple
 
-from podyard.cli.commands.usage import cell
-from podyard_proto import job_verbs, membership
-from podyard_proto.accounting import Goodput, Spent, Usage
-from podyard_proto.hosts import Generation, Member, Peer
-from podyard_proto.inventory import HostInfo
-from podyard_proto.output import Progress
-from podyard_scheduler.metrics import cluster
-from podyard_scheduler.metrics import jobs as job_metrics
-from podyard_scheduler.metrics.waits import MeteredScheduler
+from podyard_proto import job_verbs
+from podyard_proto.accounting import Goodput, Usage
 from podyard_scheduler.state import usage
 from podyard_scheduler.state.model import State
-from podyard_shared.shell.core import Report
+from support.scheduler_reports import PROGRAM, end, report, restart
 from support.yard import Yard
 
-PROGRAM = {"program": "train:program", "command": None, "steps": 100}
-
-
-def end(yard, job, cause, ago=0, step=10, **parts):
-    timed = Goodput(**{name: float(seconds) for name, seconds in parts.items()})
-    spent = Spent(timed, yard.now - ago) if parts else None
-    number = yard.status(job).generation
-    yard.tell(membership.GenerationEnded(job, number, cause, "", yard.now, step, spent=spent))
-
-
-def restart(yard, job):
-    shares = yard.core.state.jobs[job].shares
-    members = tuple(Member(share, Peer(share.host, "", 0)) for share in shares)
-    generation = Generation(yard.status(job).generation + 1, members, 0)
-    yard.tell(membership.GenerationStarted(job, generation, yard.now, ""))
-
-
-def report(yard, job, step, **parts):
-    spent, number = Spent(Goodput(**parts), yard.now), yard.status(job).generation
-    yard.tell(Report(job, Progress(job, step, 100, yard.now, number, {}, 0, 0, 1, spent=spent)))
-
-
-def scrape(yard):
-    return {
-        (sample.name, *sample.labels.values()): sample.value
-        for family in cluster.collect(yard.core.index, yard.now)
-        for sample in family.samples
-    }
+seconds = st.floats(0, 100)
 
 
 def test_each_second_of_a_run_with_a_hang_falls_in_its_own_part():
@@ -106,9 +72,6 @@ def test_holding_hosts_while_waiting_for_a_lost_one_is_recovery():
     assert usage.page(yard.core.state, "ann", Usage(), yard.now).rows[0].device_hours == 60 / 3600
 
 
-seconds = st.floats(0, 100)
-
-
 @settings(max_examples=40, deadline=None)
 @given(
     st.lists(
@@ -132,78 +95,3 @@ def test_the_parts_add_up_whatever_the_workers_clocks_say(generations):
     found = asdict(yard.status(job).goodput)
     assert sum(found.values()) == pytest.approx(yard.now - began, abs=1e-6)
     assert min(found.values()) >= 0
-
-
-def test_usage_is_by_user_queue_and_day_at_the_hosts_prices():
-    yard = Yard(hosts=0)
-    yard.add(HostInfo("dear", 4, price_per_hour=8.0, cpu_cores=8, memory_gb=32))
-    yard.now = 10 * usage.DAY_S - 3600
-    half = yard.submit(resources={"devices_per_worker": 2}, queue="research")
-    yard.add(HostInfo("unpriced", 4, cpu_cores=8, memory_gb=32))
-    yard.submit(user="bob")
-    yard.now += 3 * 3600
-    yard.finish(half)
-    yard.now += 3600
-
-    def rows(user, **days):
-        page = usage.page(yard.core.state, user, Usage(**days), yard.now)
-        return [astuple(row) for row in page.rows]
-
-    ann, bob = ("ann", "research", 6, 12, 0), ("bob", "default", 16, 0, 16)
-    assert rows("admin") == [ann, bob]
-    assert rows("bob") == [bob]
-    assert rows("admin", last_day=9) == [("ann", "research", 2, 4, 0), ("bob", "default", 4, 0, 4)]
-    assert rows("ann", first_day=10) == [("ann", "research", 4, 8, 0)]
-    assert rows("admin", first_day=11) == []
-
-    yard.now += 500 * usage.DAY_S
-    yard.finish(next(iter(yard.core.state.jobs)))
-    assert len(yard.core.state.usage) == usage.DAYS
-
-
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-2-A1", "@SUM(A1)", "\t=1", " =1"])
-def test_no_csv_cell_is_a_formula(text):
-    assert cell(text) == f"'{text}"
-    assert cell("ann-1") == "ann-1"
-
-
-def test_a_jobs_series_outlive_it_for_a_while_and_are_then_removed():
-    yard = Yard()
-    job = yard.submit(1, **PROGRAM)
-    yard.wait(10)
-    report(yard, job, 8, startup_s=2, productive_s=8)
-    yard.wait(30)
-    assert scrape(yard)["podyard_job_step_age_seconds", job] == 30
-    end(yard, job, "finished", step=100, startup_s=2, productive_s=38)
-    yard.finish(job)
-    yard.wait(job_metrics.LINGER_S - 1)
-    assert scrape(yard)["podyard_job_time_seconds", job, "productive"] == 38
-    assert ("podyard_job_step_age_seconds", job) not in scrape(yard)
-    yard.wait(2)
-    assert not [key for key in scrape(yard) if job in key]
-
-
-def test_only_so_many_jobs_have_series_and_a_stuck_one_is_among_them(monkeypatch):
-    monkeypatch.setattr(job_metrics, "LISTED", 2)
-    yard = Yard(hosts=4)
-    jobs = [yard.submit(1, **PROGRAM) for _ in range(7)]
-    yard.wait(200)
-    for job in jobs[:3]:
-        report(yard, job, 5, productive_s=5)
-    found = scrape(yard)
-    assert {key[1] for key in found if key[0] == "podyard_job_info"} == {jobs[0], jobs[3]}
-    assert found["podyard_jobs_unlisted",] == 2
-    assert found["podyard_queue_longest_wait_seconds", "default"] == 200
-
-
-def test_a_start_is_held_against_its_forecast():
-    yard = Yard(hosts=0)
-    yard.core = MeteredScheduler()
-    yard.add(HostInfo("h0", 1, cpu_cores=8, memory_gb=32))
-    first, second = yard.submit(estimate=100), yard.submit()
-    told = yard.status(second).start_eta_s
-    yard.wait(130)
-    yard.finish(first)
-    found = {s.name: s.value for family in yard.core.metrics(yard.now) for s in family.samples}
-    assert (found["podyard_wait_seconds_count"], found["podyard_wait_seconds_sum"]) == (2, 130)
-    assert found["podyard_estimate_error_seconds_sum"] == pytest.approx(abs(130 - told))

@@ -1,4 +1,4 @@
-"""Start estimates: from known run times, from history, and from the rule of thumb."""
+"""Start estimates: from known run times, from history, and with neither."""
 
 import copy
 
@@ -7,7 +7,6 @@ import pytest
 from podyard_proto.job import JobSpec, Resources
 from podyard_scheduler.forecast import rollout
 from podyard_scheduler.forecast.predictions import finish, forecast
-from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
 from podyard_scheduler.reports.dry_run import dry_run
 from support.yard import Yard
 
@@ -17,23 +16,6 @@ def waits(yard, *jobs):
     yard.estimator.adopt(core.index, finish(forecast(core.index, yard.now)), yard.now)
     statuses = [yard.status(job) for job in jobs]
     return [(s.start_eta_low_s, s.start_eta_s, s.start_eta_high_s) for s in statuses]
-
-
-@pytest.mark.parametrize(
-    ("base", "queue", "expected"),
-    [
-        (100, QueueState(3, 8, 10), 100),
-        (100, QueueState(3, 8, 10, eta_s=250), 250),
-        (100, QueueState(3, 8, 10, eta_s=50), 100),
-        (100, QueueState(3, 2, 10), 100),
-        (1000, QueueState(0, 1, 10), 1200),
-        (100, QueueState(3, 0, 10), 1400),
-        (100, QueueState(3, 0, 10, avg_wait_s=20), 224),
-        (100, QueueState(0, 0, 0), 140),
-    ],
-)
-def test_the_rule_of_thumb(base, queue, expected):
-    assert adjust_eta(base, queue) == expected
 
 
 def test_with_no_history_the_rule_is_used():
