@@ -5,13 +5,10 @@ import msgspec
 from podyard.cli.drawing.picture import compose
 from podyard.cli.drawing.svg import svg
 from podyard.cli.drawing.terminal import lines
-from podyard_layout.emulation import emulate
 from podyard_proto import limits
 from podyard_proto.inventory import HostInfo
-from podyard_proto.layout_verbs import PodStatistics
 from podyard_proto.membership import HostChanged
-from podyard_proto.telemetry import ZoneReading
-from podyard_shared.shell.core import Report
+from support.fleets import busy_pod
 from support.layout import Layout
 
 
@@ -19,16 +16,6 @@ def drawn(layout, by="job"):
     page = layout.map()
     picture = compose(page.pods, page.hosts, by)
     return "\n".join(line.plain.rstrip() for line in lines(picture, 80))
-
-
-def busy_pod():
-    layout = Layout("v5e-16")
-    layout.start("wide", on=["host-0"])
-    layout.start("small", on=["host-1"], devices_per_worker=1)
-    layout.start("gone", on=["host-1"], devices_per_worker=2)
-    layout.revoke("gone")
-    layout.turn(HostChanged("host-3", "lost", "silent for 30s"), Report("zone-0", ZoneReading(84)))
-    return layout
 
 
 def test_the_map_by_job():
@@ -56,24 +43,6 @@ def test_the_map_by_health_and_by_temperature():
     assert ". .  . .\n. .  x x" in drawn(layout, "health")
     assert "w w  w w\n? ?  ? ?" in drawn(layout, "temperature")
     assert "host-0, host-1: zone zone-0 is warm: 84 °C" in drawn(layout, "temperature")
-
-
-def test_a_user_is_not_told_whose_the_other_jobs_are():
-    layout = busy_pod()
-    seen = [layout.map(user=user).hosts[0].holders[0].user for user in ("ann", "admin", "bob")]
-    assert seen == ["ann", "ann", "other"]
-
-
-def test_statistics_count_devices_and_not_chips():
-    layout = Layout(
-        [*emulate("v7x-32"), HostInfo("g0", 8, kind="h100"), HostInfo("g1", 8, kind="h100")]
-    )
-    layout.start("tpu", on=["host-1"])
-    layout.start("gpu", on=["g0"], devices_per_worker=2)
-    assert layout.map().pods == (
-        PodStatistics("default", "h100", None, 16, 2, 14, 0, 12, None, 0.143),
-        PodStatistics("pod-0", "v7x", "2x2x4", 32, 8, 24, 0, 16, "2x2x2", 0),
-    )
 
 
 def test_a_large_pod_comes_in_pages_and_is_drawn_a_host_to_a_cell():
