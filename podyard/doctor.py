@@ -11,13 +11,13 @@ from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Literal
 
-import msgspec
 from nats.aio.client import Client as Bus
 
 from podyard.client.address import find_url
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
 from podyard_executor.common import checkpoint_paths
+from podyard_executor.common.tool_messages import SelftestReport
 from podyard_executor.hardware import Hardware
 from podyard_executor.processes.guarded import job_environment
 from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
@@ -33,60 +33,69 @@ from podyard_proto.layout_verbs import GetMap, MapPage
 from podyard_shared import bus
 from podyard_shared.bus.login import redact
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS
+from podyard_shared.wording import counted
 
-Verdict = Literal["ok", "warning", "failed", "skipped"]
+Status = Literal["ok", "warning", "failed", "skipped"]
 
-_ANSWER_S = 3.0
-#: Deadlines are each service's own, but the order of a gang's exits and logs is by hosts' clocks.
+_BUS_TIMEOUT_S = 3.0
+#: No deadline depends on two clocks, but a gang's exits and logs are sorted by their hosts' clocks.
 _SKEW_WARNING_S, _SKEW_FAILURE_S = 0.5, 30.0
 _TEST_BYTES = 8 * 2**20
-_LITTLE_ROOM = 2**30
+_LOW_DISK_BYTES = 2**30
 
 
 class Finding(Value, frozen=True):
+    """The result of one check: a line of the doctor's report."""
+
     check: str
-    status: Verdict
+    status: Status
     detail: str
 
 
 async def examine(
     hardware: Hardware, url: str | None, storage: str, timeout: float
 ) -> AsyncIterator[Finding]:
-    yield devices(hardware)
-    for finding in await cluster(url):
+    """Runs every check, and yields each finding as soon as it is known."""
+    yield check_devices(hardware)
+    for finding in await check_cluster(url):
         yield finding
-    yield await asyncio.to_thread(folder, storage)
-    yield await collective(hardware, timeout)
+    yield await asyncio.to_thread(check_storage, storage)
+    yield await check_collective(hardware, timeout)
 
 
-def devices(hardware: Hardware) -> Finding:
+def check_devices(hardware: Hardware) -> Finding:
+    """Describes the devices that an executor would offer, with its warnings."""
     info = hardware.info
     count = info.chips * info.devices_per_chip
-    found = f"{count} {info.device_name or info.kind} device{'s' * (count > 1)}"
+    found = counted(count, f"{info.device_name or info.kind} device")
     found += ", emulated" * info.emulated
     if info.platform != "cpu":
         found += f" of {info.device_memory_gb:g} GiB"
     if info.pod_topology:
         place = f"at {list(info.coordinates)}" if info.coordinates else "not yet measured"
         found += f", in the {info.pod_topology} pod {info.pod}, {place}"
-    status: Verdict = "warning" if hardware.warnings else "ok"
+    status: Status = "warning" if hardware.warnings else "ok"
     return Finding("devices", status, "\n".join([found, *hardware.warnings]))
 
 
-async def cluster(url: str | None) -> list[Finding]:
-    unasked = Finding("clock", "skipped", "there is no bus to compare it with")
+async def check_cluster(url: str | None) -> list[Finding]:
+    """Sees that the bus and the control services answer, and compares clocks with the bus."""
+    no_clock = Finding("clock", "skipped", "there is no bus to compare it with")
     if (url := find_url(url)) is None:
-        return [Finding("bus", "skipped", "no cluster: give --url or PODYARD_URL"), unasked]
+        return [Finding("bus", "skipped", "no cluster: give --url or PODYARD_URL"), no_clock]
     try:
-        async with Connection(url, timeout=_ANSWER_S) as connection:
-            return [await _services(connection, url), await _clock(await connection.bus())]
+        async with Connection(url, timeout=_BUS_TIMEOUT_S) as connection:
+            return [
+                await _check_services(connection, url),
+                await _check_clock(await connection.bus()),
+            ]
     except (PodyardError, *bus.BUS_ERRORS) as error:
-        return [Finding("bus", "failed", str(error) or "it stopped answering"), unasked]
+        return [Finding("bus", "failed", str(error) or "it stopped answering"), no_clock]
 
 
-async def _services(connection: Connection, url: str) -> Finding:
+async def _check_services(connection: Connection, url: str) -> Finding:
     client, began = await connection.bus(), time.perf_counter()
-    await client.flush(round(_ANSWER_S))
+    await client.flush(round(_BUS_TIMEOUT_S))
     found = f"{redact(url)} answers in {(time.perf_counter() - began) * 1000:.1f} ms"
     replies = await asyncio.gather(
         connection.request("queue", Queues(), QueueList),
@@ -99,11 +108,11 @@ async def _services(connection: Connection, url: str) -> Finding:
     return Finding("bus", "ok", f"{found}, and so do all three services")
 
 
-async def _clock(client: Bus) -> Finding:
+async def _check_clock(client: Bus) -> Finding:
     before = time.time()
     try:
         subject = f"$JS.API.STREAM.INFO.{subjects.OUTPUT_STREAM}"
-        reply = await client.request(subject, b"", timeout=_ANSWER_S)
+        reply = await client.request(subject, b"", timeout=_BUS_TIMEOUT_S)
         theirs = datetime.fromisoformat(json.loads(reply.data)["ts"]).timestamp()
     except (*bus.BUS_ERRORS, KeyError, ValueError):
         return Finding("clock", "skipped", "the bus does not tell this user its time")
@@ -111,18 +120,18 @@ async def _clock(client: Bus) -> Finding:
 
 
 def compare_clocks(before: float, theirs: float, after: float) -> Finding:
-    """The server read its clock between our two readings; only what lies outside them is sure."""
+    """The server read its clock between our two readings, so only a time outside them is skew."""
     skew = max(before - theirs, theirs - after, 0)
     if skew < _SKEW_WARNING_S:
         within = max(after - theirs, theirs - before)
         return Finding("clock", "ok", f"within {within * 1000:.1f} ms of the bus server's")
     side = "ahead of" if theirs < before else "behind"
-    status: Verdict = "warning" if skew < _SKEW_FAILURE_S else "failed"
+    status: Status = "warning" if skew < _SKEW_FAILURE_S else "failed"
     return Finding("clock", status, f"{skew:.1f} s {side} the bus server's; run NTP on both")
 
 
-def folder(root: str) -> Finding:
-    """Writes, renames and reads a file, which is what a checkpoint takes."""
+def check_storage(root: str) -> Finding:
+    """Writes, renames and reads a file, as saving and restoring a checkpoint do."""
     data = secrets.token_bytes(_TEST_BYTES)
     try:
         place = checkpoint_paths.locate(root)
@@ -142,24 +151,28 @@ def folder(root: str) -> Finding:
     if "://" in root:
         return Finding("storage", "ok", f"{place} takes checkpoints")
     free = shutil.disk_usage(place).free
-    status: Verdict = "warning" if free < _LITTLE_ROOM else "ok"
+    status: Status = "warning" if free < _LOW_DISK_BYTES else "ok"
     return Finding("storage", status, f"{place} takes checkpoints; {free / 2**30:,.1f} GiB free")
 
 
-async def collective(hardware: Hardware, timeout: float) -> Finding:
+async def check_collective(hardware: Hardware, timeout: float) -> Finding:
+    """Runs the `selftest` tool on all of this host's devices, unless they are in use."""
     info = hardware.info
     share = Share(info.name, tuple(range(info.chips)))
     if holders := await asyncio.to_thread(hardware.holders, share):
         return Finding("collective", "skipped", f"process {holders[0]} is using the chips")
-    if hardware.residents:
-        return Finding("collective", "skipped", f"process {min(hardware.residents)} is using a GPU")
+    if hardware.earlier_users:
+        return Finding(
+            "collective", "skipped", f"process {min(hardware.earlier_users)} is using a GPU"
+        )
     try:
-        generation = _alone(info, share)
+        generation = _local_generation(info, share)
     except OSError as error:
         return Finding("collective", "failed", f"cannot listen on {info.address}: {error.strerror}")
     children = [
-        ToolProcess(
+        ToolProcess[SelftestReport](
             "selftest",
+            SelftestReport,
             {"PYTHONPATH": job_environment(os.environ, {})["PYTHONPATH"]}
             | {"PODYARD_ADDRESS": info.address}
             | gang_variables(generation, rank)
@@ -167,7 +180,7 @@ async def collective(hardware: Hardware, timeout: float) -> Finding:
         )
         for rank in range(len(generation.members))
     ]
-    asked = [asyncio.create_task(c.ask(msgspec.to_builtins(generation), timeout)) for c in children]
+    asked = [asyncio.create_task(child.ask(generation, timeout)) for child in children]
     try:
         result, *_ = await asyncio.gather(*asked)
     except NoAnswer as error:
@@ -175,18 +188,21 @@ async def collective(hardware: Hardware, timeout: float) -> Finding:
     finally:
         await bus.cancel(*asked)
         await asyncio.gather(*(child.close() for child in children))
-    among = f"{result['devices']} device{'s' * (result['devices'] > 1)}"
+    among = counted(result.devices, "device")
     among += f" of {len(children)} processes" * (len(children) > 1)
     return Finding(
         "collective",
         "ok",
-        f"added {result['bytes'] / 2**20:g} MiB over {among}, exactly, "
-        f"in {result['seconds'] * 1000:.1f} ms",
+        f"added {result.bytes / 2**20:g} MiB over {among}, exactly, "
+        f"in {result.seconds * 1000:.1f} ms",
     )
 
 
-def _alone(info: HostInfo, share: Share) -> Generation:
-    """This host by itself. A chip has one owner; CPUs get two workers, to try the network too."""
+def _local_generation(info: HostInfo, share: Share) -> Generation:
+    """A generation on this host alone.
+
+    A chip has one owner, so accelerators get one worker. A CPU gets two, to try the network too.
+    """
     family = socket.AF_INET6 if ":" in info.address else socket.AF_INET
     with socket.socket(family) as probe:
         probe.bind((info.address, 0))

@@ -2,13 +2,15 @@
 
 import importlib.util
 from collections.abc import Iterator
-from typing import Any
 
+from podyard_executor.common.tool_messages import CompileFor, CompileReport
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.topology.accelerators import parse_slice
+from podyard_shared.wording import counted
 
 _MOST_SLICES = 256
+#: What to do about a job that does not fit, by the phase of its step that takes most memory.
 _ADVICE = {
     "gradient": "more partitions make each one smaller, and jax.checkpoint keeps fewer activations",
     "reduction": "every chip holds the whole state, so it needs a TPU with more memory",
@@ -18,8 +20,8 @@ _ADVICE = {
 }
 
 
-def compiler(spec: JobSpec, target: str | None, slices: int) -> list[str]:
-    """The module that compiles the job, and its arguments."""
+def question(spec: JobSpec, target: str | None, slices: int) -> CompileFor:
+    """What to ask of the `tpu_compile` tool. Raises `InvalidInput` if it could not be answered."""
     asked = spec.resources
     if spec.program is None:
         raise InvalidInput("only a program can be compiled, and this job is a command")
@@ -35,30 +37,31 @@ def compiler(spec: JobSpec, target: str | None, slices: int) -> list[str]:
         raise InvalidInput(f"a job on {tpu.kind} cannot have several slices")
     if importlib.util.find_spec("libtpu") is None:
         raise InvalidInput("compiling for a TPU needs libtpu: pip install 'podyard[tpu]'")
-    return ["podyard_executor.tools.tpu_compile", target, str(slices)]
+    return CompileFor(spec, target, slices)
 
 
-def require_fit(compiled: dict[str, Any]) -> None:
-    if compiled["peak_bytes_per_chip"] > compiled["limit_bytes_per_chip"]:
-        parts = compiled["bytes_per_chip"]
+def require_fit(compiled: CompileReport) -> None:
+    """Raises `InvalidInput`, with advice, if the job needs more memory than a chip has."""
+    phases, limit = compiled.bytes_per_chip, compiled.limit_bytes_per_chip
+    if compiled.peak_bytes_per_chip > limit:
         # If even the update is too large, smaller partitions would not help.
-        part = "update" if parts.get("update", 0) > compiled["limit_bytes_per_chip"] else None
-        advice = _ADVICE[part or max(parts, key=parts.get)]
+        worst = "update" if phases.get("update", 0) > limit else max(phases, key=phases.__getitem__)
         lines = "\n".join(describe(compiled))
-        raise InvalidInput(f"the job does not fit in a chip's memory: {advice}\n{lines}")
+        raise InvalidInput(f"the job does not fit in a chip's memory: {_ADVICE[worst]}\n{lines}")
 
 
-def describe(compiled: dict[str, Any]) -> Iterator[str]:
-    slices, parts = compiled["slices"], compiled["bytes_per_chip"]
-    peak, limit = compiled["peak_bytes_per_chip"], compiled["limit_bytes_per_chip"]
-    where = f"{compiled['accelerator']} {compiled['topology']}"
+def describe(compiled: CompileReport) -> Iterator[str]:
+    """The report as lines for the terminal."""
+    slices, phases = compiled.slices, compiled.bytes_per_chip
+    peak, limit = compiled.peak_bytes_per_chip, compiled.limit_bytes_per_chip
+    where = f"{compiled.accelerator} {compiled.topology}"
     where = where if slices == 1 else f"{slices} slices of {where}"
-    yield f"  compiles for {where}: {compiled['devices']} device{'s' * (compiled['devices'] > 1)}"
+    yield f"  compiles for {where}: {counted(compiled.devices, 'device')}"
     yield f"  memory per chip: {_size(peak)} of {_size(limit)} ({peak / limit:.0%})"
-    yield f"    parameters and optimizer state: {_size(parts['state'])}"
-    for part in _ADVICE:
-        if part in parts:
-            yield f"    in all, during the {part}: {_size(parts[part])}"
+    yield f"    parameters and optimizer state: {_size(phases['state'])}"
+    for phase in _ADVICE:
+        if phase in phases:
+            yield f"    in all, during the {phase}: {_size(phases[phase])}"
 
 
 def _size(size: int) -> str:

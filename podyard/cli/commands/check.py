@@ -1,19 +1,24 @@
+import asyncio
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
 from cyclopts import Parameter
 
 from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
 from podyard.cli.output import note, print_json, say
 from podyard.job_file import files_of, load_job
+from podyard_executor.common.tool_messages import CompileFor, ProgramRefused, ProgramReport
+from podyard_executor.processes.tool_process import NoAnswer, TimedOut, ToolProcess
 from podyard_executor.workspace.environments import Environment
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, parse_duration
+
+#: How much of a failed process's output is shown.
+_OUTPUT_CHARS = 2000
 
 
 def command(
@@ -43,52 +48,77 @@ def command(
     spec = load_job(file, overrides=overrides or ())
     files = files_of(spec)
     size = sum(file.size for file in files)
-    module = ["podyard_executor.tools.check"]
+    question: JobSpec | CompileFor = spec
     if compile or target or slices != 1:
-        module = compiling.compiler(spec, target, slices)
-    program = _load_program(spec, module, parse_duration(timeout)) if spec.program else {}
-    if compiled := program.get("compiled"):
-        compiling.require_fit(compiled)
+        question = compiling.question(spec, target, slices)
+    program = _load_program(spec, question, parse_duration(timeout)) if spec.program else None
+    if program and program.compiled:
+        compiling.require_fit(program.compiled)
     if json:
-        print_json({"ok": True, "job": spec, "files": len(files), "bytes": size, **program})
+        found = _as_json(program) if program else {}
+        print_json({"ok": True, "job": spec, "files": len(files), "bytes": size, **found})
         return
     say(f"{file}: the job {spec.name} is valid")
     say(f"  ships {len(files):,} files, {size / 1024:,.0f} KiB, from {spec.workdir}")
     if program:
-        partitions = f", {program['partitions']} partitions" if "partitions" in program else ""
-        say(f"  {program['parameters']:,} parameters{partitions}")
-    if counts := program.get("device_counts"):
+        _describe(program)
+
+
+def _describe(program: ProgramReport) -> None:
+    details = program.details
+    partitions = f", {details['partitions']} partitions" if "partitions" in details else ""
+    say(f"  {program.parameters:,} parameters{partitions}")
+    if counts := program.device_counts:
         say(f"  can run on these numbers of devices: {', '.join(map(str, counts))}")
-    if compiled:
-        say("\n".join(compiling.describe(compiled)))
+    if program.compiled:
+        say("\n".join(compiling.describe(program.compiled)))
 
 
-def _load_program(spec: JobSpec, module: list[str], timeout: float) -> dict[str, Any]:
+def _as_json(program: ProgramReport) -> dict[str, object]:
+    optional = {"device_counts": program.device_counts, "compiled": program.compiled}
+    present = {name: value for name, value in optional.items() if value}
+    return {"parameters": program.parameters, **program.details, **present}
+
+
+def _load_program(spec: JobSpec, question: JobSpec | CompileFor, timeout: float) -> ProgramReport:
+    """Has a tool load the program, in the job's folder and with the job's environment."""
+    tool: ToolProcess[ProgramReport | ProgramRefused] = ToolProcess(
+        "tpu_compile" if isinstance(question, CompileFor) else "check",
+        ProgramReport | ProgramRefused,
+        # A check leaves nothing in the user's folder, not even __pycache__.
+        os.environ | spec.env | {"PYTHONDONTWRITEBYTECODE": "1"},
+        python=_python(spec, timeout),
+        folder=spec.workdir,
+    )
+
+    async def ask() -> ProgramReport | ProgramRefused:
+        try:
+            answer = await tool.ask(question, timeout)
+            await tool.let_exit()  # The program may have temporary files to remove.
+            return answer
+        finally:
+            await tool.close()
+
     try:
-        done = subprocess.run(
-            [_python(spec, timeout), "-B", "-P", "-m", *module],
-            input=msgspec.json.encode(spec),
-            cwd=spec.workdir,
-            env=os.environ | spec.env,
-            capture_output=True,
-            timeout=timeout,
-        )
-    except subprocess.TimeoutExpired:
+        answer = asyncio.run(ask())
+    except TimedOut:
         raise TimeoutError(f"{spec.program} did not load in {timeout:g} s") from None
-    # The program may print too, even at exit.
-    for line in reversed(done.stdout.splitlines()):
-        if line.startswith(b'{"ok": '):
-            verdict: dict[str, Any] = msgspec.json.decode(line)
-            if not verdict.pop("ok"):
-                raise InvalidInput(f"{spec.program}: {verdict['message'].rstrip()}")
-            del verdict["message"]
-            return verdict
-    said = done.stderr.decode(errors="replace")[-2000:]
-    raise InvalidInput(f"{spec.program} exited with {done.returncode} as it loaded\n{said}".strip())
+    except NoAnswer as error:
+        if error.exit_code is None:
+            raise OSError(f"cannot load {spec.program}: {error}") from None
+        output = "\n".join(error.output)[-_OUTPUT_CHARS:]
+        message = f"{spec.program} exited with {error.exit_code} as it loaded\n{output}"
+        raise InvalidInput(message.strip()) from None
+    if isinstance(answer, ProgramRefused):
+        raise InvalidInput(f"{spec.program}: {answer.reason.rstrip()}")
+    return answer
 
 
 def _python(spec: JobSpec, timeout: float) -> str:
-    """One that has the job's requirements. Its environment is held until this process ends."""
+    """An interpreter that has the job's requirements, which are installed first if need be.
+
+    Its environment is never closed, so nobody deletes it while this process runs.
+    """
     if not spec.requirements:
         return sys.executable
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podyard"
@@ -103,6 +133,6 @@ def _python(spec: JobSpec, timeout: float) -> str:
             timeout=timeout,
         )
         if done.returncode:
-            said = (done.stdout + done.stderr).decode(errors="replace")[-2000:]
+            said = (done.stdout + done.stderr).decode(errors="replace")[-_OUTPUT_CHARS:]
             raise InvalidInput(f"cannot install the requirements\n{said}".strip())
     return environment.python

@@ -1,11 +1,11 @@
-"""What all hosts have in common. By itself, a host whose devices are its CPU."""
+"""What hosts have in common, whatever their devices."""
 
 import asyncio
 import logging
 import os
 from collections.abc import Callable, Iterator
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from msgspec import structs
@@ -33,41 +33,59 @@ Variables = dict[str, str | None]
 READING_INTERVAL_S = 5.0
 GIB = 2**30
 
-# fmt: off
-#: A field of `ChipReading`, its metric, the factor to the metric's unit, and its help.
+
+class _ChipMetric(NamedTuple):
+    """How one field of `ChipReading` is shown to Prometheus."""
+
+    field: str
+    name: str
+    #: The field's value times this is in the metric's unit.
+    factor: float
+    description: str
+
+
 _CHIP_METRICS = (
-    ("duty_cycle_percent", "duty_cycle_ratio", 0.01, "The share of the time that it computes."),
-    ("memory_used_gb", "memory_used_bytes", GIB, "Its memory that is in use."),
-    ("memory_total_gb", "memory_total_bytes", GIB, "All its memory."),
-    ("celsius", "temperature_celsius", 1, "Its temperature."),
-    ("throttle", "throttle_ratio", 1, "How far it has slowed itself, from 0 to 1."),
-    ("power_watts", "power_watts", 1, "The power that it draws."),
-    ("link_health", "link_health", 1, "Its worst link, from 0 (good) to 10 (dead)."),
-    ("memory_errors", "memory_errors_total", 1, "Uncorrected errors since the driver loaded."),
+    _ChipMetric(
+        "duty_cycle_percent", "duty_cycle_ratio", 0.01, "The share of the time that it computes."
+    ),
+    _ChipMetric("memory_used_gb", "memory_used_bytes", GIB, "Its memory that is in use."),
+    _ChipMetric("memory_total_gb", "memory_total_bytes", GIB, "All its memory."),
+    _ChipMetric("celsius", "temperature_celsius", 1, "Its temperature."),
+    _ChipMetric("throttle", "throttle_ratio", 1, "How far it has slowed itself, from 0 to 1."),
+    _ChipMetric("power_watts", "power_watts", 1, "The power that it draws."),
+    _ChipMetric("link_health", "link_health", 1, "Its worst link, from 0 (good) to 10 (dead)."),
+    _ChipMetric(
+        "memory_errors", "memory_errors_total", 1, "Uncorrected errors since the driver loaded."
+    ),
 )
-# fmt: on
 
 
 class Hardware:
-    #: A job that fails with one of these in its last words was failed by the host.
-    bad_host_signs: tuple[str, ...] = ()
+    """A host's devices: what they are, how a worker is given some, and how they are doing.
+
+    This class serves a host whose devices are its CPU. Each kind of accelerator has a subclass.
+    """
+
+    #: Error messages that mean a device has failed, and not the job that printed them.
+    device_errors: tuple[str, ...] = ()
 
     def __init__(self, info: HostInfo, settings: ExecutorSettings, warnings: list[str]) -> None:
         self.info = info
-        #: What an operator should put right.
+        #: Problems with this host that an operator should put right.
         self.warnings = warnings
-        #: Processes that shared the devices before we came, such as a desktop's: no job's remains.
-        self.residents: set[int] = set()
+        #: Processes that were using the devices when the executor started, such as a desktop.
+        #: They are no job's leftovers, so they do not count as holders.
+        self.earlier_users: set[int] = set()
         self._settings = settings
         self._telemetry = Telemetry()
 
     async def prepare(self) -> None:
-        """Finish `info`. Call it once, before the host takes work."""
+        """Completes `info` with what takes time to learn. Call it once, before the host takes work."""
         for warning in self.warnings:
             log.warning(warning)
 
     def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
-        """What a worker needs to see exactly its own devices."""
+        """The variables with which a worker sees its own devices and no others."""
         devices = len(generation.members[rank].share.chips) * self.info.devices_per_chip
         return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
 
@@ -76,13 +94,16 @@ class Hardware:
         return []
 
     def judge(self, exit: Exit) -> Exit:
-        """A worker's exit, put down to the host where its words show that the devices failed."""
-        is_ours = any(sign in exit.detail for sign in self.bad_host_signs)
+        """Returns a worker's exit, blamed on the devices if its message is one of their errors."""
+        device_failed = any(error in exit.detail for error in self.device_errors)
         is_unexplained = exit.kind in ("error", "crashed")
-        return structs.replace(exit, kind="device") if is_ours and is_unexplained else exit
+        return structs.replace(exit, kind="device") if device_failed and is_unexplained else exit
 
     async def watch(self, client: Client, leave: Callable[[str], None]) -> None:
-        """Runs as long as the executor. `leave` starts a drain, as SIGTERM does."""
+        """Publishes readings for as long as the executor runs.
+
+        If the host is about to be taken away, calls `leave` with the reason, which starts a drain.
+        """
         while True:
             celsius = await asyncio.to_thread(sysfs.hottest, self._settings.sysroot)
             chips = [chip for chip in await self._read_chips() if chip != ChipReading(chip.chip)]
@@ -92,7 +113,7 @@ class Hardware:
             await asyncio.sleep(READING_INTERVAL_S)
 
     def metrics(self) -> Iterator[Metric]:
-        """What a chip does not tell has no sample, rather than a zero."""
+        """The latest readings, for Prometheus. An unknown value has no sample, and not a zero."""
         for field, name, factor, description in _CHIP_METRICS:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"podyard_chip_{name}", description, labels=["host", "chip"])
@@ -117,12 +138,17 @@ def host_memory_gb(settings: ExecutorSettings) -> float:
     return settings.memory_gb or round(psutil.virtual_memory().total / GIB, 1)
 
 
-def describe(settings: ExecutorSettings, **found: Any) -> HostInfo:
-    """What was found, under whatever the settings give."""
+def host_info(settings: ExecutorSettings, **found: Any) -> HostInfo:
+    """The host's description from the fields that were `found`. The settings override them."""
     names = "name address pod pod_topology coordinates rack zone price_per_hour cpu_cores"
     given = {name: getattr(settings, name) for name in names.split()}
     own = {"cpu_cores": os.cpu_count() or 1, "memory_gb": host_memory_gb(settings)}
     info = parse(HostInfo, own | found | {k: v for k, v in given.items() if v is not None})
+    return _with_checked_topology(info)
+
+
+def _with_checked_topology(info: HostInfo) -> HostInfo:
+    """Spells the pod's topology in the usual way, and checks the host's place in it."""
     if info.pod_topology is None:
         return info
     if (tpu := TPUS.get(info.kind)) is None:
@@ -131,9 +157,9 @@ def describe(settings: ExecutorSettings, **found: Any) -> HostInfo:
         raise InvalidInput(
             f"{tpu.kind} has no topology {info.pod_topology}; it has {tpu.shapes_in_words()}"
         )
-    is_alone = prod(shape) <= info.chips
-    grid = (1, 1, 1) if is_alone else host_grid(shape)
-    place = info.coordinates or ((0, 0, 0) if is_alone else None)
+    is_whole_pod = prod(shape) <= info.chips
+    grid = (1, 1, 1) if is_whole_pod else host_grid(shape)
+    place = info.coordinates or ((0, 0, 0) if is_whole_pod else None)
     if place and any(at >= side for at, side in zip(place, grid, strict=True)):
         raise InvalidInput(
             f"the coordinates {list(place)} are outside the pod's {'x'.join(map(str, grid))} "

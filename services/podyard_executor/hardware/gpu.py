@@ -1,4 +1,4 @@
-"""A host with NVIDIA GPUs, as NVML tells of them. NVML opens no CUDA context."""
+"""A host with NVIDIA GPUs. They are read through NVML, which opens no CUDA context."""
 
 import asyncio
 import importlib.metadata
@@ -6,9 +6,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from podyard_executor.hardware.base import GIB, Hardware, Variables, describe
+from podyard_executor.hardware.base import GIB, Hardware, Variables, host_info
 from podyard_executor.hardware.sysfs import PciDevice
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto.hosts import Generation
@@ -18,14 +19,16 @@ from podyard_proto.telemetry import ChipReading
 from podyard_shared.topology.accelerators import GPUS
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
-#: Slowed for heat, by the driver or by the hardware. A power cap is ordinary under load.
+#: NVML's bits for a clock that the driver or the hardware has lowered for heat. The bit for a power
+#: cap is left out, since that is ordinary under load.
 _THERMAL_REASONS = 0x20 | 0x40
+#: The worst score on the scale of `ChipReading.link_health`.
 _DEAD_LINK = 10
-#: Of a job's share of the memory, what XLA may take; the rest is for CUDA's context and NCCL.
-_POOL = 0.9
+#: XLA may take this fraction of a job's share of the memory. CUDA's context and NCCL need the rest.
+_XLA_MEMORY_FRACTION = 0.9
 
-#: No atomics; no kernel chosen by timing it; and no waiting for peers to time some, since only
-#: one worker compiles.
+#: These make a program's results repeatable: XLA uses no atomic adds, and chooses no kernel by
+#: timing it. Nor does it wait for peers to share that timing, since only one worker compiles.
 EXACT_FLAGS = (
     "--xla_gpu_exclude_nondeterministic_ops=true",
     "--xla_gpu_autotune_level=0",
@@ -34,32 +37,42 @@ EXACT_FLAGS = (
 
 
 class _Gpu(NamedTuple):
+    """One GPU, as it was found when the executor started."""
+
     index_in_nvml: int
-    handle: Any
+    handle: object
     uuid: str
     name: str
     #: The NVLinks that were up at the start.
     links: tuple[int, ...]
 
 
-class _Nvml:
-    """Calls that give `None` where a GPU, its driver or the library does not have the answer."""
+class _NoNvml(Exception):
+    """NVML cannot be used on this host. The message says why."""
 
-    def __init__(self, library: Any) -> None:
+
+class _Nvml:
+    """The NVML library, with calls that give `None` where a GPU or its driver has no answer."""
+
+    def __init__(self, library: ModuleType) -> None:
         self.library = library
 
     def ask(self, function: str, *arguments: object) -> Any:
+        """Calls `nvmlDevice<function>`."""
         try:
             return getattr(self.library, f"nvmlDevice{function}")(*arguments)
         except (self.library.NVMLError, AttributeError):
             return None
 
     def users(self, gpu: _Gpu) -> set[int]:
+        """The ids of the processes that compute on a GPU."""
         return {entry.pid for entry in self.ask("GetComputeRunningProcesses", gpu.handle) or ()}
 
 
 class GpuHardware(Hardware):
-    bad_host_signs = (
+    """A host's NVIDIA GPUs, all of one model. Each is a chip, and jobs may share one."""
+
+    device_errors = (
         "CUDA_ERROR_ECC_UNCORRECTABLE",
         "CUDA_ERROR_NVLINK_UNCORRECTABLE",
         "CUDA_ERROR_NO_DEVICE",
@@ -76,21 +89,23 @@ class GpuHardware(Hardware):
     ) -> None:
         super().__init__(info, settings, warnings)
         self._nvml, self._gpus = nvml, gpus
-        self.residents = {pid for gpu in gpus for pid in nvml.users(gpu)}
-        if self.residents:
-            warnings.append(f"other processes use the GPUs: {sorted(self.residents)}")
+        self.earlier_users = {pid for gpu in gpus for pid in nvml.users(gpu)}
+        if self.earlier_users:
+            warnings.append(f"other processes use the GPUs: {sorted(self.earlier_users)}")
 
     def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
         share = generation.members[rank].share
         variables: Variables = {
             "JAX_PLATFORMS": "cuda,cpu",
-            # CUDA and NVML may number the GPUs differently.
+            # GPUs are named by UUID, since CUDA and NVML may number them differently.
             "CUDA_VISIBLE_DEVICES": ",".join(self._gpus[chip].uuid for chip in share.chips),
             "JAX_LOCAL_DEVICE_IDS": None,
             "JAX_CUDA_VISIBLE_DEVICES": None,
         }
         if share.percent < 100:
-            variables["XLA_CLIENT_MEM_FRACTION"] = f"{share.percent / 100 * _POOL:.4f}"
+            variables["XLA_CLIENT_MEM_FRACTION"] = (
+                f"{share.percent / 100 * _XLA_MEMORY_FRACTION:.4f}"
+            )
             # JAX refuses the old name beside the new one, and other allocators ignore the limit.
             variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = None
             variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
@@ -102,9 +117,9 @@ class GpuHardware(Hardware):
 
     def holders(self, share: Share) -> list[int]:
         if share.percent < 100:
-            return []  # Its other users have every right.
+            return []  # Other jobs may be using the rest of a shared GPU.
         users = {pid for chip in share.chips for pid in self._nvml.users(self._gpus[chip])}
-        return sorted(users - self.residents)
+        return sorted(users - self.earlier_users)
 
     async def _read_chips(self) -> list[ChipReading]:
         return await asyncio.to_thread(lambda: list(map(self._read, range(len(self._gpus)))))
@@ -128,7 +143,7 @@ class GpuHardware(Hardware):
             duty_cycle_percent=None if busy is None else busy.gpu,
             memory_used_gb=None if memory is None else memory.used / GIB,
             memory_total_gb=None if memory is None else memory.total / GIB,
-            # Older drivers have only the second.
+            # Older drivers have only GetTemperature.
             celsius=ask("GetTemperatureV", sensor) or ask("GetTemperature", sensor),
             throttle=throttle,
             power_watts=None if milliwatts is None else milliwatts / 1000,
@@ -139,15 +154,17 @@ class GpuHardware(Hardware):
         )
 
 
-def find(
+def find_gpus(
     settings: ExecutorSettings, pci: Sequence[PciDevice], warnings: list[str]
 ) -> GpuHardware | None:
-    nvml = _open()
-    if isinstance(nvml, str):
+    """The host's usable GPUs, if it has any. Adds to `warnings` why others are left out."""
+    try:
+        nvml = _open_nvml()
+    except _NoNvml as error:
         if any(d.vendor == _NVIDIA and d.category.startswith(_DISPLAY_CLASS) for d in pci):
-            warnings.append(f"this host has NVIDIA GPUs, but offers only its CPU: {nvml}")
+            warnings.append(f"this host has NVIDIA GPUs, but offers only its CPU: {error}")
         return None
-    gpus = _visible(_all(nvml, warnings), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    gpus = _visible(_usable_gpus(nvml, warnings), os.environ.get("CUDA_VISIBLE_DEVICES"))
     if not gpus:
         return None
     name = Counter(gpu.name for gpu in gpus).most_common(1)[0][0]
@@ -160,7 +177,7 @@ def find(
     if not importlib.metadata.entry_points(group="jax_plugins"):
         warnings.append("JAX has no CUDA plugin, so it cannot use them: pip install 'jax[cuda13]'")
     memories = filter(None, (nvml.ask("GetMemoryInfo", gpu.handle) for gpu in gpus))
-    info = describe(
+    info = host_info(
         settings,
         platform="gpu",
         kind=kind_of(name),
@@ -177,20 +194,19 @@ def kind_of(name: str) -> str:
     return next((word for word in words if word in GPUS), "-".join(words)[:63] or "gpu")
 
 
-def _open() -> _Nvml | str:
-    """NVML, or why it cannot be had."""
+def _open_nvml() -> _Nvml:
     try:
         import pynvml
     except ImportError:
-        return "nvidia-ml-py is missing: pip install 'podyard[gpu]'"
+        raise _NoNvml("nvidia-ml-py is missing: pip install 'podyard[gpu]'") from None
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        return f"NVML does not start: {error}"
+        raise _NoNvml(f"NVML does not start: {error}") from None
     return _Nvml(pynvml)
 
 
-def _all(nvml: _Nvml, warnings: list[str]) -> list[_Gpu]:
+def _usable_gpus(nvml: _Nvml, warnings: list[str]) -> list[_Gpu]:
     gpus = []
     for index in range(nvml.ask("GetCount") or 0):
         handle = nvml.ask("GetHandleByIndex", index)
@@ -207,7 +223,7 @@ def _all(nvml: _Nvml, warnings: list[str]) -> list[_Gpu]:
 
 
 def _visible(gpus: list[_Gpu], listed: str | None) -> list[_Gpu]:
-    """Those that the executor's own CUDA_VISIBLE_DEVICES names, by number or by UUID."""
+    """The GPUs that the executor's own CUDA_VISIBLE_DEVICES names, by number or by UUID."""
     if listed is None:
         return gpus
     words = [word.strip() for word in listed.split(",")]

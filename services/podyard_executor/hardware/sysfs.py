@@ -1,4 +1,4 @@
-"""What Linux tells of a host. Whatever cannot be read counts as absent."""
+"""What Linux tells of a host in /sys and /proc. Whatever cannot be read counts as absent."""
 
 import contextlib
 import os
@@ -11,6 +11,8 @@ _PLAUSIBLE_CELSIUS = 1, 125
 
 
 class PciDevice(NamedTuple):
+    """One PCI function. Its ids are in hexadecimal, as Linux spells them."""
+
     address: str
     vendor: str
     device: str
@@ -21,6 +23,7 @@ class PciDevice(NamedTuple):
 
 
 def read(path: Path) -> str:
+    """A small file's text, or nothing."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -28,7 +31,7 @@ def read(path: Path) -> str:
 
 
 def pci_devices(root: Path) -> list[PciDevice]:
-    """In the order of their addresses."""
+    """The host's PCI devices, in the order of their addresses."""
     return [
         PciDevice(
             folder.name,
@@ -51,7 +54,7 @@ def hottest(root: Path) -> float | None:
 
 
 def holders(nodes: Collection[Path]) -> list[int]:
-    """The processes that have one of these open. Only root sees those of other users."""
+    """The processes that have one of these device files open. Only root sees other users'."""
     wanted, found = set(map(os.path.realpath, nodes)), []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError), os.scandir(process / "fd") as descriptors:

@@ -1,12 +1,11 @@
-"""Loads a job's program as a worker would, on the CPU. Reads the spec on standard input."""
+"""For `podyard check`: loads a job's program as a worker would, on the CPU."""
 
-import json
 import math
-import sys
 
 import jax
-import msgspec
 
+from podyard_executor.common.tool_messages import ProgramRefused, ProgramReport
+from podyard_executor.tools import serving
 from podyard_executor.worker.devices.sharding import explained
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import Plan
@@ -15,21 +14,28 @@ from podyard_executor.worker.restore import check_origin
 from podyard_proto.job import JobSpec
 
 
-def check(spec: JobSpec) -> dict[str, object]:
+def check(spec: JobSpec) -> ProgramReport | ProgramRefused:
     try:
         plan = load_plan(spec)
         check_origin(spec, plan)
-        facts = plan.check(spec) | _sizes(plan, spec)
+        details = plan.check(spec)
+        _require_a_usable_size(plan, spec)
     except (Exception, SystemExit) as error:
-        return {"ok": False, "message": exit_for(error).detail}
-    parameters = sum(math.prod(leaf.shape) for leaf in plan.param_leaves)
-    return {"ok": True, "message": "", "parameters": parameters, **facts}
+        return ProgramRefused(exit_for(error).detail)
+    return ProgramReport(count_parameters(plan), details, tuple(plan.device_counts))
 
 
-def _sizes(plan: Plan, spec: JobSpec) -> dict[str, object]:
-    """Refuses a job that no size in its range suits. Its hosts' devices may not be known yet."""
+def count_parameters(plan: Plan) -> int:
+    return sum(math.prod(leaf.shape) for leaf in plan.param_leaves)
+
+
+def _require_a_usable_size(plan: Plan, spec: JobSpec) -> None:
+    """Raises `InvalidInput` if the program can run on no number of workers that the job allows.
+
+    Unless the job says how many devices a worker has, any number is taken to be possible.
+    """
     if not plan.device_counts:
-        return {}
+        return
     elastic, resources = spec.elastic, spec.resources
     least = elastic.min_workers if elastic else resources.workers or 1
     most = elastic.max_workers if elastic else least
@@ -42,10 +48,8 @@ def _sizes(plan: Plan, spec: JobSpec) -> dict[str, object]:
     if not resources.topology and not any(suits):
         with explained(plan.device_counts):
             plan.check_devices(least * (each or 1))
-    return {"device_counts": plan.device_counts}
 
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    verdict = check(msgspec.json.decode(sys.stdin.buffer.read(), type=JobSpec))
-    print("\n" + json.dumps(verdict))
+    serving.serve(JobSpec, check)

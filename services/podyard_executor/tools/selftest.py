@@ -2,13 +2,13 @@
 
 import os
 import time
-from typing import Any
 
 import jax
-import msgspec
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
 
+from podyard_executor.common.tool_messages import SelftestReport
 from podyard_executor.tools import serving
 from podyard_executor.worker.devices import reduction
 from podyard_executor.worker.devices.gang import Gang
@@ -18,18 +18,23 @@ _ELEMENTS = 2**20
 _TIMED_RUNS = 3
 
 
-def collective(question: dict[str, Any]) -> dict[str, object]:
-    gang = Gang(msgspec.convert(question, Generation), int(os.environ["PODYARD_RANK"]))
+def run_reduction(generation: Generation) -> SelftestReport:
+    """Raises `ArithmeticError` if any local device ends up with a wrong sum."""
+    gang = Gang(generation, int(os.environ["PODYARD_RANK"]))
     count = len(gang.devices)
-    # Whole numbers add exactly, and differ for each device and each place.
+    # Whole numbers add exactly. They vary along the array, so that a misplaced part shows.
     pattern = np.arange(_ELEMENTS, dtype=np.float32) % 1021
     sharding = NamedSharding(Mesh(np.array(gang.devices), ("all",)), PartitionSpec("all"))
 
-    def spread(base: Any) -> Any:
-        parts = [jax.device_put(base + gang.devices.index(d), d) for d in gang.local]
-        return jax.make_array_from_single_device_arrays((count * base.size,), sharding, parts)
+    def spread(base: NDArray[np.float32]) -> jax.Array:
+        """A global array in which device number n holds `base + n`."""
+        own = np.concatenate([base + gang.devices.index(device) for device in gang.local])
+        array: jax.Array = jax.make_array_from_process_local_data(sharding, own)
+        return array
 
-    reduce = reduction.lower(gang.devices, count, [pattern], 1).compile()
+    reduce = reduction.lower(
+        gang.devices, count, [jax.ShapeDtypeStruct(pattern.shape, pattern.dtype)], 1
+    ).compile()
     arguments = spread(np.zeros(1, np.float32)), [[spread(pattern)]]
     gang.barrier("compiled")
     seconds = []
@@ -42,8 +47,8 @@ def collective(question: dict[str, Any]) -> dict[str, object]:
         if not np.array_equal(shard.data, expected):
             raise ArithmeticError(f"{shard.device} has a wrong sum")
     gang.barrier("checked")
-    return {"devices": count, "bytes": pattern.nbytes, "seconds": min(seconds)}
+    return SelftestReport(count, pattern.nbytes, min(seconds))
 
 
 if __name__ == "__main__":
-    serving.serve(collective)
+    serving.serve(Generation, run_reduction)

@@ -1,23 +1,26 @@
-"""Compiles a job with the real TPU compiler, on a machine that needs no TPU.
-
-    python -m podyard_executor.tools.tpu_compile TYPE SLICES < SPEC
+"""For `podyard check --compile`: compiles a job with the real TPU compiler, with no TPU at hand.
 
 These are the very programs that a worker runs. Nothing can be executed, so the memory that a step
 takes is added up from what the compiler says of each.
 """
 
-import json
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Protocol, cast
 
 import jax
-import msgspec
 from jax.experimental import topologies
 
+from podyard_executor.common.tool_messages import (
+    CompileFor,
+    CompileReport,
+    ProgramRefused,
+    ProgramReport,
+)
+from podyard_executor.tools import serving
+from podyard_executor.tools.check import count_parameters
 from podyard_executor.worker.devices import reduction, sum_order
 from podyard_executor.worker.devices.sharding import explained
 from podyard_executor.worker.faults import exit_for
@@ -31,21 +34,32 @@ from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, HOST_BLOCK, Sides, Tpu, parse_slice
 
-#: Where the compiler's name is not ours.
-_NAMES = {"v5p": "v5", "v7x": "tpu7x"}
-#: Their two cores are one device.
+#: The compiler's name for each kind of TPU that it names otherwise than we do.
+_COMPILER_NAMES = {"v5p": "v5", "v7x": "tpu7x"}
+#: The kinds whose chips have two cores that act as one device.
 _MEGACORE = ("v4", "v5p")
 
 
-def tpu_devices(tpu: Tpu, shape: Sides, slices: int = 1) -> list[Any]:
-    """libtpu's own description of them, in the order in which a gang deals them partitions."""
+class _MemoryStats(Protocol):
+    """What the compiler tells of one program's memory. JAX exports no name for this type."""
+
+    argument_size_in_bytes: int
+    output_size_in_bytes: int
+    #: The part of the output that reuses donated arguments.
+    alias_size_in_bytes: int
+    temp_size_in_bytes: int
+    generated_code_size_in_bytes: int
+
+
+def tpu_devices(tpu: Tpu, shape: Sides, slices: int = 1) -> list[jax.Device]:
+    """libtpu's description of the devices of such slices, in the order of `Gang.devices`."""
     # Otherwise libtpu would ask the metadata service, take the host's lock, and leave logs.
     os.environ["TPU_SKIP_MDS_QUERY"] = os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", tpu.accelerator_type(shape))
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     described = topologies.get_topology_desc(
-        f"{_NAMES.get(tpu.kind, tpu.kind)}:{tpu.format(shape)}",
+        f"{_COMPILER_NAMES.get(tpu.kind, tpu.kind)}:{tpu.format(shape)}",
         platform="tpu",
         chip_config_name="megacore" if tpu.kind in _MEGACORE else "default",
         chips_per_host_bounds=CHIP_BOUNDS[prod(shape)] if prod(shape) < 4 else HOST_BLOCK,
@@ -55,14 +69,17 @@ def tpu_devices(tpu: Tpu, shape: Sides, slices: int = 1) -> list[Any]:
     return sorted(described.devices, key=lambda device: (device.process_index, device.id))
 
 
-def compile_plan(plan: TrainPlan, devices: Sequence[Any]) -> dict[str, Any]:
-    """Raises `InvalidInput` if there are too many devices, or one program alone is too large."""
+def compile_plan(plan: TrainPlan, devices: Sequence[jax.Device]) -> dict[str, jax.stages.Compiled]:
+    """A `Train` job's programs, by name.
+
+    Raises `InvalidInput` if there are too many devices, or one program alone is too large.
+    """
     partitions = plan.program.partitions
     if len(devices) > partitions:
         raise InvalidInput(
             f"that is {len(devices)} devices, but the job has only {partitions} partitions"
         )
-    lowerings: dict[str, Callable[[], Any]] = {
+    lowerings: dict[str, Callable[[], jax.stages.Lowered]] = {
         name: getattr(plan, name).lower for name in ("gradient", "add", "update")
     }
     with jax.default_device(devices[0]):
@@ -74,9 +91,11 @@ def compile_plan(plan: TrainPlan, devices: Sequence[Any]) -> dict[str, Any]:
     return compiled
 
 
-def memory(compiled: dict[str, Any], partitions: int, devices: int) -> dict[str, int]:
-    """Bytes on the fullest device: of the state, and in all at the peak of each part of a step."""
-    stats = {name: program.memory_analysis() for name, program in compiled.items()}
+def train_memory(
+    compiled: Mapping[str, jax.stages.Compiled], partitions: int, devices: int
+) -> dict[str, int]:
+    """The fullest device's bytes: for the state, and in all at the peak of each phase of a step."""
+    stats = {name: _stats(program) for name, program in compiled.items()}
 
     def working(name: str) -> int:
         return _working(stats[name])
@@ -84,7 +103,8 @@ def memory(compiled: dict[str, Any], partitions: int, devices: int) -> dict[str,
     # These sizes have the padding of the TPU's layouts, which can be several times the data.
     one_sum = stats["add"].output_size_in_bytes
     state = stats["update"].output_size_in_bytes
-    always = state + sum(of.generated_code_size_in_bytes for of in stats.values())
+    always = state + sum(each.generated_code_size_in_bytes for each in stats.values())
+    # While a device works on one subtree, it also holds the sums of those that it has finished.
     waiting = max(
         finished + _sums_waiting(node)
         for run in sum_order.deal(partitions, devices)
@@ -101,67 +121,73 @@ def memory(compiled: dict[str, Any], partitions: int, devices: int) -> dict[str,
     return found
 
 
-def step_memory(plan: StepPlan, devices: Sequence[Any]) -> dict[str, int]:
+def step_memory(plan: StepPlan, devices: Sequence[jax.Device]) -> dict[str, int]:
+    """As `train_memory`, for a `Step`, which is one program."""
     with explained(plan.device_counts):
         layout = plan.arrangement.on(devices)
-    step = _compile("step", lambda: plan.lower(layout)).memory_analysis()
+    step = _stats(_compile("step", lambda: plan.lower(layout)))
     peak = step.argument_size_in_bytes + step.generated_code_size_in_bytes + _working(step)
     return {"state": step.alias_size_in_bytes, "step": peak}
 
 
-def pipeline_memory(plan: PipelinePlan, devices: Sequence[Any]) -> dict[str, int]:
-    """Of the fullest stage. It is fullest as the backward pass begins, or in the update."""
+def pipeline_memory(plan: PipelinePlan, devices: Sequence[jax.Device]) -> dict[str, int]:
+    """As `train_memory`, for the fullest stage. Its peak is in the update or the backward pass."""
     with explained(plan.device_counts):
         groups = plan.groups(devices)
     found = []
     for group in groups:
         stats = {
-            name: _compile(
-                f"stage {group.stages.start}", partial(group.lower, name)
-            ).memory_analysis()
+            name: _stats(_compile(f"stage {group.stages.start}", partial(group.lower, name)))
             for name in stages.PROGRAMS
         }
         sums = stats["backward"].alias_size_in_bytes
         held = stats["update"].output_size_in_bytes
-        held += sum(of.generated_code_size_in_bytes for of in stats.values())
-        kept = sum(x.size * x.dtype.itemsize for x in group.inputs) // len(group.devices)
+        held += sum(each.generated_code_size_in_bytes for each in stats.values())
+        # As the backward pass begins, the stage still holds its inputs of every partition.
+        inputs = sum(x.size * x.dtype.itemsize for x in group.inputs) // len(group.devices)
         passing = max(_working(stats[name]) for name in ("forward", "backward"))
-        peak = max(kept * plan.program.partitions + passing, _working(stats["update"]))
+        peak = max(inputs * plan.program.partitions + passing, _working(stats["update"]))
         found.append(
             {"state": stats["update"].output_size_in_bytes - sums, "pipeline": held + peak}
         )
     return max(found, key=lambda used: used["pipeline"])
 
 
-def report(spec: JobSpec, name: str, slices: int) -> dict[str, object]:
-    tpu, shape = parse_slice(name)
+def answer(question: CompileFor) -> ProgramReport | ProgramRefused:
+    try:
+        return _report(question.spec, question.target, question.slices)
+    except (Exception, SystemExit) as error:
+        return ProgramRefused(exit_for(error).detail)
+
+
+def _report(spec: JobSpec, target: str, slices: int) -> ProgramReport:
+    tpu, shape = parse_slice(target)
     plan = load_plan(spec)
     if not isinstance(plan, TrainPlan | StepPlan | PipelinePlan):
         raise InvalidInput("--compile takes a podyard.Train, Step or Pipeline program")
-    facts = plan.check(spec)
+    details = plan.check(spec)
     devices = tpu_devices(tpu, shape, slices)
     if isinstance(plan, TrainPlan):
-        used = memory(compile_plan(plan, devices), plan.program.partitions, len(devices))
+        used = train_memory(compile_plan(plan, devices), plan.program.partitions, len(devices))
     elif isinstance(plan, StepPlan):
         used = step_memory(plan, devices)
     else:
         used = pipeline_memory(plan, devices)
     limit = getattr(devices[0], "device_memory_bytes_limit", None)
-    each = tpu.devices_per_chip
-    compiled = {
-        "accelerator": tpu.kind,
-        "topology": tpu.format(shape),
-        "slices": slices,
-        "devices": len(devices),
-        "bytes_per_chip": {part: size * each for part, size in used.items()},
-        "peak_bytes_per_chip": max(used.values()) * each,
-        "limit_bytes_per_chip": limit * each if limit else int(tpu.memory_gb * 2**30),
-    }
-    parameters = sum(prod(leaf.shape) for leaf in plan.param_leaves)
-    return {"parameters": parameters, **facts, "compiled": compiled}
+    per_chip = tpu.devices_per_chip
+    compiled = CompileReport(
+        accelerator=tpu.kind,
+        topology=tpu.format(shape),
+        slices=slices,
+        devices=len(devices),
+        bytes_per_chip={phase: size * per_chip for phase, size in used.items()},
+        peak_bytes_per_chip=max(used.values()) * per_chip,
+        limit_bytes_per_chip=limit * per_chip if limit else int(tpu.memory_gb * 2**30),
+    )
+    return ProgramReport(count_parameters(plan), details, compiled=compiled)
 
 
-def _compile(name: str, lower: Callable[[], Any]) -> Any:
+def _compile(name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
     try:
         return lower().compile()
     except jax.errors.JaxRuntimeError as error:
@@ -171,9 +197,13 @@ def _compile(name: str, lower: Callable[[], Any]) -> Any:
         raise InvalidInput(f"its {name} alone does not fit in a chip's memory: {said}") from None
 
 
-def _working(of: Any) -> int:
+def _stats(program: jax.stages.Compiled) -> _MemoryStats:
+    return cast(_MemoryStats, program.memory_analysis())
+
+
+def _working(stats: _MemoryStats) -> int:
     """The bytes that a program needs beyond its arguments."""
-    return int(of.output_size_in_bytes - of.alias_size_in_bytes + of.temp_size_in_bytes)
+    return stats.output_size_in_bytes - stats.alias_size_in_bytes + stats.temp_size_in_bytes
 
 
 def _sums_waiting(node: range) -> int:
@@ -183,9 +213,4 @@ def _sums_waiting(node: range) -> int:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=JobSpec)
-    try:
-        verdict = {"ok": True, "message": "", **report(job, sys.argv[1], int(sys.argv[2]))}
-    except (Exception, SystemExit) as failure:
-        verdict = {"ok": False, "message": exit_for(failure).detail}
-    print("\n" + json.dumps(verdict))
+    serving.serve(CompileFor, answer)

@@ -2,16 +2,18 @@
 
 import jax
 
+from podyard_executor.common.tool_messages import ChipCoordinates
 from podyard_executor.tools import serving
 
 
-def chip_coordinates(_: object) -> list[list[int]]:
+def chip_coordinates(_: None) -> ChipCoordinates:
     devices = jax.local_devices()
-    # libtpu ends on every host once one leaves, so none answers before all have started.
-    everyone = jax.pmap(lambda one: jax.lax.psum(one, "chips"), "chips")
-    everyone(jax.numpy.ones(len(devices))).block_until_ready()
-    return [list(device.coords) for device in devices]
+    # libtpu ends on every host once one host leaves. This collective is a barrier, so that no host
+    # answers, and is ended, before all have started.
+    barrier = jax.pmap(lambda one: jax.lax.psum(one, "chips"), "chips")
+    barrier(jax.numpy.ones(len(devices))).block_until_ready()
+    return ChipCoordinates([list(device.coords) for device in devices])
 
 
 if __name__ == "__main__":
-    serving.serve(chip_coordinates)
+    serving.serve(None, chip_coordinates)

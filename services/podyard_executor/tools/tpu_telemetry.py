@@ -1,30 +1,33 @@
 """Reads a TPU host's telemetry from outside its workers. It opens no chip.
 
-Each question is asked of a process of its own, since libtpu's SDK can crash as it loads.
+Usage and health are asked of two separate processes, since libtpu's SDK, which only health needs,
+can crash as it loads.
 """
 
 import contextlib
-from typing import Any
 
+from podyard_executor.common.tool_messages import HostHealth, ReadHealth, ReadUsage, WorkerUsage
 from podyard_executor.tools import serving
 
 _TIMEOUT_S = 1.0
+#: libtpu's metric for each field of `WorkerUsage`.
 _USAGE = {
-    "duty": "tpu.runtime.tensorcore.dutycycle.percent",
-    "used": "tpu.runtime.hbm.memory.usage.bytes",
-    "total": "tpu.runtime.hbm.memory.total.bytes",
+    "duty_percent": "tpu.runtime.tensorcore.dutycycle.percent",
+    "used_bytes": "tpu.runtime.hbm.memory.usage.bytes",
+    "total_bytes": "tpu.runtime.hbm.memory.total.bytes",
 }
+#: libtpu's metric for each field of `HostHealth`.
 _HEALTH = {"links": "ici_link_health", "throttle": "tpu_throttle_score"}
 
 
-def usage(port: int) -> dict[str, list[float]]:
-    """From the worker that serves this port, in the order of its devices; else nothing."""
+def usage(port: int) -> WorkerUsage:
+    """Asks the worker that serves metrics on this port. With no worker there, all is empty."""
     import grpc
     from tpu_info.proto import tpu_metric_service_pb2 as messages
     from tpu_info.proto import tpu_metric_service_pb2_grpc as services
 
     found = {}
-    # With the shared pool, a port that was once closed would be given a growing back-off.
+    # gRPC's shared pool of connections would back off ever longer from a port that was closed.
     options = ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)
     channel = grpc.secure_channel(f"localhost:{port}", grpc.local_channel_credentials(), options)
     with channel:
@@ -35,11 +38,11 @@ def usage(port: int) -> dict[str, list[float]]:
                 rows = service.GetRuntimeMetric(request, timeout=_TIMEOUT_S).metric.metrics
                 rows = sorted(rows, key=lambda row: row.attribute.value.int_attr)
                 found[key] = [row.gauge.as_double or row.gauge.as_int for row in rows]
-    return found
+    return WorkerUsage(**found)
 
 
-def health() -> dict[str, list[str]]:
-    """The SDK asks the host's control service for these, whatever is running."""
+def health() -> HostHealth:
+    """libtpu's SDK gets this from the host's control service, so it needs no running worker."""
     from libtpu.sdk import tpumonitoring
 
     found, supported = {}, tpumonitoring.list_supported_metrics()
@@ -47,12 +50,12 @@ def health() -> dict[str, list[str]]:
         if name in supported:
             with contextlib.suppress(RuntimeError):
                 found[key] = list(tpumonitoring.get_metric(name).data())
-    return found
+    return HostHealth(**found)
 
 
-def answer(question: dict[str, Any]) -> object:
-    return [usage(port) for port in question["ports"]] if "ports" in question else health()
+def answer(question: ReadUsage | ReadHealth) -> list[WorkerUsage] | HostHealth:
+    return list(map(usage, question.ports)) if isinstance(question, ReadUsage) else health()
 
 
 if __name__ == "__main__":
-    serving.serve(answer)
+    serving.serve(ReadUsage | ReadHealth, answer)

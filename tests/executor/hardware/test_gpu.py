@@ -151,7 +151,7 @@ def test_xla_takes_the_flags_even_after_a_template_has_traced():
     flags = " ".join([*gpu.EXACT_FLAGS, "--xla_force_host_platform_device_count=3"])
     code = f"""if True:
         import os, jax
-        from podyard_executor.worker.loading import load_plan
+        from podyard_executor.worker.forms.loading import load_plan
         from podyard_proto.job import JobSpec
         load_plan(JobSpec(program="toy:program", steps=1))
         os.environ["XLA_FLAGS"] = {flags!r}

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import podyard
+from podyard_executor.common.tool_messages import ProgramReport
 from podyard_executor.tools import check
 from podyard_executor.worker.forms import loading
 from podyard_proto.job import JobSpec
@@ -126,7 +127,7 @@ def test_a_pipeline_s_mistakes(staged, changes, message):
 def test_check_wants_a_size_in_the_job_s_range(monkeypatch, fsdp, fields, message):
     monkeypatch.setattr(check, "load_plan", lambda spec: plan(fsdp.program()))
     verdict = check.check(parse(JobSpec, {"program": "fsdp:program", "steps": 1} | fields))
-    assert verdict["ok"] == (message is None)
+    assert isinstance(verdict, ProgramReport) == (message is None)
     if message:
-        assert message in verdict["message"]
-        assert verdict["message"].endswith("it can run on these numbers of devices: 1, 2, 4, 8")
+        assert message in verdict.reason
+        assert verdict.reason.endswith("it can run on these numbers of devices: 1, 2, 4, 8")

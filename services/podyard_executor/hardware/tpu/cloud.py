@@ -1,4 +1,4 @@
-"""What Google Cloud tells a TPU host: about its pod, and about its end."""
+"""What Google Cloud tells a TPU host: which pod it is in, and when it will be stopped."""
 
 import contextlib
 import http.client
@@ -19,22 +19,23 @@ _TRY_PAUSE_S = 0.2
 
 
 class Metadata:
-    """The metadata service. It is asked directly, since no proxy could reach it."""
+    """A client of the metadata service. It ignores proxies, since none could reach the service."""
 
     def __init__(self, address: str) -> None:
         self.address = address
         try:
-            http.client.HTTPConnection(address)  # Only parses it.
+            http.client.HTTPConnection(address)  # This parses the address, and connects to nothing.
         except http.client.InvalidURL:
             raise InvalidInput(f"the metadata address {address!r} is not HOST[:PORT]") from None
 
     @classmethod
     def at(cls, address: str | None, environ: Mapping[str, str]) -> "Metadata | None":
+        """The service at `address`, or else at the usual one; `None` if the address is "off"."""
         address = address or environ.get("GCE_METADATA_IP") or _DEFAULT_ADDRESS
         return None if address == "off" else cls(address)
 
     def get(self, key: str) -> str | None:
-        """`None` is unknown: any answer but 200, or none. Blocks."""
+        """The value of a key, or `None` unless the service answers with status 200. Blocks."""
         connection = http.client.HTTPConnection(self.address, timeout=_TIMEOUT_S)
         failures = OSError, UnicodeError, http.client.HTTPException
         with contextlib.closing(connection), contextlib.suppress(*failures):
@@ -47,20 +48,21 @@ class Metadata:
 
 
 class PodFacts(NamedTuple):
-    """Empty is unknown."""
+    """What the cloud says of this host's pod. A field is empty if it does not say."""
 
     name: str = ""
     accelerator_type: str = ""
     topology: str = ""
-    #: In the order of their worker ids, which says nothing of where they are.
+    #: The hosts' addresses, in the order of their worker ids.
     hosts: tuple[str, ...] = ()
     worker_id: str = ""
     wrap: str = ""
+    #: Whether the pod is wired as a twisted torus.
     twisted: str = ""
 
 
 def facts_from_environment(environ: Mapping[str, str]) -> PodFacts:
-    """GKE gives as variables what a TPU VM has in `tpu-env`, under other names."""
+    """Reads GKE's TPU_ variables, which hold what a TPU VM has in its `tpu-env` attribute."""
     values = {name[4:]: value for name, value in environ.items() if name.startswith("TPU_")}
     hosts = tuple(filter(None, map(str.strip, values.get("WORKER_HOSTNAMES", "").split(","))))
     renamed = {"NODE_ID": values.get("NAME", ""), "WRAP": values.get("TOPOLOGY_WRAP", "")}
@@ -68,6 +70,7 @@ def facts_from_environment(environ: Mapping[str, str]) -> PodFacts:
 
 
 def facts_from_metadata(metadata: Metadata) -> PodFacts:
+    """Reads a TPU VM's attributes. Blocks."""
     for _ in range(_TRIES):
         if accelerator_type := metadata.get("attributes/accelerator-type"):
             break
@@ -81,7 +84,7 @@ def facts_from_metadata(metadata: Metadata) -> PodFacts:
     for name, key in (("NODE_ID", "instance-id"), ("WORKER_ID", "agent-worker-number")):
         values[name] = metadata.get(f"attributes/{key}") or values.get(name, "")
     endpoints = (metadata.get("attributes/worker-network-endpoints") or "").split(",")
-    # Each is a host name, or in the old form, name:id:address.
+    # An endpoint is a host name, or in the old form, name:id:address.
     return _facts(values, tuple(e.strip().split(":", 2)[-1] for e in endpoints if e.strip()))
 
 
@@ -89,8 +92,8 @@ def _facts(values: Mapping[str, str], hosts: tuple[str, ...]) -> PodFacts:
     return PodFacts(
         name=values.get("NODE_ID", ""),
         accelerator_type=values.get("ACCELERATOR_TYPE", ""),
-        # Never from the type: one name covers several shapes.
-        topology=values.get("TOPOLOGY") or _multiplied(values),
+        # The accelerator type cannot give the topology, since one type covers several shapes.
+        topology=values.get("TOPOLOGY") or _topology_from_bounds(values),
         hosts=hosts,
         worker_id=values.get("WORKER_ID", ""),
         wrap=values.get("WRAP", ""),
@@ -98,7 +101,8 @@ def _facts(values: Mapping[str, str], hosts: tuple[str, ...]) -> PodFacts:
     )
 
 
-def _multiplied(values: Mapping[str, str]) -> str:
+def _topology_from_bounds(values: Mapping[str, str]) -> str:
+    """The grid of hosts times each host's grid of chips; empty if either is unknown."""
     bounds = [values.get(name, "") for name in ("HOST_BOUNDS", "CHIPS_PER_HOST_BOUNDS")]
     if not all(re.fullmatch(r"\d{1,4},\d{1,4},\d{1,4}", text) for text in bounds):
         return ""

@@ -1,4 +1,4 @@
-"""A host with TPU chips."""
+"""Finding a host's TPU chips, and looking after them while the executor runs."""
 
 import asyncio
 import ipaddress
@@ -15,12 +15,13 @@ from msgspec import structs
 from nats.aio.client import Client
 from prometheus_client import Metric
 
+from podyard_executor.common.tool_messages import ChipCoordinates
 from podyard_executor.hardware import sysfs
-from podyard_executor.hardware.base import Hardware, Variables, describe
+from podyard_executor.hardware.base import Hardware, Variables, host_info
 from podyard_executor.hardware.sysfs import PciDevice
 from podyard_executor.hardware.tpu import cloud, coordinates
-from podyard_executor.hardware.tpu import environment as tpu_environment
 from podyard_executor.hardware.tpu.cloud import Metadata, PodFacts
+from podyard_executor.hardware.tpu.environment import for_whole_pod, for_worker
 from podyard_executor.hardware.tpu.readings import Readings, is_installed
 from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
 from podyard_executor.settings import ExecutorSettings
@@ -43,20 +44,22 @@ from podyard_shared.topology.geometry import host_grid
 log = logging.getLogger(__name__)
 
 _GOOGLE = "0x1ae0"
-#: By PCI device id; v2 and v3 share one, and differ in the subsystem.
+#: The kind of TPU for each PCI device id. v2 and v3 share an id, and differ in the subsystem.
 _KINDS = {
     "0x0027/0x004e": "v2", "0x0027/0x004f": "v3", "0x005e": "v4", "0x0062": "v5p",
     "0x0063": "v5e", "0x006f": "v6e", "0x0076": "v7x",
 }  # fmt: skip
-#: The later ones are reached through VFIO.
+#: These kinds appear as /dev/accelN. Later kinds are reached through VFIO.
 _WITH_OWN_DRIVER = ("v2", "v3", "v4")
 
 NOTICE_INTERVAL_S = 1.0
-_PLAN_INTERVAL_S = 300.0
+_MAINTENANCE_INTERVAL_S = 300.0
 
 
 class TpuHardware(Hardware):
-    bad_host_signs = (
+    """A host's TPU chips, with the host's place in its pod and the cloud's notices about it."""
+
+    device_errors = (
         "Couldn't open iommu group",
         "TPU initialization failed",
         "Failed to initialize TPU system",
@@ -70,10 +73,10 @@ class TpuHardware(Hardware):
         warnings: list[str],
         facts: PodFacts,
         metadata: Metadata | None,
-        nodes: Sequence[Path],
+        device_files: Sequence[Path],
     ) -> None:
         super().__init__(info, settings, warnings)
-        self._facts, self._metadata, self._nodes = facts, metadata, nodes
+        self._facts, self._metadata, self._device_files = facts, metadata, device_files
         self._shape = parse_shape(info.pod_topology) if info.pod_topology else None
         self._readings = Readings(info, settings.tpu_metrics_port)
         self._maintenance_at: float | None = None
@@ -83,7 +86,7 @@ class TpuHardware(Hardware):
         if self.info.coordinates or not self._shape or self._settings.probe_timeout <= 0:
             return
         try:
-            place = await self._measure(self._shape)
+            place = await self._measure_coordinates(self._shape)
         except (NoAnswer, ValueError) as error:
             log.warning(
                 "cannot measure this host's coordinates, so it joins no slice of several hosts; "
@@ -94,15 +97,15 @@ class TpuHardware(Hardware):
         self.info = structs.replace(self.info, coordinates=place)
         log.info("measured the coordinates", extra={"coordinates": place})
         try:
-            coordinates.keep(self._settings.dir, self.info, place)
+            coordinates.store(self._settings.dir, self.info, place)
         except OSError as error:
             log.warning("cannot store the coordinates", extra={"error": str(error)})
 
     def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
         port = self._settings.tpu_metrics_port
-        variables = tpu_environment.for_worker(generation, rank, self.info.chips, port)
+        variables = for_worker(generation, rank, self.info.chips, port)
         is_whole = self._shape and prod(generation.geometry.shape) == prod(self._shape)
-        # Other slices may be on pods that are wired otherwise, and all must be alike.
+        # A job's other slices may be on pods with other wiring, and all must be told the same.
         return (
             variables | self._wiring()
             if is_whole and generation.geometry.slices == 1
@@ -110,10 +113,10 @@ class TpuHardware(Hardware):
         )
 
     def holders(self, share: Share) -> list[int]:
-        found = sysfs.holders(self._nodes)
+        found = sysfs.holders(self._device_files)
         if found and len(share.chips) < self.info.chips:
-            # Which node is which chip is not known until libtpu starts. Our own descendants are
-            # the other chips' workers, since a worker's are gone before it counts as ended.
+            # Which file is which chip is not known until libtpu starts. Our own descendants are
+            # the other chips' workers, since a worker counts as ended only once its processes are.
             ours = {child.pid for child in psutil.Process().children(recursive=True)}
             return [pid for pid in found if pid not in ours]
         return found
@@ -121,7 +124,7 @@ class TpuHardware(Hardware):
     async def watch(self, client: Client, leave: Callable[[str], None]) -> None:
         work = [super().watch(client, leave)]
         if self._metadata:
-            work += [_heed_notices(self._metadata, leave), self._follow_plans(self._metadata)]
+            work += [_watch_notices(self._metadata, leave), self._watch_maintenance(self._metadata)]
         try:
             await process.race(*work)
         finally:
@@ -136,16 +139,17 @@ class TpuHardware(Hardware):
     async def _read_chips(self) -> list[ChipReading]:
         return await self._readings.read()
 
-    async def _follow_plans(self, metadata: Metadata) -> None:
-        """A window is days away and hours long, so the drain waits for the notice itself."""
+    async def _watch_maintenance(self, metadata: Metadata) -> None:
+        """Only reports planned maintenance. Its window is hours long, so a drain awaits notice."""
         while True:
             planned = await asyncio.to_thread(cloud.planned_maintenance, metadata)
             if planned not in (None, self._maintenance_at):
                 log.warning("the cloud plans maintenance", extra={"window_opens": planned})
             self._maintenance_at = planned
-            await asyncio.sleep(_PLAN_INTERVAL_S)
+            await asyncio.sleep(_MAINTENANCE_INTERVAL_S)
 
-    async def _measure(self, shape: Sides) -> Sides:
+    async def _measure_coordinates(self, shape: Sides) -> Sides:
+        """Runs the `tpu_probe` tool, which answers only if all the pod's hosts run it too."""
         tpu, facts, grid = TPUS[self.info.kind], self._facts, host_grid(shape)
         if len(facts.hosts) != prod(grid) or facts.worker_id not in map(str, range(prod(grid))):
             raise ValueError(f"the cloud does not name the pod's {prod(grid)} hosts and our id")
@@ -156,34 +160,41 @@ class TpuHardware(Hardware):
             chip_bounds=HOST_BLOCK,
             wrap=tpu.wrap(shape),
         )
-        variables = tpu_environment.for_whole_pod(geometry, facts.hosts, int(facts.worker_id))
+        variables = for_whole_pod(geometry, facts.hosts, int(facts.worker_id))
         log.info("measuring the coordinates, with all the pod's hosts")
-        probe = ToolProcess("tpu_probe", variables | self._wiring())
+        probe = ToolProcess[ChipCoordinates](
+            "tpu_probe", ChipCoordinates, variables | self._wiring()
+        )
         try:
-            place = coordinates.place_of(await probe.ask(None, self._settings.probe_timeout))
+            answer = await probe.ask(None, self._settings.probe_timeout)
         finally:
             await probe.close()
+        place = coordinates.place_of(answer.chips)
         if any(at >= side for at, side in zip(place, grid, strict=True)):
             raise ValueError(f"{list(place)} is outside a pod of {self.info.pod_topology}")
         return place
 
     def _wiring(self) -> Variables:
-        """Of a whole pod, the cloud's word on its rings is better than our rule."""
+        """How the cloud says that the whole pod is wired, which overrides our own rule for it."""
         told = {"TPU_TOPOLOGY_WRAP": self._facts.wrap, "TPU_TOPOLOGY_ALT": self._facts.twisted}
         return {name: value for name, value in told.items() if value}
 
 
-async def _heed_notices(metadata: Metadata, leave: Callable[[str], None]) -> None:
+async def _watch_notices(metadata: Metadata, leave: Callable[[str], None]) -> None:
     while not (reason := await asyncio.to_thread(cloud.notice, metadata)):
         await asyncio.sleep(NOTICE_INTERVAL_S)
     leave(reason)
-    await asyncio.Event().wait()
+    await asyncio.Event().wait()  # To return would end the executor before it has drained.
 
 
-def find(
+def find_tpus(
     settings: ExecutorSettings, pci: Sequence[PciDevice], warnings: list[str]
 ) -> TpuHardware | None:
-    """By PCI ids, since network cards also have Google's vendor id and nodes in /dev/vfio."""
+    """The host's TPU chips, if it has any. Adds to `warnings` what is wrong with its set-up.
+
+    Chips are known by their PCI device ids, since network cards also have Google's vendor id and
+    files in /dev/vfio.
+    """
     found = {device: kind for device in pci if (kind := _kind(device))}
     if not found:
         if named := os.environ.get("TPU_ACCELERATOR_TYPE"):
@@ -200,7 +211,7 @@ def find(
     metadata = Metadata.at(settings.metadata_address, os.environ)
     facts = _pod_facts(tpu, metadata, warnings)
     shape = _shape(tpu, facts.topology)
-    info = describe(
+    info = host_info(
         settings,
         platform="tpu",
         kind=tpu.kind,
@@ -212,10 +223,10 @@ def find(
         pod_topology=tpu.format(shape) if shape else None,
     )
     if info.pod_topology and not info.coordinates:
-        info = structs.replace(info, coordinates=coordinates.recall(settings.dir, info))
-    nodes = _nodes(settings.sysroot, tpu, list(found))
-    warnings += _shortcomings(info, nodes)
-    return TpuHardware(info, settings, warnings, facts, metadata, nodes)
+        info = structs.replace(info, coordinates=coordinates.load(settings.dir, info))
+    device_files = _device_files(settings.sysroot, tpu, list(found))
+    warnings += _setup_warnings(info, device_files)
+    return TpuHardware(info, settings, warnings, facts, metadata, device_files)
 
 
 def _kind(device: PciDevice) -> str | None:
@@ -224,14 +235,16 @@ def _kind(device: PciDevice) -> str | None:
     return _KINDS.get(device.device) or _KINDS.get(f"{device.device}/{device.subsystem}")
 
 
-def _nodes(root: Path, tpu: Tpu, devices: Sequence[PciDevice]) -> list[Path]:
+def _device_files(root: Path, tpu: Tpu, devices: Sequence[PciDevice]) -> list[Path]:
     if tpu.kind in _WITH_OWN_DRIVER:
         return [root / f"dev/accel{index}" for index in range(len(devices))]
     return [root / "dev/vfio" / device.iommu_group for device in devices if device.iommu_group]
 
 
 def _pod_facts(tpu: Tpu, metadata: Metadata | None, warnings: list[str]) -> PodFacts:
-    def if_ours(facts: PodFacts, source: str) -> PodFacts:
+    """Asks the variables, then the metadata service. What does not fit the chips is ignored."""
+
+    def if_plausible(facts: PodFacts, source: str) -> PodFacts:
         named = facts.accelerator_type
         if named and canonical_kind(named.rpartition("-")[0]) != tpu.kind:
             warnings.append(f"ignoring {source}: {named[:80]} is not a {tpu.kind}")
@@ -241,9 +254,9 @@ def _pod_facts(tpu: Tpu, metadata: Metadata | None, warnings: list[str]) -> PodF
             return facts
         return PodFacts()
 
-    facts = if_ours(cloud.facts_from_environment(os.environ), "the TPU_ variables")
+    facts = if_plausible(cloud.facts_from_environment(os.environ), "the TPU_ variables")
     if metadata and not (facts.topology and facts.hosts):
-        told = if_ours(cloud.facts_from_metadata(metadata), "the metadata service")
+        told = if_plausible(cloud.facts_from_metadata(metadata), "the metadata service")
         return told if told.accelerator_type else facts
     return facts
 
@@ -256,7 +269,7 @@ def _shape(tpu: Tpu, topology: str) -> Sides | None:
 
 
 def _pod_name(facts: PodFacts) -> str:
-    """The same on all of a pod's hosts and on no other; empty if there is nothing to go by."""
+    """A name that all of this pod's hosts arrive at, and no other; empty if the cloud is silent."""
     if re.fullmatch(r"[A-Za-z0-9_-]{1,63}", facts.name):
         return facts.name
     if facts.name or len(facts.hosts) > 1:
@@ -264,13 +277,15 @@ def _pod_name(facts: PodFacts) -> str:
     return ""
 
 
-def _shortcomings(info: HostInfo, nodes: Sequence[Path]) -> Iterator[str]:
+def _setup_warnings(info: HostInfo, device_files: Sequence[Path]) -> Iterator[str]:
     install = "pip install 'podyard[tpu]'"
     if not is_installed("libtpu"):
         yield f"this host has TPU chips, but libtpu is missing, so JAX cannot use them: {install}"
     if not is_installed("tpu_info"):
         yield f"tpu-info is missing, so there are no duty cycle or memory metrics: {install}"
-    if closed := [n for n in nodes if not os.access(n, os.R_OK | os.W_OK, effective_ids=True)]:
+    if closed := [
+        n for n in device_files if not os.access(n, os.R_OK | os.W_OK, effective_ids=True)
+    ]:
         yield f"{closed[0]} is missing, or this user may not open it"
     if info.pod_topology is None:
         yield (

@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 
-from podyard_executor.hardware.tpu import coordinates
-from podyard_executor.hardware.tpu import environment as tpu_environment
+from podyard_executor.hardware.tpu import coordinates, environment
 from podyard_executor.hardware.tpu.readings import Readings
 from podyard_executor.tools import tpu_compile
 from podyard_executor.worker.devices.sharding import Arrangement
@@ -147,7 +146,7 @@ def test_two_slices_are_a_hybrid_mesh_in_our_rank_order(kind, topology):
 
 def test_a_template_leaves_libtpu_unloaded_and_a_workers_variables_satisfy_it():
     generation, _ = list(placements("v5e-64", 4))[-1]
-    variables = tpu_environment.for_worker(generation, 1, 4, free_port())
+    variables = environment.for_worker(generation, 1, 4, free_port())
     variables |= {"JAX_PLATFORMS": "cpu", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
     code = f"""if True:
         import os, pathlib
@@ -165,11 +164,11 @@ def test_a_template_leaves_libtpu_unloaded_and_a_workers_variables_satisfy_it():
         print(is_loaded())
     """
     # JAX then sets itself up at import as it does on a TPU VM.
-    environment = os.environ | {"JAX_FORCE_TPU_INIT": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
+    as_on_a_tpu = os.environ | {"JAX_FORCE_TPU_INIT": "1", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
     done = subprocess.run(
         [sys.executable, "-B", "-c", code],
         cwd=PROGRAMS,
-        env=environment,
+        env=as_on_a_tpu,
         capture_output=True,
         text=True,
     )
@@ -178,7 +177,7 @@ def test_a_template_leaves_libtpu_unloaded_and_a_workers_variables_satisfy_it():
     assert "TPU_" not in done.stderr
 
 
-async def test_the_sampler_speaks_libtpus_protocols(monkeypatch):
+async def test_telemetry_speaks_libtpus_protocols(monkeypatch):
     import grpc
     from tpu_info.proto import tpu_metric_service_pb2 as messages
 

@@ -1,12 +1,11 @@
-"""What `podyard check --compile` decides without libtpu; the rest is in libtpu/."""
+"""What `podyard check --compile` decides without libtpu."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from podyard.cli import compiling
-from podyard_executor.tools import tpu_compile
+from podyard_executor.common.tool_messages import CompileReport
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 
@@ -30,25 +29,7 @@ GIB = 2**30
 def test_refusals(monkeypatch, spec, target, slices, message):
     monkeypatch.setitem(sys.modules, "libtpu", None)
     with pytest.raises(InvalidInput, match=message):
-        compiling.compiler(spec, target, slices)
-
-
-def program(output, alias=0, temp=0):
-    sizes = {"argument": 0, "output": output, "alias": alias, "temp": temp, "generated_code": 0}
-    stats = SimpleNamespace(**{f"{name}_size_in_bytes": size for name, size in sizes.items()})
-    return SimpleNamespace(memory_analysis=lambda: stats)
-
-
-@pytest.mark.parametrize(
-    ("partitions", "devices", "waiting"), [(4, 4, 0), (4, 2, 1), (8, 1, 3), (3, 1, 1), (8, 3, 2)]
-)
-def test_sums_that_wait_in_the_tree_count_towards_the_peak(partitions, devices, waiting):
-    compiled = {"gradient": program(10, temp=5), "add": program(10, 10), "update": program(30, 30)}
-    assert tpu_compile.memory(compiled, partitions, devices) == {
-        "state": 30,
-        "gradient": 30 + 10 * waiting + 15,
-        "update": 40,
-    }
+        compiling.question(spec, target, slices)
 
 
 @pytest.mark.parametrize(
@@ -65,5 +46,5 @@ def test_programs_that_fit_alone_but_not_together_are_refused(update, advice):
         "limit_bytes_per_chip": 16 * GIB,
     }
     with pytest.raises(InvalidInput, match=rf"(?s){advice}.*20.00 GiB of 16.00 GiB \(125%\)"):
-        compiling.require_fit(compiled)
-    compiling.require_fit(compiled | {"limit_bytes_per_chip": 20 * GIB})
+        compiling.require_fit(CompileReport(**compiled))
+    compiling.require_fit(CompileReport(**compiled | {"limit_bytes_per_chip": 20 * GIB}))
