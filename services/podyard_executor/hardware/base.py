@@ -80,7 +80,7 @@ class Hardware:
         self._telemetry = Telemetry()
 
     async def prepare(self) -> None:
-        """Completes `info` with what takes time to learn. Call it once, before the host takes work."""
+        """Adds to `info` what takes time to learn. Call it once, before the host takes work."""
         for warning in self.warnings:
             log.warning(warning)
 
