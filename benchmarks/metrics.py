@@ -15,7 +15,8 @@ from collections import deque
 
 from podyard_executor import metrics as executor_metrics
 from podyard_executor.common.protocol import Launch
-from podyard_executor.worker.reporting.link import Channel, Link
+from podyard_executor.worker.reporting.channel import Channel
+from podyard_executor.worker.reporting.progress import ProgressReporter, StepReport, Workload
 from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_layout import service as layout
 from podyard_layout.emulation import emulate
@@ -35,7 +36,7 @@ METRICS = {f"metric_{n}": 0.5 for n in range(20)}
 
 
 def step_cost(devices: int, steps: int = 2000) -> float:
-    """The calls that `Worker._take_step` makes on rank 0, while its pulses are sent."""
+    """The calls that `WorkerLoop.take_step` makes on rank 0, while its reports are sent."""
     ours, theirs = socket.socketpair()
 
     def discard() -> None:
@@ -43,21 +44,23 @@ def step_cost(devices: int, steps: int = 2000) -> float:
             pass
 
     threading.Thread(target=discard, daemon=True).start()
-    link = Link(Channel(ours), Launch(Generation(1, (), 0), 0, {}, (), 0))
-    link.devices = [f"tpu/{n}" for n in range(devices)]
+    reporter = ProgressReporter(Channel(ours), Launch(Generation(1, (), 0), 0, {}, (), 0))
+    reporter.start()
+    reporter.restored(0, Workload(device_names=[f"tpu/{n}" for n in range(devices)]), {})
     with contextlib.redirect_stderr(None), contextlib.redirect_stdout(None):
-        link.stepped(METRICS, 0.1, 0.1, "success", [1] * devices)  # It announces a first step.
+        # The first step is announced in the log.
+        reporter.stepped(StepReport(METRICS, 0.1, 0.1, "success", [1] * devices, {}))
     began = time.perf_counter()
     for _ in range(steps):
-        link.enter("computing")
+        reporter.enter("computing")
         with stopwatch.timing("data"):
             pass
-        link.enter("reducing")
-        link.enter("computing")
+        reporter.enter("reducing")
+        reporter.enter("computing")
         with stopwatch.timing("saving"):
             pass
-        link.stepped(METRICS, 0.1, 0.1, "success", [1] * devices)
-        link.enter("saving")
+        reporter.stepped(StepReport(METRICS, 0.1, 0.1, "success", [1] * devices, {}))
+        reporter.enter("saving")
     return (time.perf_counter() - began) / steps
 
 

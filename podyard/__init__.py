@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from podyard.client import AsyncClient, Client
     from podyard.errors import PodyardError
-    from podyard_executor.worker.state.checkpoints import load
+    from podyard_executor.worker.load import load
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
     from podyard_shared.programs import Map, Mean, Pipeline, Step, Train
@@ -41,7 +41,7 @@ _HOMES = {
     "Step": "podyard_shared.programs",
     "Train": "podyard_shared.programs",
     "adjust_eta": "podyard_scheduler.forecast.rule_of_thumb",
-    "load": "podyard_executor.worker.state.checkpoints",
+    "load": "podyard_executor.worker.load",
 }
 
 

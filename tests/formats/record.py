@@ -14,8 +14,8 @@ from fault_simulation.cluster import Cluster
 from fault_simulation.services import state_of
 from podyard import backup
 from podyard_executor.job.outcomes import Outcomes
-from podyard_executor.worker.state import arrays as state
-from podyard_executor.worker.state import checkpoints
+from podyard_executor.worker.checkpoints.writing import write_checkpoint
+from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe, to_arrays
 from podyard_proto import records
 from podyard_proto.hosts import Checkpoint, Exit, JobReport, WorkerReport
 from podyard_proto.records import StateHead
@@ -68,9 +68,9 @@ def main():
         "params": {"w": np.arange(6, dtype=np.float32).reshape(2, 3)},
         "opt_state": [np.int32(7)],
     }
-    manifest = state.Manifest(state.describe(tree), {"partitions": 8})
-    arrays = [np.asarray(array) for array in state.to_arrays(tree)]
-    checkpoints.write(str(folder / "checkpoint"), state.State(7, manifest, arrays))
+    manifest = Manifest(describe(tree), {"partitions": 8})
+    arrays = [np.asarray(array) for array in to_arrays(tree)]
+    write_checkpoint(str(folder / "checkpoint"), ProgramState(7, manifest, arrays))
     # Orbax notes where it wrote, which is nobody else's business.
     note = folder / "checkpoint/commit_success.txt"
     note.write_text(note.read_text().replace(f"{folder.parents[2]}/", ""))

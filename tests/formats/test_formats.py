@@ -10,7 +10,7 @@ import podyard
 from podyard import backup
 from podyard.job_file import load_job
 from podyard_executor.job.outcomes import Outcomes
-from podyard_executor.worker.state import checkpoints
+from podyard_executor.worker.checkpoints import metadata
 from podyard_layout import service as layout
 from podyard_membership import service as membership
 from podyard_proto import records, subjects
@@ -22,7 +22,7 @@ from podyard_shared.bus.eventlog import LogReader
 from podyard_shared.settings import ClusterSettings
 
 HERE = Path(__file__).parent
-NEWEST = max(records.FORMAT, checkpoints.FORMAT)
+NEWEST = max(records.FORMAT, metadata.FORMAT)
 BUILDS = {"scheduler": scheduler.build, "layout": layout.build, "membership": membership.build}
 
 
@@ -73,9 +73,9 @@ def test_a_checkpoint(folder):
 
 def test_a_newer_checkpoint_is_refused_and_left_untouched(folder, tmp_path):
     notes = shutil.copytree(folder / "checkpoint", tmp_path / "copy") / "_CHECKPOINT_METADATA"
-    metadata = json.loads(notes.read_text())
-    metadata["custom_metadata"]["podyard"]["format"] = 999
-    notes.write_text(json.dumps(metadata))
+    stored = json.loads(notes.read_text())
+    stored["custom_metadata"]["podyard"]["format"] = 999
+    notes.write_text(json.dumps(stored))
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(ValueError, match="has format 999; this Podyard reads up to"):
         podyard.load(tmp_path / "copy")

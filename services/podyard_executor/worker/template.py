@@ -2,8 +2,11 @@
 
     python -m podyard_executor.worker.template CONTROL
 
-It never opens a backend, since that cannot be forked. If loading the program does, or starts a
-thread, the executor starts another template without it, and each worker imports it afresh.
+CONTROL is the descriptor of its socket to the executor.
+
+A template never opens a JAX backend, since a process that has one cannot be forked. If loading the
+program opens one, or starts a thread, the executor starts another template without the program,
+and each worker imports it afresh.
 """
 
 import contextlib
@@ -18,7 +21,7 @@ import threading
 import time
 import warnings
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import psutil
@@ -35,57 +38,64 @@ from podyard_executor.common.protocol import (
     WorkerEnded,
     Write,
 )
-from podyard_executor.common.slots import Slot
 from podyard_executor.processes import warden
 from podyard_executor.worker import loop
+from podyard_executor.worker.checkpoints.writing import write_checkpoint
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Alone
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import Plan
-from podyard_executor.worker.forms.loading import load_plan
-from podyard_executor.worker.reporting.link import Channel
-from podyard_executor.worker.snapshots import sharded_format
-from podyard_executor.worker.state import checkpoints
-from podyard_executor.worker.state.arrays import unpack
+from podyard_executor.worker.reporting.channel import Channel
+from podyard_executor.worker.snapshots.formats import read_pinned
 from podyard_proto.hosts import Exit
 
 
+class _Program(NamedTuple):
+    """The result of loading the program: its plan, if that worked, and what to tell the executor."""
+
+    plan: Plan | None
+    answer: Loaded
+
+
 def main(control: socket.socket) -> None:
-    # Whatever the program does at import, it must not take the chips; nor may what it starts.
+    """Load the program, tell the executor how that went, and fork children until it hangs up."""
+    # Neither the program's imports nor any process that they start may take the chips.
     jax.config.update("jax_platforms", "cpu")
     os.environ["JAX_PLATFORMS"] = "cpu"
-    signal.signal(signal.SIGTERM, lambda *_: None)  # The executor says when to go.
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Only the executor ends a template.
     channel = Channel(control)
     order = next(channel.orders())
     assert isinstance(order, LoadProgram)
-    plan, loaded = _load(order.context) if order.program else (None, Loaded())
-    channel.send(loaded)
-    if loaded.fresh:
+    plan, answer = _load(order.context) if order.program else _Program(None, Loaded())
+    channel.send(answer)
+    if answer.fresh:
         os._exit(0)
-    # Collections in the children would touch, and so copy, every page.
+    # The garbage collector would touch, and so copy, every page in each child.
     gc.freeze()
     Forker(order.context, plan, control).serve()
 
 
-def _load(context: Context) -> tuple[Plan | None, Loaded]:
+def _load(context: Context) -> _Program:
     try:
-        plan = load_plan(context.spec, Path(context.executables).with_name("shapes"))
+        plan = loop.load_program(context)
     except BaseException as error:
         failure = exit_for(error)
         if jax_internals.backend_is_open() and failure.kind != "fatal":
-            # It may only have missed the devices that a worker will have.
-            return None, Loaded(fresh=_unsafe_to_fork())
+            # The program may have failed only for lack of the devices that a worker will have.
+            return _Program(None, Loaded(fresh=_why_unsafe_to_fork()))
         print(failure.detail, file=sys.stderr)
-        return None, Loaded(failure=failure)
-    return plan, Loaded(plan.max_devices, _unsafe_to_fork(), device_counts=plan.device_counts)
+        return _Program(None, Loaded(failure=failure))
+    answer = Loaded(plan.max_devices, _why_unsafe_to_fork(), device_counts=plan.device_counts)
+    return _Program(plan, answer)
 
 
-def _unsafe_to_fork() -> str:
+def _why_unsafe_to_fork() -> str:
+    """What the program has done that a fork would break, or "" if nothing."""
     if jax_internals.backend_is_open():
         return "opens the JAX backend while it loads (it makes a JAX array or asks for devices)"
     if threading.active_count() == 1:
-        # Libraries that can be forked, such as OpenBLAS, end their threads when it happens.
+        # Libraries such as OpenBLAS end their threads at a fork, so count after a trial one.
         with warnings.catch_warnings(action="ignore"):
             if (pid := os.fork()) == 0:
                 os._exit(0)
@@ -96,10 +106,17 @@ def _unsafe_to_fork() -> str:
 
 
 class Forker:
+    """The template's main loop: it forks a child for each request, and reports each one's exit.
+
+    A request is three descriptors: the child's socket to the executor, its stdout and its stderr.
+    The first order on that socket makes the child a worker, a checkpoint writer or a compiler.
+    """
+
     def __init__(self, context: Context, plan: Plan | None, control: socket.socket) -> None:
         self._context, self._plan, self._control = context, plan, control
+        #: The socket of each living child, by its process id.
         self._channels: dict[int, socket.socket] = {}
-        #: Processes that the program started as it loaded.
+        #: Processes that the program started as it loaded. They stay when a child is swept up.
         self._helpers = warden.children()
         self._offsets = _file_offsets()
 
@@ -109,7 +126,7 @@ class Forker:
         while True:
             if ended in select.select([self._control.fileno(), ended], [], [])[0]:
                 os.read(ended, 4096)
-                self._bury()
+                self._report_exits()
                 continue
             _, fds, _, _ = socket.recv_fds(self._control, 1, 3)
             if not fds:
@@ -118,19 +135,20 @@ class Forker:
             with warnings.catch_warnings(action="ignore"):
                 pid = os.fork()
             if pid == 0:
-                self._be_child(channel, *fds[1:])
+                self._run_child(channel, *fds[1:])
             self._channels[pid] = channel
             for fd in fds[1:]:
                 os.close(fd)
 
-    def _bury(self) -> None:
+    def _report_exits(self) -> None:
+        """For each child that has ended, kill what it left behind, then tell the executor."""
         for pid, code in warden.reap().items():
             if channel := self._channels.pop(pid, None):
                 warden.sweep(pid, self._helpers | set(self._channels))
                 with channel, contextlib.suppress(OSError):
                     channel.sendall(protocol.encode(Exited(code)))
 
-    def _be_child(self, connection: socket.socket, stdout: int, stderr: int) -> NoReturn:
+    def _run_child(self, connection: socket.socket, stdout: int, stderr: int) -> NoReturn:
         try:
             os.setsid()
             warden.die_with_parent()
@@ -145,14 +163,14 @@ class Forker:
             channel.send(Started(os.getpid()))
             match next(channel.orders(), None):
                 case Launch() as launch:
-                    # An earlier worker moved the program's open files, whose offsets we share.
+                    # Forks share the offsets of open files, and an earlier worker moved them.
                     for fd, offset in self._offsets.items():
                         os.lseek(fd, offset, os.SEEK_SET)
                     loop.work(self._context, self._plan, channel, launch)
                 case Write() as order:
-                    channel.send(WorkerEnded(self._write(order)))
-                case Compile() as ahead:
-                    self._compile(ahead)
+                    channel.send(WorkerEnded(self._write_checkpoint(order)))
+                case Compile() as request:
+                    self._compile(request)
                     channel.send(WorkerEnded(Exit("finished", time=time.time())))
         except BaseException:
             sys.excepthook(*sys.exc_info())
@@ -161,36 +179,34 @@ class Forker:
             os._exit(0)
 
     def _compile(self, order: Compile) -> None:
-        _give_way()
+        """Compile the program, on emulated CPU devices, for a size that the job may soon have."""
+        _lower_priority()
         os.environ.setdefault("PJRT_NPROC", str(order.threads))
         jax.config.update("jax_num_cpu_devices", order.devices)
         jax.config.update("jax_enable_compilation_cache", False)
         context = self._context
-        plan = self._plan or load_plan(context.spec, Path(context.executables).with_name("shapes"))
+        plan = self._plan or loop.load_program(context)
         plan.compile_ahead(Executables(context, Alone()))
 
-    def _write(self, order: Write) -> Exit:
-        _give_way()
-        slot = Slot(self._context.slots[order.slot])
+    def _write_checkpoint(self, order: Write) -> Exit:
+        _lower_priority()
         try:
-            if order.cut:
-                state = sharded_format.PartReader(self._context, slot.step, order.cut).state
-            else:
-                state = unpack(slot.step, slot.body())
-            checkpoints.write(order.path, state)
+            write_checkpoint(order.path, read_pinned(self._context, order.slot, order.cut))
         except Exception as error:
-            return Exit("error", _first_cause(error), time.time())
+            return Exit("error", _short_cause(error), time.time())
         return Exit("finished", time=time.time())
 
 
-def _give_way() -> None:
-    """To the workers, though not so far as to starve on a busy host."""
+def _lower_priority() -> None:
+    """Let workers have the processor first, though not so much that this process starves."""
     os.nice(10)
-    with contextlib.suppress(OSError):  # Linux may weigh a session as a whole.
+    # With Linux's autogroups, `nice` counts only inside a session, and each child has its own.
+    with contextlib.suppress(OSError):
         Path("/proc/self/autogroup").write_text("10")
 
 
 def _file_offsets() -> dict[int, int]:
+    """The position in each file that this process has open for reading, by descriptor."""
     offsets = {}
     for file in psutil.Process().open_files():
         with contextlib.suppress(OSError):
@@ -199,8 +215,8 @@ def _file_offsets() -> dict[int, int]:
     return offsets
 
 
-def _first_cause(error: BaseException) -> str:
-    # TensorStore buries the cause in a page of context.
+def _short_cause(error: BaseException) -> str:
+    """One line on why a write failed. TensorStore hides a full disk in a page of context."""
     for cause in ("No space left on device", "Disk quota exceeded", "File too large"):
         if cause in str(error):
             return cause

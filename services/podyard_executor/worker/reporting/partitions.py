@@ -4,20 +4,24 @@ import collections
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import msgspec
 
 from podyard_proto.hosts import Peer
 from podyard_proto.output import Partition, PartitionState, Stage
 
-#: A report lists no more indices than this, so that it fits a message.
+#: A report lists no more samples and partitions than this, so that it fits a message.
 _MOST_SAMPLES = 32_768
 _MOST_PARTITIONS = 2048
 
 
-def device_names(devices: Sequence[Any], peers: Sequence[Peer]) -> list[str]:
-    """Such as `host-1/0`. A TPU does not number its hosts by rank, but it numbers its devices."""
+def device_names(devices: Sequence[jax.Device], peers: Sequence[Peer]) -> list[str]:
+    """The name of each device in reports, such as `host-1/0`.
+
+    A TPU's process index is not a rank, so its host is not known. It is named by its id: `tpu/5`.
+    """
     names, seen = [], collections.Counter[int]()
     for device in devices:
         host = peers[device.process_index].host
@@ -27,35 +31,46 @@ def device_names(devices: Sequence[Any], peers: Sequence[Peer]) -> list[str]:
     return names
 
 
+class _Key(NamedTuple):
+    step: int
+    partition: int
+
+
 class PartitionTracker:
-    """It knows the step in progress and the one before."""
+    """The states of this worker's partitions, in the step in progress and the one before.
+
+    A runner records each change, and the thread that sends progress reports reads them.
+    """
 
     def __init__(self, samples: Callable[[int, int], Sequence[int]]) -> None:
-        """`samples(step, index)` gives a partition's indices. It is called only for a report."""
+        """`samples(step, index)` gives a partition's samples. It is called only for a report."""
         self._samples = samples
         self._lock = threading.Lock()
         self._step = -1
-        #: A pipeline's that are on this worker, by index.
+        #: The stages of a `Pipeline` that are on this worker, by index.
         self.stages: dict[int, Stage] = {}
-        self._current: dict[tuple[int, int], Partition] = {}
-        self._previous: dict[tuple[int, int], Partition] = {}
+        self._current: dict[_Key, Partition] = {}
+        self._previous: dict[_Key, Partition] = {}
 
     def ready(
-        self, step: int, index: int, device: str, depends_on: Iterable[int] = (), **more: Any
+        self, step: int, index: int, device: str, depends_on: Iterable[int] = (), **fields: Any
     ) -> None:
-        """Its data has been read. `step` counts from 0."""
+        """Record that a partition's data has been read.
+
+        `step` counts from 0 here, and from 1 in reports. `fields` are more of `Partition`'s.
+        """
         with self._lock:
             if step != self._step:
                 self._step, self._previous, self._current = step, self._current, {}
-            self._current[step, index] = Partition(
-                step + 1, index, "ready", device, (), tuple(depends_on), time.time(), **more
+            self._current[_Key(step, index)] = Partition(
+                step + 1, index, "ready", device, (), tuple(depends_on), time.time(), **fields
             )
 
     def processing(self, index: int) -> None:
         self._move(index, "processing", started_at=time.time())
 
     def complete(self, indices: Iterable[int]) -> None:
-        """Those that have failed stay so."""
+        """Mark these partitions complete, except any that has failed."""
         now = time.time()
         for index in indices:
             self._move(index, "complete", ended_at=now)
@@ -74,6 +89,6 @@ class PartitionTracker:
 
     def _move(self, index: int, state: PartitionState, **times: float) -> None:
         with self._lock:
-            key = self._step, index
+            key = _Key(self._step, index)
             if (before := self._current[key]).state != "failed":
                 self._current[key] = msgspec.structs.replace(before, state=state, **times)

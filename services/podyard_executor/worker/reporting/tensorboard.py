@@ -1,80 +1,109 @@
-"""A job's metrics as TensorBoard's event files, written beside the steps."""
+"""A job's metrics as TensorBoard's event files."""
 
 import collections
-import struct
+import contextlib
 import sys
 import threading
 import time
+from collections.abc import Mapping
+from typing import IO, NamedTuple
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.worker.forms.base import Metrics
 
 _BACKLOG_STEPS = 100_000
 _LOCAL_EVERY_S = 0.2
 #: An object store cannot append, so there each write makes a file.
 _REMOTE_EVERY_S = 60.0
+_CLOSE_S = 30
+#: A path that begins with this and a colon makes tensorboardX open its file with `_EventFiles`.
+_SCHEME = "podyard"
+
+
+class _Step(NamedTuple):
+    number: int
+    time: float
+    metrics: Mapping[str, float | None]
+
+
+class _EventFiles:
+    """A writer factory for tensorboardX, which opens files in the way that checkpoints are.
+
+    Its own would truncate a local file, and would need other libraries and credentials for a URL.
+    """
+
+    def open(self, path: str) -> IO[bytes]:
+        path = path.removeprefix(f"{_SCHEME}:")
+        file: IO[bytes] = checkpoint_paths.locate(path).open("wb" if "://" in path else "ab")
+        return file
 
 
 class TensorBoardWriter:
-    def __init__(self, folder: str, generation: int, restored: int) -> None:
+    """Writes each step's metrics to the job's checkpoint folder, from a thread of its own.
+
+    Storage that is slow or fails costs metrics, and never a step.
+    """
+
+    def __init__(self, folder: str, generation: int, restored_step: int) -> None:
         self._folder = checkpoint_paths.locate(folder) / "tensorboard"
-        self._remote = "://" in folder
-        self._generation, self._restored = generation, restored
-        self._name = ""
-        self._steps: collections.deque[tuple[int, float, Metrics]]
-        self._steps = collections.deque(maxlen=_BACKLOG_STEPS)
+        self._is_remote = "://" in folder
+        self._generation = generation
+        #: The generation's first step, until TensorBoard has been told of it.
+        self._unannounced_step: int | None = restored_step + 1
+        self._file_name = ""
+        self._backlog: collections.deque[_Step] = collections.deque(maxlen=_BACKLOG_STEPS)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tensorboard", daemon=True)
 
-    def add(self, step: int, metrics: Metrics) -> None:
-        self._steps.append((step, time.time(), metrics))
+    def add(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        self._backlog.append(_Step(step, time.time(), metrics))
         if self._thread.ident is None:
-            self._thread.start()  # Its imports would hold up the first step.
+            # The thread imports tensorboardX, which must not hold up the first step.
+            self._thread.start()
 
     def close(self) -> None:
+        """Write what is left."""
         self._closing.set()
         if self._thread.ident is not None:
-            self._thread.join(timeout=30)
+            self._thread.join(timeout=_CLOSE_S)
 
     def _run(self) -> None:
-        closing, told = False, False
-        while not closing:
-            closing = self._closing.wait(_REMOTE_EVERY_S if self._remote else _LOCAL_EVERY_S)
+        is_closing, has_warned = False, False
+        while not is_closing:
+            is_closing = self._closing.wait(_REMOTE_EVERY_S if self._is_remote else _LOCAL_EVERY_S)
             try:
-                if self._steps:
-                    self._write()
+                if self._backlog:
+                    self._write_backlog()
             except Exception as error:  # Each kind of storage has errors of its own.
-                self._name = ""  # The file may end in half a record.
-                if not told:
+                self._file_name = ""  # The file may end in half a record, so start another.
+                if not has_warned:
                     print(f"podyard: cannot write to {self._folder}: {error}", file=sys.stderr)
-                told = True
+                has_warned = True
 
-    def _write(self) -> None:
+    def _write_backlog(self) -> None:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.proto.summary_pb2 import Summary
-        from tensorboardX.record_writer import masked_crc32c
+        from tensorboardX.record_writer import RecordWriter, register_writer_factory
 
         now, events = time.time(), []
-        if not self._name or self._remote:
+        if not self._file_name or self._is_remote:
             events.append(Event(wall_time=now, file_version="brain.Event:2"))
-            self._name = f"events.out.tfevents.{now:.6f}.generation-{self._generation}"
+            self._file_name = f"events.out.tfevents.{now:.6f}.generation-{self._generation}"
             self._folder.mkdir(parents=True, exist_ok=True)
-        if self._restored >= 0:
-            # TensorBoard forgets the steps from here on, which this generation runs again.
+        if self._unannounced_step is not None:
+            # This makes TensorBoard forget the steps from here on, which are being taken again.
             start = SessionLog(status=SessionLog.START)
-            events.append(Event(wall_time=now, step=self._restored + 1, session_log=start))
-        for _ in range(len(self._steps)):
-            step, at, metrics = self._steps.popleft()
+            events.append(Event(wall_time=now, step=self._unannounced_step, session_log=start))
+        for _ in range(len(self._backlog)):
+            step = self._backlog.popleft()
             values = [
                 Summary.Value(tag=name, simple_value=float("nan") if value is None else value)
-                for name, value in metrics.items()
+                for name, value in step.metrics.items()
             ]
-            events.append(Event(wall_time=at, step=step, summary=Summary(value=values)))
-        records = bytearray()
-        for event in events:
-            data = event.SerializeToString()
-            for part in (struct.pack("<Q", len(data)), data):
-                records += part + struct.pack("<I", masked_crc32c(part))
-        with (self._folder / self._name).open("wb" if self._remote else "ab") as file:
-            file.write(bytes(records))
-        self._restored = -1
+            summary = Summary(value=values)
+            events.append(Event(wall_time=step.time, step=step.number, summary=summary))
+        register_writer_factory(_SCHEME, _EventFiles())
+        path = f"{_SCHEME}:{self._folder / self._file_name}"
+        with contextlib.closing(RecordWriter(path)) as records:
+            for event in events:
+                records.write(event.SerializeToString())
+        self._unannounced_step = None

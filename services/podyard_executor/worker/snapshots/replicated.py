@@ -1,84 +1,98 @@
-"""Taking snapshots beside the steps, as often as their measured cost allows."""
+"""Snapshots of a state that every worker has in full."""
 
-import collections
+import sys
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 
-from podyard_executor.common import slots as snapshots
-from podyard_executor.common.protocol import Pinned
-from podyard_executor.common.slots import Slot
-from podyard_executor.worker.reporting.link import Link
-from podyard_executor.worker.state.arrays import ProgramState, pack
-from podyard_proto.hosts import Cut
-
-#: The share of one thread's time that snapshots may take.
-BUDGET = 0.02
-_FIRST_BUDGET = 0.2
+from podyard_executor.common import peers, slots
+from podyard_executor.common.slots import Damaged
+from podyard_executor.worker.snapshots import replicated_format
+from podyard_executor.worker.snapshots.base import SnapshotInProgress, Snapshotter
+from podyard_executor.worker.state.arrays import ProgramState
+from podyard_proto.hosts import Peer, Source
 
 
-class Snapshotter:
-    def __init__(self, slots: Sequence[Slot], link: Link) -> None:
-        self._slots, self._link = slots, link
-        self._thread = ThreadPoolExecutor(1, "snapshot")
-        self._copied: Future[int] | None = None
-        self._sealed: Future[None] | None = None
-        self._next_at = 0.0
-        self._costs: collections.deque[float] = collections.deque(maxlen=5)
+class ReplicatedSnapshotter(Snapshotter):
+    """A snapshotter that writes the whole state to this host's two slots in turn.
 
-    @property
-    def due(self) -> bool:
-        idle = self._sealed is None or self._sealed.done()
-        has_room = len(self._link.pinned) < snapshots.WHOLE_SLOTS
-        return idle and has_room and time.monotonic() >= self._next_at
+    Restoring also leaves a snapshot here, wherever the state came from, so that peers can fetch it.
+    """
 
-    def vacant(self, *, alone: bool = False) -> Slot:
-        """A slot to overwrite. With `alone`, wait until no checkpoint is being written."""
-        self._await_room(alone=alone)
-        index = snapshots.spare(self._slots, self._link.pinned)
-        assert index is not None
-        return self._slots[index]
+    restores_lazily = False
 
-    def begin(self, state: ProgramState, *, checkpoint: bool = False) -> None:
-        """Start a snapshot. Call `release` before the state's arrays are donated."""
-        self.finish()
-        slot = self.vacant(alone=checkpoint)
-        began, step = time.monotonic(), state.step
-        copied = self._copied = self._thread.submit(slot.fill, pack(state))
+    def _submit(self, state: ProgramState, checkpoint: bool) -> SnapshotInProgress:
+        index, step, began = self._spare_index(), state.step, time.monotonic()
+        slot = self._slots[index]
+        filled = self._thread.submit(slot.fill, replicated_format.pack(state))
 
         def seal() -> None:
-            slot.seal(step, copied.result())
-            self._done(slot, began, checkpoint)
+            slot.seal(step, filled.result())
+            self._charge(began)
+            if checkpoint:
+                self._pinned.pin(index)
 
-        self._sealed = self._thread.submit(seal)
+        return SnapshotInProgress(filled, self._thread.submit(seal))
 
-    def _await_room(self, *, alone: bool) -> None:
-        link, most = self._link, 0 if alone else snapshots.WHOLE_SLOTS - 1
-        with link.unpinned:
-            link.unpinned.wait_for(lambda: len(link.pinned) <= most)
+    def _has_snapshot(self, step: int) -> bool:
+        return slots.holding(self._slots, step) is not None
 
-    def _done(self, slot: Slot, began: float, checkpoint: bool, cut: Cut | None = None) -> None:
-        self._costs.append(time.monotonic() - began)
-        # A slot's first use also pays for its pages, and any one time may be a hiccup.
-        is_measured = len(self._costs) > snapshots.WHOLE_SLOTS
-        self._next_at = began + min(self._costs) / (BUDGET if is_measured else _FIRST_BUDGET)
-        if checkpoint:
-            index = self._slots.index(slot)
-            with self._link.unpinned:
-                self._link.pinned.add(index)
-            self._link.channel.send(Pinned(index, cut))
+    def _spare_index(self) -> int:
+        """The slot to overwrite next. Waits if all are pinned."""
+        self._pinned.wait_until_at_most(slots.WHOLE_SLOTS - 1)
+        index = slots.spare(self._slots, self._pinned.indices)
+        assert index is not None
+        return index
 
-    def release(self) -> None:
-        if self._copied:
-            self._copied.result()
-
-    def finish(self) -> None:
-        if self._sealed:
-            self._sealed.result()
-
-    def ensure(self, state: ProgramState) -> None:
-        """Return once this state is in a slot."""
-        self.finish()
-        if snapshots.holding(self._slots, state.step) is None:
+    def _restore(
+        self, start: Callable[[ProgramState], None], from_storage: Callable[[], ProgramState]
+    ) -> None:
+        def from_storage_by_way_of_a_slot() -> ProgramState:
+            state = from_storage()
             self.begin(state)
-            self.finish()
+            self.wait_until_sealed()
+            return state
+
+        source, elastic = self._generation.source, self._context.spec.elastic
+        if source and (source.peers or (elastic and not elastic.redistribute_state)):
+            start(self._from_any_holder(source) or from_storage_by_way_of_a_slot())
+        else:
+            start(self._broadcast(from_storage_by_way_of_a_slot))
+
+    def _from_any_holder(self, source: Source) -> ProgramState | None:
+        """This host's snapshot of the source's step, or else a peer's."""
+        # Ranks start at different peers, so that many new workers do not all ask the same one.
+        first = self._gang.rank % max(len(source.peers), 1)
+        for peer in (None, *source.peers[first:], *source.peers[:first]):
+            if state := self._from_host(source.step, peer):
+                return state
+        return None
+
+    def _broadcast(self, from_storage: Callable[[], ProgramState]) -> ProgramState:
+        """Spread a state that no host has yet down a binary tree: only rank 0 reads storage."""
+        gang = self._gang
+        if gang.rank == 0:
+            state = from_storage()
+        else:
+            parent = (gang.rank - 1) // 2
+            step = int(gang.hear(f"restored/{parent}"))
+            state = self._from_host(step, gang.peers[parent]) or from_storage()
+        gang.tell(f"restored/{gang.rank}", str(state.step))
+        return state
+
+    def _from_host(self, step: int, peer: Peer | None) -> ProgramState | None:
+        """A peer's snapshot of a step, or with no peer this host's, if it is there and intact."""
+        try:
+            if peer and peer.host != self._context.host:
+                spare = self._slots[self._spare_index()]
+                peers.fetch_snapshot(self._context, peer, spare, step, step)
+            if (index := slots.holding(self._slots, step)) is None:
+                return None
+            state = replicated_format.unpack(step, self._slots[index].body())
+        except Damaged as error:
+            print(f"podyard: {error}", file=sys.stderr)
+            self._restore_errors.append(str(error))
+            return None
+        if step:
+            origin = f"{peer.host}'s snapshot" if peer else "this host's snapshot"
+            print(f"podyard: restored step {step} from {origin}", file=sys.stderr)
+        return state

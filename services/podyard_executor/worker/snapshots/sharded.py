@@ -8,110 +8,155 @@ So whichever host is lost, and whenever, the others hold all the parts of one st
 import json
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from podyard_executor.common import peers, slots
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.reporting.link import Link
-from podyard_executor.worker.snapshots import replication, sharded_format
-from podyard_executor.worker.snapshots.replicated import Snapshotter
+from podyard_executor.worker.snapshots import sharded_copies, sharded_format
+from podyard_executor.worker.snapshots.base import SnapshotInProgress, Snapshotter
+from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
 from podyard_executor.worker.state.arrays import ProgramState
 from podyard_proto.hosts import Cut, Generation, Part
 
-#: Of a snapshot in parts: its step, and the generation that cut it.
-Name = tuple[int, int]
+#: A cut travels in messages, so it names no more holders of one part than this.
+_MOST_HOLDERS = 4
+_MOST_HOSTS_LOGGED = 8
 
-_HOLDERS_NAMED = 4
+
+class SnapshotId(NamedTuple):
+    """What all the parts of one snapshot have in common."""
+
+    step: int
+    #: The generation that took it. Another would have sharded the same step differently.
+    generation: int
 
 
 class ShardedSnapshotter(Snapshotter):
-    def __init__(self, context: Context, gang: Gang, link: Link, generation: Generation) -> None:
-        super().__init__([Slot(fd) for fd in context.slots], link)
-        self._context, self._gang, self._generation = context, gang, generation
+    """A snapshotter that writes this host's part of the state, and copies some of its peers'.
+
+    The workers of a gang wait for each other in it, so all must `begin` at the same steps.
+    """
+
+    restores_lazily = True
+
+    def __init__(
+        self, context: Context, gang: Gang, generation: Generation, pinned: PinnedSlots
+    ) -> None:
+        super().__init__(context, gang, generation, pinned)
         self._ranks = gang.ranks
-        source = generation.source
-        self._last = (source.step, source.cut.generation) if source and source.cut else None
-        self._numbers: list[int] = []
-        self._copies: list[list[int]] = []
-        self._spare: list[Slot] = []
-        self._told: list[Name] = []
-        self._warned = False
+        #: The newest snapshot of which all the parts and copies are in place.
+        self._complete: SnapshotId | None = None
+        if (source := generation.source) and source.cut:
+            self._complete = SnapshotId(source.step, source.cut.generation)
+        #: For each rank, the index of its own part and of those that it copies. They depend on the
+        #: arrays' shardings, so they are worked out at the first snapshot.
+        self._own_parts: list[int] = []
+        self._copied_parts: list[list[int]] = []
+        #: The slots that the present round may overwrite. This host's own part goes in the first.
+        self._spare_slots: list[Slot] = []
+        self._published_pins: list[SnapshotId] = []
+        self._has_warned = False
 
-    def begin(self, state: ProgramState, *, checkpoint: bool = False) -> None:
-        self.finish()
-        self._await_room(alone=checkpoint)
-        if not self._numbers:
-            self._numbers = sharded_format.numbers(state.arrays, self._ranks)
-            self._copies = replication.assign(self._generation.members, self._numbers)
+    def _restore(
+        self, start: Callable[[ProgramState], None], from_storage: Callable[[], ProgramState]
+    ) -> None:
+        if (source := self._generation.source) and source.cut:
+            # Parts follow the order of ranks, so this one most likely has the shards we need.
+            nearest = self._gang.rank * len(source.cut.holders) // self._gang.size
+            try:
+                reader = sharded_format.PartReader(self._context, source.step, source.cut, nearest)
+                start(reader.state)
+            except Damaged as error:
+                self._restore_errors.append(str(error))
+            else:
+                hosts = ", ".join(sorted(reader.peers_read)[:_MOST_HOSTS_LOGGED])
+                origin = f"snapshots on {hosts}" if hosts else "this host's snapshot"
+                print(f"podyard: restored step {source.step} from {origin}", file=sys.stderr)
+                return
+        start(from_storage())
+
+    def _has_snapshot(self, step: int) -> bool:
+        return self._complete is not None and self._complete.step == step
+
+    def _submit(self, state: ProgramState, checkpoint: bool) -> SnapshotInProgress:
+        if not self._own_parts:
+            self._own_parts = sharded_format.part_of_each_rank(state.arrays, self._ranks)
+            self._copied_parts = sharded_copies.assign(self._generation.members, self._own_parts)
         began = time.monotonic()
-        self._copied = self._thread.submit(self._fill, sharded_format.pack(state))
-        self._sealed = self._thread.submit(self._round, state.step, self._copied, began, checkpoint)
+        filled = self._thread.submit(self._fill_own_part, sharded_format.pack(state))
+        sealed = self._thread.submit(self._finish_round, state.step, filled, began, checkpoint)
+        return SnapshotInProgress(filled, sealed)
 
-    def ensure(self, state: ProgramState) -> None:
-        self.finish()
-        if self._last is None or self._last[0] != state.step:
-            self.begin(state)
-            self.finish()
-
-    def _fill(self, pieces: Iterable[bytes | memoryview]) -> int:
-        """Chooses the round's slots, and writes this host's part into the first."""
-        kept = {self._last, *self._pinned_anywhere()}
+    def _fill_own_part(self, body: Iterable[bytes | memoryview]) -> int:
+        """Choose the round's slots, and write this host's part into the first."""
+        kept = {self._complete, *self._pinned_on_any_host()}
         spare = [
             slot
             for index, slot in enumerate(self._slots)
-            if index not in self._link.pinned and _name(slot) not in kept
+            if index not in self._pinned.indices and _snapshot_in(slot) not in kept
         ]
-        # Those that have their pages already come first.
-        self._spare = sorted(spare, key=lambda slot: slot.is_empty)
-        return self._spare[0].fill(pieces)
+        # A slot that has been used before already has its pages of memory, so it fills faster.
+        self._spare_slots = sorted(spare, key=lambda slot: slot.is_empty)
+        return self._spare_slots[0].fill(body)
 
-    def _pinned_anywhere(self) -> list[Name]:
-        """A checkpoint's writer reads the other hosts' parts too, so they must leave them be."""
+    def _pinned_on_any_host(self) -> list[SnapshotId]:
+        """A checkpoint's writer reads parts from every host, so all must keep what one pins."""
         gang = self._gang
-        with self._link.unpinned:
-            mine = sorted(_name(self._slots[index]) for index in self._link.pinned)
+        mine = sorted(_snapshot_in(self._slots[index]) for index in self._pinned.indices)
         if gang.size == 1:
             return mine
-        if mine != self._told:
+        if mine != self._published_pins:
             gang.tell(f"pinned/{gang.rank}", json.dumps(mine))
-            self._told = mine
+            self._published_pins = mine
         gang.barrier("pinned")
-        names = {(step, by) for told in gang.told("pinned") for step, by in json.loads(told)}
-        return sorted(names)[-slots.MOST_PINNED :]
+        pinned = {SnapshotId(*pin) for pins in gang.told("pinned") for pin in json.loads(pins)}
+        return sorted(pinned)[-slots.MOST_PINNED :]
 
-    def _round(self, step: int, size: Future[int], began: float, checkpoint: bool) -> None:
-        filled = size.result()
-        gang, number, count = self._gang, self._generation.number, max(self._numbers) + 1
-        own = next(spare := iter(self._spare))
-        own.seal(step, filled, part=Part(step, number, self._numbers[gang.rank], count))
-        if any(self._copies):
+    def _finish_round(self, step: int, filled: Future[int], began: float, checkpoint: bool) -> None:
+        """Seal this host's part, copy its peers', and wait until every worker has done so."""
+        size, gang = filled.result(), self._gang
+        spare = iter(self._spare_slots)
+        own = next(spare)
+        own.seal(step, size, part=self._part(step, self._own_parts[gang.rank]))
+        if any(self._copied_parts):
             gang.barrier("sealed")
-        for index in self._copies[gang.rank]:
-            home = gang.peers[self._numbers.index(index)]
-            try:
-                peers.fetch_part(self._context, home, next(spare), Part(step, number, index, count))
-            except Damaged as error:
-                if not self._warned:
-                    print(f"podyard: cannot keep a copy for {home.host}: {error}", file=sys.stderr)
-                self._warned = True
-        for slot in spare:
-            slot.free()
+        for index in self._copied_parts[gang.rank]:
+            self._copy(self._part(step, index), next(spare))
+        for unused in spare:
+            unused.free()
         gang.barrier("copied")
-        self._last = step, number
-        self._done(own, began, checkpoint, self._cut() if checkpoint else None)
+        self._complete = SnapshotId(step, self._generation.number)
+        self._charge(began)
+        if checkpoint:
+            self._pinned.pin(self._slots.index(own), self._cut())
+
+    def _copy(self, part: Part, slot: Slot) -> None:
+        """Fetch a peer's part. The job can run without the copy, so a failure is only logged."""
+        home = self._gang.peers[self._own_parts.index(part.index)]
+        try:
+            peers.fetch_part(self._context, home, slot, part)
+        except Damaged as error:
+            if not self._has_warned:
+                print(f"podyard: cannot keep a copy for {home.host}: {error}", file=sys.stderr)
+            self._has_warned = True
+
+    def _part(self, step: int, index: int) -> Part:
+        return Part(step, self._generation.number, index, max(self._own_parts) + 1)
 
     def _cut(self) -> Cut:
-        holders: list[list[int]] = [[] for _ in set(self._numbers)]
-        for rank, own in enumerate(self._numbers):
-            for index in (own, *self._copies[rank]):
+        holders: list[list[int]] = [[] for _ in set(self._own_parts)]
+        for rank, own in enumerate(self._own_parts):
+            for index in (own, *self._copied_parts[rank]):
                 holders[index].append(rank)
-        named = (tuple(self._gang.peers[r] for r in ranks[:_HOLDERS_NAMED]) for ranks in holders)
+        named = (tuple(self._gang.peers[r] for r in ranks[:_MOST_HOLDERS]) for ranks in holders)
         return Cut(self._generation.number, tuple(named))
 
 
-def _name(slot: Slot) -> Name:
+def _snapshot_in(slot: Slot) -> SnapshotId:
+    """The snapshot of which a slot holds a part. Its step is -1 if there is none."""
     part = slot.part
-    return (part.step, part.generation) if part else (-1, 0)
+    return SnapshotId(part.step, part.generation) if part else SnapshotId(-1, 0)

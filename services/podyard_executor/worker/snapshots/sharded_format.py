@@ -1,143 +1,174 @@
-"""The snapshot of a sharded state. Each host holds a part of it: the shards on its own devices.
+"""The body of one part of a sharded snapshot: the shards on one host's devices.
 
-A part's body is its pieces, then their index, then the index's length and checksum. So a peer can
-read the few pieces that it needs, and check each.
+It is the shards' chunks, then a table of contents, then that table's length and checksum. So a peer
+can read only the chunks that it needs, and check each.
 """
 
 import functools
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
 import xxhash
 
-from podyard_executor.common import peers
-from podyard_executor.common import slots as snapshots
+from podyard_executor.common import peers, slots
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import Damaged, Slot
-from podyard_executor.worker.state import lazy_arrays as pieces
+from podyard_executor.worker.state import boxes
 from podyard_executor.worker.state.arrays import Array, Manifest, ProgramState, raw_bytes
-from podyard_executor.worker.state.lazy_arrays import Box, LazyArray, Stored
+from podyard_executor.worker.state.boxes import Box
+from podyard_executor.worker.state.lazy_arrays import Chunk, LazyArray, chunk_boxes
 from podyard_proto.base import Value
 from podyard_proto.hosts import Cut, Part
 
 T = TypeVar("T")
-#: From one offset in a part's body to another, as in a slice.
-_Read = Callable[[int, int | None], memoryview]
+#: An array of a running program. A mere shape stands for one that only other hosts have.
+LiveArray = jax.Array | Array | jax.ShapeDtypeStruct
+#: Reads a part's body from one offset to another, which count as in a slice.
+_ReadBytes = Callable[[int, int | None], memoryview]
 
+#: The length and the checksum of the table of contents.
 _TRAILER = struct.Struct("<QQ")
 
 
-class _Piece(Value, frozen=True, array_like=True):
+class _ChunkEntry(Value, frozen=True, array_like=True):
+    """Where a chunk belongs in its array, and where its bytes are in the body."""
+
     box: Box
     start: int
     stop: int
     checksum: int
 
 
-class _Index(Value, frozen=True):
+class _Contents(Value, frozen=True):
+    """A part's table of contents."""
+
     manifest: Manifest
-    #: For each leaf.
-    pieces: list[list[_Piece]]
+    #: For each leaf, the chunks of it that are in this part.
+    chunks: list[list[_ChunkEntry]] = msgspec.field(name="pieces")
 
 
 def pack(state: ProgramState) -> Iterator[bytes | memoryview]:
-    """This host's part. A NumPy array is whole on every host, and a mere shape is elsewhere."""
-    index, at = _Index(state.manifest, []), 0
+    """The body of this host's part, a buffer at a time."""
+    contents, at = _Contents(state.manifest, []), 0
     for array in state.arrays:
-        index.pieces.append([])
-        for box, shard in _shards(array).items():
+        entries = []
+        for shard_box, shard in _local_shards(array).items():
             values = np.asarray(shard)
-            for slab in pieces.slabs(box, values.itemsize):
-                data = raw_bytes(values[pieces.index_of(slab, box)])
-                checksum = xxhash.xxh3_64_intdigest(data)
-                index.pieces[-1].append(_Piece(slab, at, at + len(data), checksum))
+            for box in chunk_boxes(shard_box, values.itemsize):
+                data = raw_bytes(values[boxes.to_slices(box, within=shard_box)])
+                entries.append(_ChunkEntry(box, at, at + len(data), xxhash.xxh3_64_intdigest(data)))
                 at += len(data)
                 yield data
-    encoded = msgspec.json.encode(index)
+        contents.chunks.append(entries)
+    encoded = msgspec.json.encode(contents)
     yield encoded + _TRAILER.pack(len(encoded), xxhash.xxh3_64_intdigest(encoded))
 
 
-def _shards(array: Any) -> dict[Box, Any]:
+def _local_shards(array: LiveArray) -> dict[Box, LiveArray]:
+    """What this host has of an array. Every host has all of a NumPy array."""
     if not hasattr(array, "sharding"):
-        return {pieces.whole(np.shape(array)): array}
+        return {boxes.covering(np.shape(array)): array}
     shards = getattr(array, "addressable_shards", ())
-    return {pieces.box_of(shard.index, array.shape): shard.data for shard in shards}
+    return {boxes.from_slices(shard.index, array.shape): shard.data for shard in shards}
+
+
+def part_of_each_rank(arrays: Sequence[LiveArray], ranks: Mapping[int, int]) -> list[int]:
+    """The index of the part that each rank holds. Ranks with the very same shards share one.
+
+    `ranks` gives the rank of each of JAX's processes.
+    """
+    # Arrays with one sharding and shape are divided alike, so each such layout is looked at once.
+    layouts = {(array.sharding, array.shape) for array in arrays if hasattr(array, "sharding")}
+    shards_of_rank: list[set[tuple[int, Box]]] = [set() for _ in ranks]
+    for layout, (sharding, shape) in enumerate(layouts):
+        for device, index in sharding.devices_indices_map(shape).items():
+            rank = ranks[device.process_index]
+            shards_of_rank[rank].add((layout, boxes.from_slices(index, shape)))
+    parts: dict[frozenset[tuple[int, Box]], int] = {}
+    return [parts.setdefault(frozenset(shards), len(parts)) for shards in shards_of_rank]
 
 
 class PartReader:
-    """A state whose arrays are read on demand, from this host's slots or else from its peers."""
+    """Presents a sharded snapshot as one `state`, whose arrays are read on demand.
 
-    def __init__(self, context: Context, step: int, cut: Cut, likely: int = 0) -> None:
-        """The part `likely` is the first of those elsewhere to be looked at."""
+    A chunk comes from this host's slots if it is there, or else from a peer. A holder whose part
+    is damaged or out of reach is passed over for the next.
+    """
+
+    def __init__(self, context: Context, step: int, cut: Cut, nearest: int = 0) -> None:
+        """Among the parts on other hosts, the search for a chunk starts at the index `nearest`."""
         self._context, self._cut = context, cut
-        count, slots = len(cut.holders), [Slot(fd) for fd in context.slots]
+        count, own_slots = len(cut.holders), [Slot(fd) for fd in context.slots]
         self._parts = [Part(step, cut.generation, index, count) for index in range(count)]
-        self._here = {
-            part.index: slots[found]
+        self._local = {
+            part.index: own_slots[found]
             for part in self._parts
-            if (found := snapshots.holding_part(slots, part)) is not None
+            if (found := slots.holding_part(own_slots, part)) is not None
         }
-        self._order = sorted(
-            range(count), key=lambda i: (i not in self._here, (i - likely) % count)
+        self._search_order = sorted(
+            range(count), key=lambda index: (index not in self._local, (index - nearest) % count)
         )
-        self._indexes: dict[int, _Index] = {}
-        self._failed: set[tuple[int, str]] = set()
+        self._contents: dict[int, _Contents] = {}
+        self._failed_hosts: list[set[str]] = [set() for _ in self._parts]
         #: The other hosts that have been read from.
-        self.asked: set[str] = set()
-        manifest = self._index(self._order[0]).manifest
+        self.peers_read: set[str] = set()
+        manifest = self._contents_of(self._search_order[0]).manifest
         arrays = [
-            LazyArray(leaf, functools.partial(self._stored, number))
-            for number, leaf in enumerate(manifest.leaves)
+            LazyArray(leaf, functools.partial(self._chunks, index))
+            for index, leaf in enumerate(manifest.leaves)
         ]
         self.state = ProgramState(step, manifest, arrays)
 
-    def _stored(self, leaf: int) -> Iterator[Stored]:
-        for part in self._order:
-            for piece in self._index(part).pieces[leaf]:
-                yield piece.box, functools.partial(self._piece, part, leaf, piece)
+    def _chunks(self, leaf: int) -> Iterator[Chunk]:
+        for part in self._search_order:
+            for entry in self._contents_of(part).chunks[leaf]:
+                yield Chunk(entry.box, functools.partial(self._read_chunk, part, leaf, entry))
 
-    def _index(self, part: int) -> _Index:
-        def decode(read: _Read) -> _Index:
+    def _contents_of(self, part: int) -> _Contents:
+        def decode(read: _ReadBytes) -> _Contents:
             length, checksum = _TRAILER.unpack(read(-_TRAILER.size, None))
             data = _checked(read(-_TRAILER.size - length, -_TRAILER.size), checksum)
-            return msgspec.json.decode(data, type=_Index)
+            return msgspec.json.decode(data, type=_Contents)
 
-        if part not in self._indexes:
-            self._indexes[part] = self._from_any_holder(part, decode)
-        return self._indexes[part]
+        if part not in self._contents:
+            self._contents[part] = self._from_any_holder(part, decode)
+        return self._contents[part]
 
-    def _piece(self, part: int, leaf: int, piece: _Piece) -> Array:
+    def _read_chunk(self, part: int, leaf: int, entry: _ChunkEntry) -> Array:
         data = self._from_any_holder(
-            part, lambda read: _checked(read(piece.start, piece.stop), piece.checksum)
+            part, lambda read: _checked(read(entry.start, entry.stop), entry.checksum)
         )
         dtype = jnp.dtype(self.state.manifest.leaves[leaf].dtype)
-        return np.frombuffer(data, dtype).reshape(pieces.shape_of(piece.box))
+        return np.frombuffer(data, dtype).reshape(boxes.shape_of(entry.box))
 
-    def _from_any_holder(self, part: int, use: Callable[[_Read], T]) -> T:
-        context, named = self._context, self._parts[part]
-        reads: dict[str, _Read] = {}
-        if part in self._here:
-            reads[context.host] = self._here[part].read
-        for peer in self._cut.holders[part]:
-            reads.setdefault(peer.host, functools.partial(peers.fetch_span, context, peer, named))
-        for host, read in reads.items():
-            if (part, host) not in self._failed:
-                try:
-                    result = use(read)
-                except Damaged as error:
-                    self._failed.add((part, host))
-                    print(f"podyard: part {part} on {host}: {error}", file=sys.stderr)
-                    continue
-                self.asked |= {host} - {context.host}
-                return result
+    def _from_any_holder(self, index: int, attempt: Callable[[_ReadBytes], T]) -> T:
+        """Call `attempt` on each holder of a part in turn, until it does not raise `Damaged`."""
+        context, part = self._context, self._parts[index]
+        holders: dict[str, _ReadBytes] = {}
+        if index in self._local:
+            holders[context.host] = self._local[index].read
+        for peer in self._cut.holders[index]:
+            holders.setdefault(peer.host, functools.partial(peers.fetch_span, context, peer, part))
+        for host, read in holders.items():
+            if host in self._failed_hosts[index]:
+                continue
+            try:
+                result = attempt(read)
+            except Damaged as error:
+                self._failed_hosts[index].add(host)
+                print(f"podyard: part {index} on {host}: {error}", file=sys.stderr)
+                continue
+            self.peers_read |= {host} - {context.host}
+            return result
         raise Damaged(
-            f"part {part} of the snapshot of step {named.step} cannot be read on "
-            + " or ".join(reads)
+            f"part {index} of the snapshot of step {part.step} cannot be read on "
+            + " or ".join(holders)
         )
 
 
@@ -145,14 +176,3 @@ def _checked(data: memoryview, checksum: int) -> memoryview:
     if xxhash.xxh3_64_intdigest(data) != checksum:
         raise Damaged("the snapshot fails its checksum")
     return data
-
-
-def numbers(arrays: Sequence[Any], ranks: dict[int, int]) -> list[int]:
-    """The part that each rank holds. Ranks with the very same shards share a number."""
-    held: list[set[tuple[int, Box]]] = [set() for _ in ranks]
-    kinds = {(a.sharding, a.shape) for a in arrays if hasattr(a, "sharding")}
-    for kind, (sharding, shape) in enumerate(kinds):
-        for device, index in sharding.devices_indices_map(shape).items():
-            held[ranks[device.process_index]].add((kind, pieces.box_of(index, shape)))
-    seen: dict[frozenset[tuple[int, Box]], int] = {}
-    return [seen.setdefault(frozenset(boxes), len(seen)) for boxes in held]

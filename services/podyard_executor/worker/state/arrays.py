@@ -1,31 +1,27 @@
-"""A program's state as named arrays: the form that snapshots and checkpoints share."""
+"""`ProgramState` and its manifest, and the conversions between pytrees and flat lists of arrays."""
 
-import itertools
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from podyard_executor.worker.devices.jax_internals import key_implementation
 from podyard_proto.base import Value
 
+#: An array in host memory, of any dtype.
 Array = NDArray[Any]
+#: Nested containers with arrays at the leaves. They may be the user's own classes.
+PyTree: TypeAlias = Any
 #: From the root of a pytree to a leaf: names for dicts and attributes, numbers for sequences.
 KeyPath = tuple[str | int, ...]
 
-_LENGTH = struct.Struct("<Q")
-#: After a slot's header of 56 bytes, this puts every array 8 bytes off XLA's alignment. JAX on CPU
-#: would use an aligned one in place, whatever `may_alias` says, and the slot will be overwritten.
-_PADDING = 16
-
 
 class Leaf(Value, frozen=True):
+    """The description of one array of a state."""
+
     path: KeyPath
     dtype: str
     shape: tuple[int, ...]
@@ -40,73 +36,81 @@ class Leaf(Value, frozen=True):
 
 
 class Manifest(Value, frozen=True):
+    """The description of a whole state. A job can go on only from a state that matches its own."""
+
     leaves: tuple[Leaf, ...]
-    #: What else decides the result, such as the number of partitions.
+    #: What decides the result besides the arrays, such as the number of partitions.
     recipe: dict[str, int]
 
 
 @dataclass(frozen=True)
 class ProgramState:
+    """All that a program needs in order to go on after `step` steps."""
+
     step: int
     manifest: Manifest
+    #: One for each leaf. A live state has JAX's or NumPy's arrays, or a `jax.ShapeDtypeStruct` for
+    #: one that only other workers hold. A state that has been read has NumPy's or lazy arrays.
     arrays: Sequence[Any]
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: object) -> bool:
+    """Whether this is a typed key from `jax.random.key`, or the shape of one."""
     return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def to_arrays(tree: Any) -> list[Any]:
-    """The leaves, with each typed key as its bits."""
+def to_arrays(tree: PyTree) -> list[jax.Array]:
+    """A pytree's arrays in order, with each typed key as its bits."""
     return [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree)]
 
 
-def from_arrays(like: Any, arrays: Sequence[Any]) -> Any:
+def from_arrays(like: PyTree, arrays: Sequence[Any]) -> PyTree:
+    """The inverse of `to_arrays`, for a pytree that has the structure and dtypes of `like`."""
     leaves, structure = jax.tree.flatten(like)
     typed = [
-        jax.random.wrap_key_data(array, impl=key_implementation(leaf.dtype))
-        if is_key(leaf)
-        else array
+        jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf) else array
         for leaf, array in zip(leaves, arrays, strict=True)
     ]
     return jax.tree.unflatten(structure, typed)
 
 
-def describe(like: Any) -> tuple[Leaf, ...]:
+def describe(like: PyTree) -> tuple[Leaf, ...]:
+    """A `Leaf` for each array that `to_arrays` would give. It needs only shapes, and no device."""
     paths = [path for path, _ in jax.tree.leaves_with_path(like)]
     return tuple(
-        Leaf(tuple(map(_key, path)), shape.dtype.name, shape.shape)
+        Leaf(tuple(map(_plain_key, path)), shape.dtype.name, shape.shape)
         for path, shape in zip(paths, jax.eval_shape(to_arrays, like), strict=True)
     )
 
 
-def _key(entry: Any) -> str | int:
+def _plain_key(entry: object) -> str | int:
     if isinstance(entry, jax.tree_util.SequenceKey):
         return int(entry.idx)
     return jax.tree_util.keystr((entry,), simple=True)
 
 
-def pack(state: ProgramState) -> Iterator[bytes | memoryview]:
-    """A snapshot's body: the manifest, then each array."""
-    manifest = msgspec.json.encode(state.manifest)
-    head = memoryview(_LENGTH.pack(len(manifest)) + manifest)
-    for piece in itertools.chain([head], map(raw_bytes, state.arrays)):
-        yield piece
-        yield bytes(-len(piece) % _PADDING)
+def nest(values: Iterable[tuple[Leaf, object]]) -> PyTree:
+    """Dicts and lists with each value at its leaf's path. A gap in a list holds `None`."""
+
+    def insert(node: PyTree, path: KeyPath, value: object) -> PyTree:
+        if not path:
+            return value
+        key = path[0]
+        if isinstance(key, int):
+            node = node or []
+            node += [None] * (key + 1 - len(node))
+        else:
+            node = node or {}
+            node.setdefault(key, None)
+        node[key] = insert(node[key], path[1:], value)
+        return node
+
+    root = None
+    for leaf, value in values:
+        root = insert(root, leaf.path, value)
+    return root
 
 
-def unpack(step: int, body: memoryview) -> ProgramState:
-    """The arrays are views of `body`."""
-    (length,) = _LENGTH.unpack_from(body)
-    manifest = msgspec.json.decode(body[_LENGTH.size : _LENGTH.size + length], type=Manifest)
-    at, arrays = _LENGTH.size + length, []
-    for leaf in manifest.leaves:
-        at += -at % _PADDING
-        array = np.frombuffer(body[at : at + leaf.nbytes], jnp.dtype(leaf.dtype))
-        arrays.append(array.reshape(leaf.shape))
-        at += leaf.nbytes
-    return ProgramState(step, manifest, arrays)
-
-
-def raw_bytes(array: Any) -> memoryview:
+def raw_bytes(array: ArrayLike) -> memoryview:
+    """An array's bytes in row-major order, with no copy if it is contiguous in host memory."""
     return memoryview(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

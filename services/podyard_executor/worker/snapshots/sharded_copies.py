@@ -9,11 +9,13 @@ from podyard_proto.hosts import Member
 def assign(members: Sequence[Member], parts: Sequence[int]) -> list[list[int]]:
     """The parts that each rank copies, given the part that each holds.
 
-    A part goes as far from home as the job reaches: to another slice and rack, one of the two, or
-    at least another host. One that some rank already holds so far away needs no copy.
+    A part's *home* is the first rank that holds it. Its copy goes as far from there as the job
+    reaches: to another slice and rack, one of the two, or at least another host. A part that some
+    rank already holds so far away needs no copy.
     """
 
     def distance(a: int, b: int) -> int:
+        """In how many of host, slice and rack two ranks differ."""
         one, other = members[a], members[b]
         return (a != b) + (one.share.slice != other.share.slice) + (one.rack != other.rack)
 
@@ -21,12 +23,11 @@ def assign(members: Sequence[Member], parts: Sequence[int]) -> list[list[int]]:
     copied: list[list[int]] = [[] for _ in members]
     for part in dict.fromkeys(parts):
         home = parts.index(part)
-        have = max(distance(home, rank) for rank in range(count) if parts[rank] == part)
-        # Among equals, the first after home, so that the ranks form rings.
-        free = [
-            r % count for r in range(home, home + count) if len(copied[r % count]) < MOST_COPIES
-        ]
-        best = max(free, key=lambda rank: (distance(home, rank), -len(copied[rank])))
-        if distance(home, best) > have:
+        farthest = max(distance(home, rank) for rank in range(count) if parts[rank] == part)
+        # `max` takes the first among equals. Starting at home makes the ranks form rings.
+        from_home = (*range(home, count), *range(home))
+        with_room = [rank for rank in from_home if len(copied[rank]) < MOST_COPIES]
+        best = max(with_room, key=lambda rank: (distance(home, rank), -len(copied[rank])))
+        if distance(home, best) > farthest:
             copied[best].append(part)
     return copied

@@ -1,0 +1,43 @@
+"""What Podyard stores in a checkpoint beside the arrays."""
+
+from collections.abc import Mapping
+
+import msgspec
+import xxhash
+
+from podyard_executor.common.slots import Damaged
+from podyard_executor.worker.state.arrays import Array, Manifest, raw_bytes
+from podyard_proto.base import Value
+from podyard_proto.parsing import InvalidInput
+
+FORMAT = 1
+#: Our key in Orbax's custom metadata.
+KEY = "podyard"
+
+
+class Metadata(Value, frozen=True):
+    """The description of a checkpoint. Its fields are a stored format."""
+
+    format: int
+    step: int
+    manifest: Manifest
+    #: For each leaf, the shape of its chunks.
+    chunk_shapes: list[tuple[int, ...]] = msgspec.field(name="tiles")
+    #: For each leaf, the checksum of each chunk, in row-major order.
+    checksums: list[list[str]]
+
+
+def parse(custom_metadata: Mapping[str, object] | None, path: str) -> Metadata:
+    """Raises `Damaged` if the checkpoint is not Podyard's, and `InvalidInput` if it is too new."""
+    stored = (custom_metadata or {}).get(KEY)
+    if not isinstance(stored, dict):
+        raise Damaged(f"{path} is not a checkpoint that Podyard wrote")
+    if stored["format"] > FORMAT:
+        raise InvalidInput(
+            f"{path} has format {stored['format']}; this Podyard reads up to {FORMAT}"
+        )
+    return msgspec.convert(stored, Metadata)
+
+
+def checksum(chunk: Array) -> str:
+    return xxhash.xxh3_64_hexdigest(raw_bytes(chunk))

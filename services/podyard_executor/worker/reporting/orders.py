@@ -1,0 +1,59 @@
+"""The orders that reach a worker while it runs."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from podyard_executor.common.protocol import Order, Stop, Unpin, WorkerEnded
+from podyard_executor.worker.reporting.channel import Channel
+from podyard_proto.hosts import Exit
+
+
+class OrderListener:
+    """Receives the executor's orders on a thread of its own, and knows whether to stop.
+
+    A worker that has not yet committed has nothing to lose, so it exits as soon as it is told to
+    stop. After that it only votes to stop, and the gang ends together at the end of a step.
+    """
+
+    def __init__(self, channel: Channel, unpin: Callable[[int], None]) -> None:
+        self._channel, self._unpin = channel, unpin
+        self._lock = threading.Lock()
+        self._has_committed = False
+        self._stop_requested = False
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._stop_requested
+
+    def start(self) -> None:
+        """Start the thread. It ends the process if the executor goes."""
+        threading.Thread(target=self._listen, name="orders", daemon=True).start()
+
+    def request_stop(self) -> None:
+        """Vote to stop in the next step. It takes no lock, so a signal handler may call it."""
+        self._stop_requested = True
+
+    def commit(self) -> None:
+        """From here on a peer may finish a step, so stopping takes everybody's agreement."""
+        with self._lock:
+            self._has_committed = True
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Unpin():
+                self._unpin(order.slot)
+            case Stop():
+                with self._lock:
+                    self.request_stop()
+                    if not self._has_committed:
+                        self._channel.send(WorkerEnded(Exit("stopped", time=time.time())))
+                        os._exit(0)
+
+    def _listen(self) -> None:
+        try:
+            for order in self._channel.orders():
+                self.obey(order)
+        finally:
+            os._exit(1)  # The executor is gone.
