@@ -52,7 +52,7 @@ from podyard_proto.hosts import Exit
 
 
 class _Program(NamedTuple):
-    """The result of loading the program: its plan, if that worked, and what to tell the executor."""
+    """What loading the program gave: its plan, if it worked, and what to tell the executor."""
 
     plan: Plan | None
     answer: Loaded

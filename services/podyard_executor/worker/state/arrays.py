@@ -59,8 +59,8 @@ def is_key(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def to_arrays(tree: PyTree) -> list[jax.Array]:
-    """A pytree's arrays in order, with each typed key as its bits."""
+def to_arrays(tree: PyTree) -> list[Any]:
+    """A pytree's arrays in order: NumPy's or JAX's as they were, and typed keys as their bits."""
     return [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree)]
 
 

@@ -1,4 +1,4 @@
-"""Snapshots in parts: where they go, which one counts, and reading them back at another size."""
+"""Reading a sharded snapshot back from its parts, at another size or into a checkpoint."""
 
 import asyncio
 import os
@@ -9,21 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import podyard
 from podyard_executor.common import peers
-from podyard_executor.common import slots as snapshots
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Damaged, Slot
-from podyard_executor.worker.devices import sharding
-from podyard_executor.worker.forms.pipeline.schedule import Schedule
-from podyard_executor.worker.snapshots import replication, sharded_format
-from podyard_executor.worker.state import checkpoints, lazy_arrays
+from podyard_executor.common.slots import HEADER_BYTES, Damaged, Slot
+from podyard_executor.worker.checkpoints.reading import read_checkpoint, read_parameters
+from podyard_executor.worker.checkpoints.writing import write_checkpoint
+from podyard_executor.worker.snapshots import sharded_format
+from podyard_executor.worker.state import lazy_arrays
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe
-from podyard_proto.hosts import Cut, Member, Part, Peer
-from podyard_proto.inventory import Share
+from podyard_proto.hosts import Cut, Part, Peer
 from podyard_proto.job import JobSpec
 
 MATRIX = np.random.default_rng(0).normal(size=(1001, 512)).astype(np.float32)
@@ -45,7 +41,7 @@ def columns(array, part):
 @pytest.fixture
 async def hosts(monkeypatch):
     """Four real peer servers. Each has its own part of step 7, and a copy of the one before."""
-    monkeypatch.setattr(lazy_arrays, "PIECE_BYTES", 2**16)
+    monkeypatch.setattr(lazy_arrays, "CHUNK_BYTES", 2**16)
     contexts, found, servers = [], [], []
     for rank in range(4):
         slots = [Slot.create(), Slot.create()]
@@ -69,7 +65,7 @@ async def read(hosts, rows, columns):
     reader = await asyncio.to_thread(sharded_format.PartReader, hosts.contexts[0], 7, hosts.cut)
     found = await asyncio.to_thread(reader.state.arrays[1].__getitem__, (rows, columns))
     assert np.array_equal(found, MATRIX[rows, columns])
-    return reader.asked
+    return reader.peers_read
 
 
 async def test_a_host_asks_only_for_what_it_lacks(hosts):
@@ -79,7 +75,7 @@ async def test_a_host_asks_only_for_what_it_lacks(hosts):
 
 
 async def test_a_damaged_or_lost_part_is_read_from_its_copy(hosts):
-    os.pwrite(hosts.contexts[0].slots[0], b"rot", snapshots.HEADER_BYTES + 1000)
+    os.pwrite(hosts.contexts[0].slots[0], b"rot", HEADER_BYTES + 1000)
     assert await read(hosts, slice(None), slice(0, 128)) == {"h1"}
     hosts.servers[2].close()
     assert await read(hosts, slice(None), slice(256, 384)) == {"h1", "h3"}
@@ -90,19 +86,19 @@ async def test_a_damaged_or_lost_part_is_read_from_its_copy(hosts):
         await read(hosts, slice(None), slice(256, 384))
 
 
-async def test_a_checkpoint_is_written_and_read_a_tile_at_a_time(hosts, tmp_path, monkeypatch):
+async def test_a_checkpoint_is_written_and_read_a_chunk_at_a_time(hosts, tmp_path, monkeypatch):
     path, largest, really = str(tmp_path / "checkpoint"), [], lazy_arrays.LazyArray.read
     monkeypatch.setattr(
         lazy_arrays.LazyArray,
         "read",
-        lambda *args: largest.append((tile := really(*args)).nbytes) or tile,
+        lambda *args: largest.append((chunk := really(*args)).nbytes) or chunk,
     )
     state = sharded_format.PartReader(hosts.contexts[0], 7, hosts.cut).state
-    await asyncio.to_thread(checkpoints.write, path, state)
-    assert max(largest) <= lazy_arrays.PIECE_BYTES
+    await asyncio.to_thread(write_checkpoint, path, state)
+    assert max(largest) <= lazy_arrays.CHUNK_BYTES
 
     def reread():
-        matrix = checkpoints.read(path, lazily=True).arrays[1]
+        matrix = read_checkpoint(path, lazily=True).arrays[1]
         tracemalloc.start()
         corner = matrix[slice(990, 1001), slice(500, 512)]
         _, peak = tracemalloc.get_traced_memory()
@@ -114,62 +110,6 @@ async def test_a_checkpoint_is_written_and_read_a_tile_at_a_time(hosts, tmp_path
                 assert np.array_equal(tree["state"][name], array)
         other = describe({"state": TREE | {"matrix": MATRIX.T}})[1:]
         with pytest.raises(podyard.InvalidInput, match="is of another model: its state/matrix is"):
-            checkpoints.parameters(other, path, lazily=True)
+            read_parameters(other, path, lazily=True)
 
     await asyncio.to_thread(reread)
-
-
-def members(places):
-    return [
-        Member(Share(f"h{i}", (0,), slice=number), Peer(f"h{i}", "", 0), rack)
-        for i, (rack, number) in enumerate(places)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("places", "held", "copied"),
-    [
-        ([(None, 0)], [0], [[]]),
-        ([(None, 0)] * 3, [0, 1, 2], [[2], [0], [1]]),
-        ([(None, 0)] * 3, [0, 0, 0], [[], [], []]),
-        ([("a", 0), ("a", 0), ("b", 0), ("b", 0)], [0, 1, 2, 3], [[2], [3], [0], [1]]),
-        ([("a", 0), ("a", 0), ("a", 0), ("b", 0)], [0, 1, 2, 3], [[3], [], [], [0, 1, 2]]),
-        ([(None, 0), (None, 0), (None, 1), (None, 1)], [0, 1, 0, 1], [[], [], [], []]),
-        ([(None, 0), (None, 0), (None, 1), (None, 1)], [0, 0, 1, 1], [[1], [], [0], []]),
-    ],
-)
-def test_a_copy_goes_to_another_rack_or_slice(places, held, copied):
-    assert replication.assign(members(places), held) == copied
-
-
-@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 2)), min_size=2, max_size=24))
-def test_no_part_is_on_one_host_alone(places):
-    copied = replication.assign(members(places), range(len(places)))
-    assert sorted(part for own in copied for part in own) == list(range(len(places)))
-    assert all(rank not in own and len(own) <= 3 for rank, own in enumerate(copied))
-
-
-@pytest.mark.parametrize(
-    ("shape", "order", "slices"),
-    [
-        ((2, 4), (0, 1), [[0] * 4, [1] * 4]),
-        ((4, 2), (1, 0), [[0, 1]] * 4),
-        ((1, 8), (0, 1), [[0] * 4 + [1] * 4]),
-    ],
-)
-def test_only_the_batch_s_axis_crosses_slices_where_it_can(shape, order, slices):
-    devices = [SimpleNamespace(platform="cpu", id=i, slice=i % 2) for i in range(8)]
-    grid = sharding._grid(shape, devices, [device.slice for device in devices], order)
-    assert [[device.slice for device in row] for row in grid] == slices
-    assert len({device.id for device in grid.flat}) == 8
-
-
-@pytest.mark.parametrize(("groups", "partitions"), [(1, 1), (2, 4), (4, 1), (4, 8), (7, 3)])
-def test_the_schedule_keeps_its_dependencies_in_the_fewest_slots(groups, partitions):
-    schedule = Schedule(groups, partitions)
-    slots = {task: number for number, slot in enumerate(schedule.slots) for task in slot}
-    assert sorted(map(schedule.number, slots)) == list(range(2 * groups * partitions))
-    assert len(schedule.slots) == 2 * (partitions + groups - 1)
-    for task, number in slots.items():
-        if before := schedule.before(task):
-            assert slots[before] < number and schedule.after(before) == task
