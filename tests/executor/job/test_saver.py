@@ -12,7 +12,9 @@ from podyard_executor.job import saver as saver_module
 from podyard_executor.job.saver import Saver
 from podyard_executor.processes.guarded import ProcessSetup
 from podyard_executor.processes.templates import Template
-from podyard_executor.worker.state import arrays, checkpoints
+from podyard_executor.worker.checkpoints.reading import read_checkpoint
+from podyard_executor.worker.snapshots.replicated_format import pack
+from podyard_executor.worker.state import arrays
 from podyard_proto.hosts import Checkpoint, Save
 from podyard_proto.job import JobSpec
 from podyard_shared import bus
@@ -50,7 +52,7 @@ class Host:
         tree = {"state": np.full(3, step, np.float32)}
         manifest = arrays.Manifest(arrays.describe(tree), {})
         state = arrays.ProgramState(step, manifest, list(tree.values()))
-        self.slots[slot].seal(step, self.slots[slot].fill(arrays.pack(state)))
+        self.slots[slot].seal(step, self.slots[slot].fill(pack(state)))
 
 
 @pytest.fixture
@@ -80,7 +82,7 @@ async def test_a_real_writer_saves_a_good_slot_once_and_refuses_a_damaged_one(ho
     await eventually(lambda: host.unpinned == [0, 1])
     path = str(host.folder / "step-00000007-g2-a")
     assert (list(saver.written), saver.error) == ([Checkpoint(7, 2, path)], "")
-    assert checkpoints.read(path).arrays[0].tolist() == [7, 7, 7]
+    assert read_checkpoint(path).arrays[0].tolist() == [7, 7, 7]
 
     saver.follow(None, ())
     saver.follow(Save(7, 2), ())
