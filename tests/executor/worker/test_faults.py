@@ -1,0 +1,31 @@
+import pytest
+
+from podyard_executor.worker.faults import Fault, exit_for
+from podyard_executor.worker.state.boxes import split
+from podyard_proto.limits import REASON_CHARS
+from podyard_proto.parsing import InvalidInput
+
+
+def test_a_diagnosed_error_keeps_its_kind_and_has_no_traceback():
+    exit = exit_for(Fault("corrupt", "wrong bits", ("h1",)))
+    assert (exit.kind, exit.detail, exit.hosts) == ("corrupt", "wrong bits", ("h1",))
+    exit = exit_for(InvalidInput("no steps"))
+    assert (exit.kind, exit.detail) == ("fatal", "no steps")
+
+
+def test_a_traceback_shows_only_the_users_frames():
+    def users_shape():
+        yield 1 // 0
+
+    with pytest.raises(ZeroDivisionError) as raised:
+        split(((0, 4),), users_shape())
+    assert any(entry.name == "split" for entry in raised.traceback)
+    exit = exit_for(raised.value)
+    assert exit.kind == "error" and exit.detail.startswith("ZeroDivisionError: integer division")
+    assert "in users_shape" in exit.detail and "boxes.py" not in exit.detail
+
+
+def test_a_long_error_keeps_its_first_line_and_its_end():
+    detail = exit_for(ValueError("\udc80first\n" + "x" * REASON_CHARS + "last")).detail
+    assert detail.startswith("ValueError: ?first\n") and detail.endswith("last")
+    assert len(detail) == REASON_CHARS
