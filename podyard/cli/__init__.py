@@ -56,7 +56,7 @@ def command_names() -> list[str]:
 
 
 def build_app(names: Sequence[str] = ()) -> App:
-    """With these commands, or all."""
+    """The command line's parser, with only the named commands, or with all of them."""
     app = App(
         name="podyard",
         help="Elastic JAX training on shared TPU, GPU and CPU hosts.",

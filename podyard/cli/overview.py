@@ -18,7 +18,7 @@ _RECORDS = 150
 _PAGES = 3
 
 
-class _Run(NamedTuple):
+class _LossSum(NamedTuple):
     """The sum of the losses of some steps, and their number."""
 
     total: float
@@ -34,7 +34,7 @@ class Curve:
     def __init__(self) -> None:
         self.cursor = 0
         self._stride = 1
-        self._sums: dict[int, _Run] = {}
+        self._sums: dict[int, _LossSum] = {}
 
     def add(self, step: int, loss: float | None) -> None:
         if loss is not None:
@@ -50,8 +50,8 @@ class Curve:
 
     def _merge(self, step: int, total: float, count: int) -> None:
         first = step - step % self._stride
-        before = self._sums.get(first, _Run(0.0, 0))
-        self._sums[first] = _Run(before.total + total, before.steps + count)
+        before = self._sums.get(first, _LossSum(0.0, 0))
+        self._sums[first] = _LossSum(before.total + total, before.steps + count)
 
 
 class Overview:

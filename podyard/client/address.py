@@ -21,7 +21,7 @@ def require_url(url: str | None = None) -> str:
 
 
 def user_of(login: Login) -> str:
-    """`PODYARD_USER`, else whose the credentials are, else the name of the OS user."""
+    """The user to act as: `PODYARD_USER`, else the credentials' owner, else the OS user."""
     if named := os.environ.get("PODYARD_USER") or login.user:
         return named
     try:

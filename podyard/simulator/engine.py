@@ -11,7 +11,7 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from podyard.simulator.pools import Pool, outages
-from podyard.simulator.results import Outcome, Result
+from podyard.simulator.results import DevicesInUse, Outcome, Result, WaitForecast
 from podyard.simulator.traces import Fault, TraceJob
 from podyard_layout.core import LayoutCore
 from podyard_proto import layout, membership, scheduler
@@ -123,10 +123,10 @@ class _Replay:
             self._exchange([], [], plan=True)
             for job_id, outcome in arrived if eta else ():
                 seconds, low, high = forecaster.wait(job_id, self._now)
-                outcome.forecast = round(seconds, 3), round(low, 3), round(high, 3)
+                outcome.forecast = WaitForecast(round(seconds, 3), round(low, 3), round(high, 3))
             held = core.held_devices
-            if not result.in_use or result.in_use[-1][1] != held:
-                result.in_use.append((self._now, held))
+            if not result.in_use or result.in_use[-1].devices != held:
+                result.in_use.append(DevicesInUse(self._now, held))
             if on_progress and self._ended >= reported + 50:
                 on_progress(reported := self._ended)
         result.preemptions, result.migrations = core.state.preemptions, core.state.moves
@@ -138,7 +138,7 @@ class _Replay:
         instant = min(
             self._ends[0][0] if self._ends else math.inf,
             self._arrivals[0][0].job.submit_s if self._arrivals else math.inf,
-            self._outages[0][0] if self._outages else math.inf,
+            self._outages[0].time if self._outages else math.inf,
             self._scheduler.wake_at,
         )
         if instant == math.inf:
@@ -165,7 +165,7 @@ class _Replay:
         fault is felt.
         """
         changes: dict[str, Input] = {}
-        while self._outages and self._outages[0][0] <= self._now:
+        while self._outages and self._outages[0].time <= self._now:
             _, up, host = self._outages[0]
             if host.name in changes:
                 break

@@ -41,8 +41,8 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
 
 def _utilisation(result: Result) -> tuple[list[float], list[float]]:
     """The mean over each of equal spans of time, and those spans' edges."""
-    start = result.in_use[0][0]
-    width = (result.in_use[-1][0] - start) / _BUCKETS or 1.0
+    start = result.in_use[0].time
+    width = (result.in_use[-1].time - start) / _BUCKETS or 1.0
     shares = [0.0] * _BUCKETS
     for (began, devices), (ended, _) in pairwise(result.in_use):
         low, high = (began - start) / width, (ended - start) / width

@@ -5,8 +5,24 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from podyard.simulator.traces import TraceJob
+
+
+class WaitForecast(NamedTuple):
+    """The wait that was forecast at a job's submission, and its 80% interval."""
+
+    wait_s: float
+    low_s: float
+    high_s: float
+
+
+class DevicesInUse(NamedTuple):
+    """How many devices jobs held, from this time until the next change."""
+
+    time: float
+    devices: float
 
 
 @dataclass(slots=True)
@@ -18,8 +34,7 @@ class Outcome:
     devices: int
     start_s: float = math.nan
     finish_s: float = math.nan
-    #: The wait that was forecast at submission, and its 80% interval.
-    forecast: tuple[float, float, float] | None = None
+    forecast: WaitForecast | None = None
 
     @property
     def wait_s(self) -> float:
@@ -41,7 +56,7 @@ class Result:
     #: How often a job lost a host.
     interruptions: int = 0
     #: The devices in use, at each time when that changed.
-    in_use: list[tuple[float, float]] = field(default_factory=list)
+    in_use: list[DevicesInUse] = field(default_factory=list)
 
     def summary(self) -> dict[str, float]:
         jobs = self.outcomes
@@ -63,7 +78,7 @@ class Result:
         }
         if forecasts := [(job.wait_s, job.forecast) for job in jobs if job.forecast]:
             inside = [low <= round(wait, 3) <= high for wait, (_, low, high) in forecasts if wait]
-            figures["eta_mean_abs_error_s"] = fmean(abs(wait - f[0]) for wait, f in forecasts)
+            figures["eta_mean_abs_error_s"] = fmean(abs(wait - f.wait_s) for wait, f in forecasts)
             figures["eta_coverage"] = fmean(inside) if inside else 1.0
         return figures
 

@@ -86,6 +86,8 @@ class TableRow:
 
 
 class _HeaderLine(NamedTuple):
+    """Where a table's header is, and what it says."""
+
     line_index: int
     delimiter: str
     columns: list[str]

@@ -18,6 +18,8 @@ _LEVELS: tuple[Heat, ...] = ("cool", "warm", "critical")
 
 
 class _Reading(NamedTuple):
+    """The latest reading of one sensor, and when it came."""
+
     time: float
     celsius: float | None
     throttle: float | None

@@ -47,7 +47,7 @@ async def command(
 
 
 def cell(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    """Text as a CSV cell. One that starts like a formula is quoted, or a spreadsheet runs it."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 

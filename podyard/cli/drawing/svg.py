@@ -32,6 +32,8 @@ def svg(picture: Picture) -> str:
 
 
 class _Canvas:
+    """An SVG document that is drawn from the top down. `y` is where the next line goes."""
+
     def __init__(self) -> None:
         style = _text(font_family="sans-serif", font_size=13, fill=_INK)
         self.root = Element("svg", style, xmlns="http://www.w3.org/2000/svg")

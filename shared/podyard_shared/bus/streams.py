@@ -42,12 +42,16 @@ class Stored(msgspec.Struct, frozen=True):
 
 
 class _Error(msgspec.Struct):
+    """An error as JetStream's API reports it."""
+
     code: int = 0
     err_code: int = 0
     description: str = ""
 
 
 class _Answer(msgspec.Struct):
+    """JetStream's reply to a request for one message."""
+
     message: Stored | None = None
     error: _Error = msgspec.field(default_factory=_Error)
 

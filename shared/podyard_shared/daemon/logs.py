@@ -10,6 +10,8 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "taskName"}
 
 
 class _Json(logging.Formatter):
+    """Formats a log record, with its `extra` fields, as one line of JSON."""
+
     def __init__(self, service: str) -> None:
         super().__init__()
         self._service = service

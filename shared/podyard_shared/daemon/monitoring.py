@@ -24,6 +24,8 @@ _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 @dataclass(eq=False)
 class _Collector:
+    """A function as a Prometheus collector."""
+
     collect: Callable[[], Iterable[Metric]]
 
 

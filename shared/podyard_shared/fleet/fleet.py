@@ -20,9 +20,10 @@ class Fleet(Occupancy):
     def find(
         self, need: Need, workers: int, keep: Sequence[Share] = (), avoid: Collection[str] = ()
     ) -> tuple[Share, ...] | None:
-        """All the shares of a job of this size, slice by slice and in physical order.
+        """Choose the shares of a job of this size; `None` if it does not fit. Nothing is taken.
 
-        `keep` is what the job has taken already: it counts as free, and as much as can stays.
+        The shares come slice by slice, in physical order. `keep` is what the job has taken already:
+        it counts as free, and as much of it as possible stays. No host in `avoid` is used.
         """
         if not keep:
             return self._find(need, workers, keep, avoid)

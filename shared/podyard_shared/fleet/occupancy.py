@@ -141,7 +141,7 @@ class Occupancy:
         return tuple(sorted({n for o in eligible_sets for n in o.sizes(o.hosts.bit_count())}))
 
     def default_size(self, need: Need) -> int:
-        """One worker, or one slice of the job's topology."""
+        """The size of a job that gives none: one worker, or one slice of its topology."""
         if need.topology is None:
             return 1
         x, y, z = host_grid(max(parse_shape(need.topology), HOST_BLOCK))

@@ -11,6 +11,8 @@ _Size = Annotated[float, Meta(ge=0.001, le=1e6, extra={"unit": "gigabytes"})]
 
 
 class Retention(Value, frozen=True):
+    """The config file's `[retention]` table."""
+
     #: Jobs' printed lines and metrics. The oldest go first.
     output: Annotated[float, Meta(ge=1, le=9e9, extra={"unit": "seconds"})] = 30 * _DAY
     output_size: _Size = 2.0

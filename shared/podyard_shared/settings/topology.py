@@ -14,7 +14,7 @@ from podyard_shared.topology.geometry import all_coordinates, host_grid
 
 
 class HostEntry(Value, frozen=True, omit_defaults=True):
-    """Whatever is given here takes the place of the executor's word."""
+    """One host in the topology file. What is given here overrides what its executor reports."""
 
     name: Name
     #: The host's place in its pod's grid, counted in hosts and not in chips.
@@ -33,6 +33,8 @@ class HostEntry(Value, frozen=True, omit_defaults=True):
 
 
 class PodEntry(Value, frozen=True, omit_defaults=True):
+    """One pod in the topology file: its kind, its shape, its rules and its hosts."""
+
     name: Name
     #: A host of the pod that reports another kind takes no job.
     kind: str | None = None
@@ -80,6 +82,8 @@ class PodEntry(Value, frozen=True, omit_defaults=True):
 
 
 class Topology(Value, frozen=True):
+    """The whole of a topology file."""
+
     pods: tuple[PodEntry, ...] = ()
     #: Named sets of hosts that jobs can ask for. A member is a host, a rack or a pod.
     groups: dict[Name, tuple[Name, ...]] = {}

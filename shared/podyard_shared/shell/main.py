@@ -186,5 +186,5 @@ class Shell:
         return self.service.targets() if self._leader and self.service.targets else []
 
     def _core_metrics(self) -> Iterable[Metric]:
-        """Only the leader speaks for the cluster, so that a sum counts nothing twice."""
+        """The core's metrics. A standby gives none, so that a sum counts nothing twice."""
         return self.service.metrics() if self._leader else ()
