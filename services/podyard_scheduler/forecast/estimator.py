@@ -200,7 +200,10 @@ class Estimator:
             return prediction
         line = last.lines.get(line_of(live), []) if live.subqueue else []
         position = bisect_left(line, (live.sort_key,))
-        ahead = index.live_jobs.get(line[position - 1][1]) if position else None
+        if not position:
+            return None
+        _, last_ahead = line[position - 1]
+        ahead = index.live_jobs.get(last_ahead)
         if not (ahead and ahead.subqueue):
             return None
         between = index.count_ahead(live) - index.count_ahead(ahead)

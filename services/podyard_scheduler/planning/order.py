@@ -1,7 +1,8 @@
 """Whose turn it is: between queues, between a queue's users, and between a user's jobs."""
 
 import heapq
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from podyard_scheduler.state.capacity import LEVELS, Queue
 from podyard_scheduler.state.index import JobIndex
@@ -15,7 +16,7 @@ _LOOK_AHEAD_DIVISOR = 24
 _QueueRank = tuple[float, ...]
 
 
-class _Cursor(NamedTuple):
+class _Cursor(Struct, order=True, gc=False):
     """The next job to look at in one subqueue."""
 
     sort_key: SortKey
@@ -23,7 +24,7 @@ class _Cursor(NamedTuple):
     subqueue: Subqueue
 
 
-class _UserLine(NamedTuple):
+class _UserLine(Struct, order=True, gc=False):
     """One user's subqueues in a queue, or all of them where the queue keeps no users apart."""
 
     rank: float
@@ -66,9 +67,10 @@ class QueueOrder:
                 for name in self._queues.keys() - self._ranks.keys():
                     self._ranks[name] = self._rank(name)
                 self._current = min(self._ranks, key=self._ranks.__getitem__)
-            sort_key, _, subqueue = self._next_in(self._current)
+            cursor = self._next_in(self._current)
+            subqueue = cursor.subqueue
             # Starts and preemptions shift the subqueue's jobs, so the position is looked up again.
-            position = subqueue.position_of(sort_key)
+            position = subqueue.position_of(cursor.sort_key)
             if position < len(subqueue.items):
                 return subqueue, position
             self.skip_subqueue()
@@ -89,7 +91,7 @@ class QueueOrder:
     def skip_subqueue(self, rank_again: bool = False) -> None:
         """Pass over the rest of the current subqueue. After a start, rank its user again."""
         lines = self._queues[self._current]
-        rank, _, cursors = lines[0]
+        rank, cursors = lines[0].rank, lines[0].cursors
         heapq.heappop(cursors)
         self._ranks.pop(self._current, None)
         if cursors and rank_again:
@@ -106,9 +108,9 @@ class QueueOrder:
         self._ranks.clear()
         for name, lines in list(self._queues.items()):
             self._queues[name] = kept = []
-            for rank, _, cursors in lines:
-                if cursors := sorted([c for c in cursors if c.subqueue.request in requests]):
-                    kept.append(_UserLine(rank, cursors[0].sort_key, cursors))
+            for line in lines:
+                if cursors := sorted([c for c in line.cursors if c.subqueue.request in requests]):
+                    kept.append(_UserLine(line.rank, cursors[0].sort_key, cursors))
             heapq.heapify(kept)
             if not kept:
                 del self._queues[name]
@@ -119,7 +121,7 @@ class QueueOrder:
 
     def _user_line(self, cursors: list[_Cursor]) -> _UserLine:
         """Users rank by their last start under round robin, and by usage under fair share."""
-        sort_key, _, subqueue = cursors[0]
+        sort_key, subqueue = cursors[0].sort_key, cursors[0].subqueue
         rank = 0.0
         if subqueue.queue.by_user:
             key = f"{subqueue.queue.name}/{subqueue.user}"
@@ -131,7 +133,8 @@ class QueueOrder:
 
     def _rank(self, name: str) -> _QueueRank:
         """Under every policy, a queue that stays within its quota goes before one that borrows."""
-        sort_key, _, subqueue = self._next_in(name)
+        cursor = self._next_in(name)
+        sort_key, subqueue = cursor.sort_key, cursor.subqueue
         if not subqueue.items:
             return ()  # This sorts first, so `first` gets rid of the empty subqueue at once.
         job = subqueue.job_at(min(subqueue.position_of(sort_key), len(subqueue.items) - 1)).job

@@ -2,8 +2,9 @@
 
 import heapq
 import math
-from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import Blocked, Claimed, Promoted
@@ -29,27 +30,20 @@ from podyard_shared.fleet import Need
 _CLAIMS_PER_PASS = 3
 
 
-class _Step(Enum):
-    """Where a pass goes on in a subqueue, after it has looked at one job."""
-
-    #: The job started or got a claim. It has left the subqueue, and the next has its position.
-    SERVED = auto()
-    #: The job goes on waiting, but the one behind it might start.
-    NEXT_JOB = auto()
-    #: No other job of this subqueue can start in this pass.
-    NEXT_SUBQUEUE = auto()
-
-
 class _SkipTo(NamedTuple):
     """No job before this position is short enough to be backfilled."""
 
     position: int
 
 
-_Verdict = _Step | _SkipTo
+#: Where a pass goes on in a subqueue, after it has looked at one job.
+#: - "served": the job started or got a claim. It left the subqueue, so the next has its position.
+#: - "next_job": the job goes on waiting, but the one behind it might start.
+#: - "next_subqueue": no other job of this subqueue can start in this pass.
+_Verdict = Literal["served", "next_job", "next_subqueue"] | _SkipTo
 
 
-class _Attempt(NamedTuple):
+class _Attempt(Struct, frozen=True):
     """All that decides whether a job fits beside some reservations."""
 
     need: Need
@@ -162,10 +156,10 @@ class Planner:
             verdict = self._consider(subqueue, position)
             if isinstance(verdict, _SkipTo):
                 order.advance(verdict.position)
-            elif verdict is _Step.NEXT_SUBQUEUE:
+            elif verdict == "next_subqueue":
                 order.skip_subqueue()
             else:
-                order.advance(position if verdict is _Step.SERVED else position + 1)
+                order.advance(position if verdict == "served" else position + 1)
             if pruned_at == index.version:
                 continue
             # Behind a reservation that restricts everybody, a job can start only by backfill. So
@@ -195,22 +189,22 @@ class Planner:
         if not open_kinds:
             if ahead:
                 return self._backfill(subqueue, position, minimum, ahead)
-            return _Step.NEXT_SUBQUEUE
+            return "next_subqueue"
         queue_limit = subqueue.queue.limit if live.quota_queue else math.inf
         if minimum.devices > min(index.capacity.cap, queue_limit):
-            return _Step.NEXT_SUBQUEUE
+            return "next_subqueue"
         if not self._context.may_plan(live):
-            return _Step.NEXT_JOB
+            return "next_job"
         needs = [need.on(kind) for kind in sorted(open_kinds)] if ahead else [need]
         for need in needs:
             if (live.footprint or index.fleet.fits(need, minimum.workers)) and (
                 shares := self._context.find(live, need, minimum.workers, index.target(live))
             ):
                 self._start(live, shares)
-                return _Step.SERVED
+                return "served"
         if ahead:
             verdict = self._backfill(subqueue, position, minimum, ahead)
-            if verdict is not _Step.NEXT_SUBQUEUE:
+            if verdict != "next_subqueue":
                 return verdict
         reservation = Reservation(index, live, need, minimum._replace(kinds=open_kinds), self._now)
         self._ask_for_moves(reservation)
@@ -218,12 +212,12 @@ class Planner:
             for need in needs:
                 if make_room(self._context, self._preemption_rules, live, need, minimum):
                     self._claims += 1
-                    return _Step.SERVED
+                    return "served"
         self._reservations.append(reservation)
         if self._defragment and (by_moves := DefragReservation.alongside(reservation)):
             self._reservations.append(by_moves)
         # A reservation that lends does not restrict the jobs behind, which would only fail alike.
-        return _Step.NEXT_SUBQUEUE if reservation.lends and subqueue.time_sliced else _Step.NEXT_JOB
+        return "next_subqueue" if reservation.lends and subqueue.time_sliced else "next_job"
 
     def _backfill(
         self, subqueue: Subqueue, position: int, minimum: MinimumSize, ahead: list[Reservation]
@@ -231,22 +225,22 @@ class Planner:
         """Start a job before those that have the reservations `ahead`, if it delays none."""
         index, live, need = self._index, subqueue.job_at(position), subqueue.request.need
         if not (has_room(index.capacity, live, need, minimum) and all(r.backfill for r in ahead)):
-            return _Step.NEXT_SUBQUEUE
+            return "next_subqueue"
         if not self._context.may_plan(live):
-            return _Step.NEXT_JOB
+            return "next_job"
         # The job would run past these shadow times, so it may take only what they can spare.
         outlasted = [r for r in ahead if live.length_s > r.window]
         for high in dict.fromkeys((index.target(live), minimum.workers)):
             if shares := self._find_spare_shares(live, need, minimum.workers, high, outlasted):
                 promised = None if outlasted == ahead else self._now + live.length_s
                 self._start(live, shares, ahead[0].live, promised)
-                return _Step.SERVED
+                return "served"
         # The jobs behind make the same request, so only one that ends sooner could do better.
         window = max((r.window for r in outlasted), default=0)
         for later in range(position + 1, len(subqueue.items)) if window else ():
             if subqueue.job_at(later).length_s <= window:
                 return _SkipTo(later)
-        return _Step.NEXT_SUBQUEUE
+        return "next_subqueue"
 
     def _find_spare_shares(
         self, live: LiveJob, need: Need, low: int, high: int, reservations: list[Reservation]

@@ -19,7 +19,7 @@ def describe(index: JobIndex, queue: Queue, next_end_s: float | None) -> QueueSt
         name=queue.name,
         strategy=queue.strategy,
         queue_depth=state.queue_depth,
-        running=sum(e.queue is queue and e.job.runs for e in index.holders.values()),
+        running=sum(live.queue is queue and live.job.runs for live in index.holders.values()),
         avg_wait_s=round(state.avg_wait_s, 1),
         used_devices=account.devices if account else 0,
         quota=queue.quota,

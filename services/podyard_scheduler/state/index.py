@@ -209,10 +209,9 @@ class JobIndex:
         releasing = footprint is not shares and footprint != shares
         off_target = shares and (job.swaps or 0 < job.target != len(shares)) and job.runs
         yields = shares and (job.promised_end or job.idle_only or not live.quota_queue)
-        # This runs for every event, so the named tuple is built only when something has changed.
-        groups = bool(shares), releasing, urgent, bool(off_target), bool(yields)
+        groups = Groups(bool(shares), releasing, urgent, bool(off_target), bool(yields))
         if groups != live.groups:
-            self._regroup(live, Groups(*groups))
+            self._regroup(live, groups)
         if live.subqueue and (urgent or not waits):
             self.leave_subqueue(live)
         elif waits and not urgent and not live.subqueue:
@@ -223,13 +222,17 @@ class JobIndex:
             self.pending[job.user] += 1 if pending else -1
 
     def _regroup(self, live: LiveJob, groups: Groups) -> None:
-        tables = self.holders, self.releasing, self.urgent, self.off_target, self.yielding
-        for table, was_in, is_in in zip(tables, live.groups, groups, strict=True):
-            if is_in:
-                table[live.job.job_id] = live
-            elif was_in:
-                del table[live.job.job_id]
-        live.groups = groups
+        before, live.groups = live.groups, groups
+        if groups.holders != before.holders:
+            _toggle(self.holders, live)
+        if groups.releasing != before.releasing:
+            _toggle(self.releasing, live)
+        if groups.urgent != before.urgent:
+            _toggle(self.urgent, live)
+        if groups.off_target != before.off_target:
+            _toggle(self.off_target, live)
+        if groups.yielding != before.yielding:
+            _toggle(self.yielding, live)
 
     def service_level(self, served: float) -> int:
         """0 within the first quantum, and one more each time service has grown by the ratio."""
@@ -288,6 +291,12 @@ class JobIndex:
             ]
         if not subqueue.items:
             del self.subqueues[subqueue.key]
+
+
+def _toggle(table: dict[str, LiveJob], live: LiveJob) -> None:
+    """Take the job out of the table if it is in, and put it in if it is not."""
+    if table.pop(live.job.job_id, None) is None:
+        table[live.job.job_id] = live
 
 
 def _dependencies(job: Job) -> set[str]:

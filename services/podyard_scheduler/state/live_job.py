@@ -4,6 +4,8 @@ import math
 from bisect import bisect_left
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from podyard_proto.output import Progress
 from podyard_scheduler.state.capacity import Queue
 from podyard_scheduler.state.job import Job, Shares
@@ -33,7 +35,7 @@ class MinimumSize(NamedTuple):
     kinds: frozenset[str]
 
 
-class Groups(NamedTuple):
+class Groups(Struct, frozen=True, gc=False):
     """Which of the `JobIndex` tables of the same names a job is in."""
 
     holders: bool = False
@@ -117,10 +119,12 @@ class LiveJob:
         """
         ran = self.job.run_time(now)
         expected = self.remaining.total_s if self.remaining else self.job.spec.estimate or 0
-        return min(expected if expected > ran else math.inf, max(ran, self.time_limit)) - ran
+        if ran < expected < self.time_limit:
+            return expected - ran
+        return max(ran, self.time_limit) - ran
 
 
-class SubqueueKey(NamedTuple):
+class SubqueueKey(Struct, frozen=True, gc=False):
     """What all the jobs of one subqueue have in common."""
 
     queue: str
@@ -144,7 +148,8 @@ class Subqueue:
     def __init__(self, key: SubqueueKey, queue: Queue) -> None:
         self.key = key
         self.queue = queue
-        _, self.user, self.preemptible, self.time_sliced, self.request = key
+        self.user, self.request = key.user, key.request
+        self.preemptible, self.time_sliced = key.preemptible, key.time_sliced
         self.items: list[tuple[SortKey, LiveJob]] = []
 
     def position_of(self, sort_key: SortKey) -> int:
