@@ -8,6 +8,7 @@ from podyard_proto.base import Message
 from podyard_proto.host_verbs import Drain, HostList, Hosts, HostStatus, Undrain
 from podyard_proto.parsing import suggest
 from podyard_proto.replies import Refused
+from podyard_shared.paging import by_position, fill_page
 from podyard_shared.shell.core import Command
 
 VERBS: dict[str, type[Message]] = {"hosts": Hosts, "drain": Drain, "undrain": Undrain}
@@ -18,9 +19,8 @@ _PAGE = 250
 def answer(context: TurnContext, command: Command) -> Message:
     state, request = context.state, command.request
     if isinstance(request, Hosts):
-        names, end = sorted(state.hosts), request.cursor + _PAGE
-        page = tuple(_status(state, name) for name in names[request.cursor : end])
-        return HostList(page, end if end < len(names) else None)
+        page = fill_page(by_position(sorted(state.hosts), request.cursor), max_items=_PAGE)
+        return HostList(tuple(_status(state, name) for name in page.items), page.cursor)
     assert isinstance(request, Drain | Undrain)
     if (host := state.hosts.get(request.host)) is None:
         hint = suggest(request.host, sorted(state.hosts)[:_PAGE])[:300]
