@@ -19,7 +19,7 @@ from podyard.errors import PodyardError
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.tool_messages import SelftestReport
 from podyard_executor.hardware import Hardware
-from podyard_executor.processes.guarded import job_environment
+from podyard_executor.processes.process_tree import job_environment
 from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
 from podyard_executor.workspace.preparation import gang_variables
 from podyard_proto import subjects

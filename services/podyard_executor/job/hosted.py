@@ -22,7 +22,7 @@ from podyard_executor.job.precompile import Precompiler
 from podyard_executor.job.progress import ProgressPublisher
 from podyard_executor.job.saver import Saver
 from podyard_executor.job.workers import CommandWorker, ProgramWorker, WorkerHandle
-from podyard_executor.processes.guarded import UNKILLABLE_S, ProcessSetup
+from podyard_executor.processes.process_tree import UNKILLABLE_S, ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_executor.workspace.preparation import Workspace, gang_variables
 from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer

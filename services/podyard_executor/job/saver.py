@@ -13,8 +13,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.protocol import Write
 from podyard_executor.common.slots import Slot, holding
-from podyard_executor.processes.guarded import exit_by_code
 from podyard_executor.processes.pipes import OnLine, Pipes
+from podyard_executor.processes.process_tree import exit_by_code
 from podyard_executor.processes.templates import Template
 from podyard_proto.hosts import Checkpoint, Cut, Save
 

@@ -11,8 +11,13 @@ from msgspec.structs import replace
 
 from podyard_executor.common.protocol import Launch, Pinned, Started, Stop, Unpin, WorkerProgress
 from podyard_executor.job.output import OutputPublisher
-from podyard_executor.processes.guarded import ProcessSetup, ProcessTree, exit_by_code, has_died
 from podyard_executor.processes.pipes import Pipes, Stream
+from podyard_executor.processes.process_tree import (
+    ProcessSetup,
+    ProcessTree,
+    exit_by_code,
+    has_died,
+)
 from podyard_executor.processes.templates import ForkedChild, Template
 from podyard_proto.hosts import Ending, Exit, Generation, WorkerReport
 from podyard_proto.job import JobSpec

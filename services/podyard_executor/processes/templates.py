@@ -20,14 +20,14 @@ from podyard_executor.common.protocol import (
     Started,
     WorkerEnded,
 )
-from podyard_executor.processes.guarded import (
+from podyard_executor.processes.pipes import OnLine, Pipes
+from podyard_executor.processes.process_tree import (
     UNKILLABLE_S,
     ProcessSetup,
     ProcessTree,
     exit_by_code,
     socket_pair,
 )
-from podyard_executor.processes.pipes import OnLine, Pipes
 from podyard_proto.hosts import Exit
 
 

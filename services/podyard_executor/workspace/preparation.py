@@ -12,8 +12,8 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.processes.guarded import ProcessSetup, ProcessTree, job_environment
 from podyard_executor.processes.pipes import OnLine, Pipes
+from podyard_executor.processes.process_tree import ProcessSetup, ProcessTree, job_environment
 from podyard_executor.workspace import bundle_cache
 from podyard_executor.workspace.environments import Environment
 from podyard_proto.hosts import Assignment, Generation

@@ -10,7 +10,7 @@ from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import Slot
 from podyard_executor.job import saver as saver_module
 from podyard_executor.job.saver import Saver
-from podyard_executor.processes.guarded import ProcessSetup
+from podyard_executor.processes.process_tree import ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_executor.worker.checkpoints.reading import read_checkpoint
 from podyard_executor.worker.snapshots.replicated_format import pack

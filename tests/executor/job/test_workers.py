@@ -8,7 +8,7 @@ import pytest
 
 from podyard_executor.common.protocol import Context, Launch
 from podyard_executor.job.workers import CommandWorker, ProgramWorker
-from podyard_executor.processes.guarded import ProcessSetup
+from podyard_executor.processes.process_tree import ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_proto.hosts import Generation, Member, Peer
 from podyard_proto.inventory import Share

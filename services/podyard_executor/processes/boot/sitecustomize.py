@@ -12,11 +12,10 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 
-def _add_cluster(module: Any) -> None:
-    """A bare `jax.distributed.initialize()` takes its rank only from a cluster that it detects."""
+def _add_cluster(module: ModuleType) -> None:
+    """Let a bare `jax.distributed.initialize()` detect Podyard, and take its rank from there."""
     members = {
         "name": "podyard",
         "is_env_present": lambda: "PODYARD_RANK" in os.environ,
@@ -24,12 +23,12 @@ def _add_cluster(module: Any) -> None:
         "get_process_count": lambda: int(os.environ["PODYARD_WORLD_SIZE"]),
         "get_process_id": lambda: int(os.environ["PODYARD_RANK"]),
     }
-    # It registers itself, and comes before JAX's own detectors, which are not yet imported.
+    # JAX registers each subclass. Ours comes first, as JAX's own are not yet imported.
     type("PodyardCluster", (module.ClusterEnv,), members)
 
 
-def _bind_gloo(module: Any) -> None:
-    """Gloo would listen on whatever the host's name resolves to."""
+def _bind_gloo(module: ModuleType) -> None:
+    """Make Gloo listen on the host's address, and not on whatever its name resolves to."""
     if make := getattr(module._jax, "make_gloo_tcp_collectives", None):
         address = os.environ.get("PODYARD_ADDRESS")
         module._jax.make_gloo_tcp_collectives = functools.partial(make, hostname=address)
@@ -38,13 +37,17 @@ def _bind_gloo(module: Any) -> None:
 _PATCHES = {"jax._src.clusters.cluster": _add_cluster, "jax._src.distributed": _bind_gloo}
 
 
-class _Finder:
+class _PatchingFinder:
+    """An import hook that patches each module in `_PATCHES` as soon as it has been executed."""
+
     @staticmethod
-    def find_spec(name: str, path: "Sequence[str] | None", target: object = None) -> Any:
+    def find_spec(
+        name: str, path: "Sequence[str] | None", target: object = None
+    ) -> "importlib.machinery.ModuleSpec | None":
         if name not in _PATCHES:
             return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_patch(module: ModuleType) -> None:
@@ -54,17 +57,17 @@ class _Finder:
                 except AttributeError as error:
                     print(f"podyard: this JAX is not supported: {error}", file=sys.stderr)
 
-            spec.loader.exec_module = execute_and_patch
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
 
 
 def _run_shadowed() -> None:
-    """The environment's own sitecustomize, if it has one, still runs."""
+    """Run the environment's own sitecustomize, which this file hides, if there is one."""
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, _Finder())
+sys.meta_path.insert(0, _PatchingFinder())
 _run_shadowed()
