@@ -53,8 +53,8 @@ def files_of(spec: JobSpec) -> tuple[bundles.File, ...]:
     return bundles.scan(Path(spec.workdir or "."), [Path(path).resolve() for path in paths])
 
 
-def names_a_job(source: str) -> bool:
-    """Whether a `resume_from` or `init_from` of a loaded job is a job id, not a path or URL."""
+def is_bare_name(source: str) -> bool:
+    """Whether a `resume_from` or `init_from` is a single word, and so not a path or URL."""
     return bool(re.match(NAME_PATTERN, source))
 
 
@@ -169,6 +169,9 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def _source(source: str, folder: Path) -> str:
-    """A `resume_from` or `init_from`: a job id if it can only be one, else an absolute path."""
-    is_job = names_a_job(source) and not (folder / source).exists()
-    return source if is_job else _absolute(source, folder)
+    """A `resume_from` or `init_from` as an absolute path, unless it is a word and no folder.
+
+    Such a word is a job id or a mistake, and the client finds out which.
+    """
+    is_word = is_bare_name(source) and not (folder / source).exists()
+    return source if is_word else _absolute(source, folder)

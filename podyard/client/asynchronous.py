@@ -21,6 +21,7 @@ from podyard_proto.output import Line, Partition, Partitions, Stage
 from podyard_proto.parsing import InvalidInput, parse_duration
 from podyard_proto.states import ENDED
 from podyard_shared.bus.connection import BUS_ERRORS
+from podyard_shared.job_ids import is_job_id
 
 if TYPE_CHECKING:
     from podyard.client.uploading import Uploader
@@ -278,18 +279,21 @@ class AsyncClient(Connection):
 
     async def _with_checkpoint_paths(self, spec: "JobSpec") -> "JobSpec":
         """Put a job's newest checkpoint in place of its id."""
-        from podyard.job_file import names_a_job
+        from podyard.job_file import is_bare_name
 
         for field in ("resume_from", "init_from"):
             source = getattr(spec.checkpoint, field)
-            if not source or not names_a_job(source):
+            if not source or not is_bare_name(source):
                 continue
+            unknown = InvalidInput(f"checkpoint.{field}: no folder or job is {source!r}")
+            if not is_job_id(source):
+                raise unknown
             try:
                 path = (await self.status(source)).checkpoint
             except PodyardError as error:
                 if error.code != "not_found":
                     raise
-                raise InvalidInput(f"checkpoint.{field}: no folder or job is {source!r}") from None
+                raise unknown from None
             if path is None:
                 raise InvalidInput(f"checkpoint.{field}: the job {source} has no checkpoint yet")
             saving = msgspec.structs.replace(spec.checkpoint, **{field: path})

@@ -14,9 +14,10 @@ from podyard_proto.inventory import Heat
 from podyard_proto.layout import HostMapped
 from podyard_proto.layout_verbs import Holder, MapPage, MappedHost, PodStatistics
 from podyard_shared.fleet import Fleet
+from podyard_shared.paging import by_position, fill_page
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides
 
-#: A page ends once it has this many hosts and holders, which keeps it well within a message.
+#: The most hosts and holders on a page, which keeps it well within a message.
 _PAGE_ITEMS = 800
 
 
@@ -33,10 +34,13 @@ def map_page(ledger: Ledger, viewer: str, cursor: int) -> MapPage:
                 Holder(job_id, name, user, share.chips, share.percent, rank is None, rank, geometry)
             )
     listed = [(host, pod) for pod in _pods(ledger) for host in pod]
-    pods, hosts, items = [], [], 0
-    for host, pod in listed[cursor:]:
-        if items >= _PAGE_ITEMS:
-            break
+    page = fill_page(
+        by_position(listed, cursor),
+        max_size=_PAGE_ITEMS,
+        size_of=lambda host_and_pod: 1 + len(holders.get(host_and_pod[0].info.name, ())),
+    )
+    pods, hosts = [], []
+    for host, pod in page.items:
         if host is pod[0]:
             pods.append(statistics(ledger.fleet, pod))
         on_it = tuple(holders.get(host.info.name, ()))
@@ -44,9 +48,7 @@ def map_page(ledger: Ledger, viewer: str, cursor: int) -> MapPage:
         hosts.append(
             MappedHost(host.info, host.state, host.usable, reason, host.heat, host.celsius, on_it)
         )
-        items += 1 + len(on_it)
-    end = cursor + len(hosts)
-    return MapPage(tuple(pods), tuple(hosts), end if end < len(listed) else None)
+    return MapPage(tuple(pods), tuple(hosts), page.cursor)
 
 
 def statistics(fleet: Fleet, pod: list[HostMapped]) -> PodStatistics:

@@ -95,6 +95,7 @@ def test_steering_a_job_and_a_host(cli, cluster):
         (["submit", "job.toml", "--set", "retires=1"], 2, "did you mean 'retries'?"),
         (["submit", "job.toml", "--set", "workdir=gone"], 2, "gone is not a folder"),
         (["submit", "job.toml", "--set", "checkpoint.init_from=j-0"], 2, "no folder or job"),
+        (["submit", "job.toml", "--set", "checkpoint.init_from=typo"], 2, "no folder or job"),
         (["submit", "job.toml", "--set", "params.x=" + "x" * 200_000], 2, "too large"),
         (["jobs", "--url", "http://127.0.0.1"], 2, "not a NATS URL"),
         (["run", "python", "main.py"], 2, "podyard run -- python main.py"),
