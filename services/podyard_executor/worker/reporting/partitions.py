@@ -4,7 +4,7 @@ import collections
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import msgspec
@@ -53,17 +53,32 @@ class PartitionTracker:
         self._previous: dict[_Key, Partition] = {}
 
     def ready(
-        self, step: int, index: int, device: str, depends_on: Iterable[int] = (), **fields: Any
+        self,
+        step: int,
+        index: int,
+        device: str,
+        depends_on: Iterable[int] = (),
+        *,
+        stage: int | None = None,
+        backward: bool = False,
     ) -> None:
         """Record that a partition's data has been read.
 
-        `step` counts from 0 here, and from 1 in reports. `fields` are more of `Partition`'s.
+        `step` counts from 0 here, and from 1 in reports. Only a `Pipeline` has stages.
         """
         with self._lock:
             if step != self._step:
                 self._step, self._previous, self._current = step, self._current, {}
             self._current[_Key(step, index)] = Partition(
-                step + 1, index, "ready", device, (), tuple(depends_on), time.time(), **fields
+                step + 1,
+                index,
+                "ready",
+                device,
+                (),
+                tuple(depends_on),
+                time.time(),
+                stage=stage,
+                backward=backward,
             )
 
     def processing(self, index: int) -> None:

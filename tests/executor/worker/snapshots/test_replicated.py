@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,11 +20,11 @@ def state_at(step):
 
 
 class Worker:
-    def __init__(self, context):
+    def __init__(self, context, gang=None):
         self.context, self.inbox = context, Inbox()
         self.pinned = PinnedSlots(self.inbox)
         self.snapshotter = new_snapshotter(
-            context, SoloGang(), Generation(1, MEMBERS, 0), self.pinned, sharded=False
+            context, gang or SoloGang(), Generation(1, MEMBERS, 0), self.pinned, sharded=False
         )
 
     def snapshot(self, step, **options):
@@ -73,3 +74,19 @@ def test_the_next_snapshot_is_due_only_once_the_last_is_paid_for(worker, monkeyp
     monkeypatch.setattr(base, "BUDGET", 1)
     worker.snapshot(4)
     assert worker.snapshotter.is_due
+
+
+def test_only_rank_0_makes_the_first_state_and_the_others_fetch_it_down_a_tree(
+    new_context, serve_slots
+):
+    contexts = [new_context(f"h{rank}") for rank in range(5)]
+    peers = [serve_slots(context) for context in contexts]
+    told, heard, started, made = {}, [], [], []
+    for rank, context in enumerate(contexts):
+        gang = SimpleNamespace(rank=rank, peers=peers, tell=told.__setitem__)
+        gang.hear = lambda key: heard.append(key) or told[key]
+        Worker(context, gang).snapshotter.restore(
+            started.append, lambda rank=rank: made.append(rank) or state_at(7)
+        )
+    assert made == [0] and heard == [f"restored/{parent}" for parent in (0, 0, 1, 1)]
+    assert [(state.step, state.arrays[0].tolist()) for state in started] == [(7, [7, 7, 7])] * 5
