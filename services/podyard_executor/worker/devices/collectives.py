@@ -6,47 +6,49 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import collective
 
 
 class AllGather:
-    """From a row on each local device, to the rows of all the gang's devices."""
+    """A compiled all-gather of one row of `length` numbers from each device of the gang."""
 
-    def __init__(self, executables: Executables, length: int, dtype: Any) -> None:
+    def __init__(self, executables: Executables, length: int, dtype: DTypeLike) -> None:
         gang = self._gang = executables.gang
         mesh = Mesh(np.array(gang.devices), ("devices",))
-        spread = NamedSharding(mesh, PartitionSpec("devices"))
-        like = self._like = jax.ShapeDtypeStruct((mesh.size, length), dtype, sharding=spread)
+        by_row = NamedSharding(mesh, PartitionSpec("devices"))
+        like = self._like = jax.ShapeDtypeStruct((mesh.size, length), dtype, sharding=by_row)
         if gang.size > 1:
-            whole = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
+            gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
             self._run = executables.for_mesh(
-                f"gather-{length}-{like.dtype}", mesh, lambda: whole.lower(like).compile()
+                f"gather-{length}-{like.dtype}", mesh, lambda: gather.lower(like).compile()
             )
 
-    def __call__(self, rows: Sequence[Any]) -> NDArray[Any]:
-        like, mine = self._like, np.asarray(rows, self._like.dtype)
+    def __call__(self, rows: Sequence[ArrayLike]) -> NDArray[Any]:
+        """Takes a row for each local device, and returns every device's. All workers call it."""
+        like, own = self._like, np.asarray(rows, self._like.dtype)
         if self._gang.size == 1:
-            return mine
-        shards = [jax.device_put(r[None], d) for r, d in zip(mine, self._gang.local, strict=True)]
+            return own
+        spread = jax.make_array_from_process_local_data(like.sharding, own, like.shape)
         with collective():
-            spread = jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
             return np.asarray(self._run(spread).addressable_data(0))
 
 
 class Handover:
-    """Passes arrays that are split by rows from one group of devices to another, as large.
+    """A transfer of arrays, split by rows, from one group of devices to another of the same size.
 
-    Only the workers that have a device in either group make one, and all of them call it.
+    Between workers it is a `ppermute` on a mesh of both groups, so it works on arrays of twice the
+    rows: the sender's half holds the data, and the receiver's half holds zeros. Only the workers
+    that have a device in either group make one, and all of them call it.
     """
 
     def __init__(
         self,
         executables: Executables,
         name: str,
-        like: Sequence[Any],
+        like: Sequence[jax.ShapeDtypeStruct],
         source: NamedSharding,
         target: NamedSharding,
     ) -> None:
@@ -69,8 +71,8 @@ class Handover:
         self._run = executables.for_mesh(
             name, mesh, lambda: jax.jit(send).lower(self._doubled).compile(), shared=False
         )
-        #: What the receiving side puts in.
-        self._blanks = [
+        #: For each array, the zeros on this worker's receiving devices.
+        self._zeros = [
             [
                 jax.device_put(np.zeros(target.shard_shape(x.shape), x.dtype), device)
                 for device in target.addressable_devices
@@ -78,17 +80,17 @@ class Handover:
             for x in like
         ]
 
-    def __call__(self, arrays: Sequence[Any] | None) -> list[Any] | None:
+    def __call__(self, arrays: Sequence[jax.Array] | None) -> list[jax.Array] | None:
         """Takes `None` on a worker that only receives, and gives it on one that only sends."""
         target = self._target
         if self._is_local:
-            moved: list[Any] = jax.device_put(arrays, target)
+            moved: list[jax.Array] = jax.device_put(arrays, target)
             return moved
         sent = [[s.data for s in x.addressable_shards] for x in arrays or ()]
         doubled = [
-            jax.make_array_from_single_device_arrays(x.shape, x.sharding, own + blanks)
-            for x, own, blanks in zip(
-                self._doubled, sent or [[]] * len(self._like), self._blanks, strict=True
+            jax.make_array_from_single_device_arrays(x.shape, x.sharding, own + zeros)
+            for x, own, zeros in zip(
+                self._doubled, sent or [[]] * len(self._like), self._zeros, strict=True
             )
         ]
         passed = self._run(doubled)

@@ -8,50 +8,67 @@ The files are pickles, so they are taken only from the job's own folder and its 
 
 import contextlib
 import functools
-import io
 import os
 import pickle
 import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import xxhash
-from jax._src import compiler
 from jax.experimental import serialize_executable
-from jaxlib import xla_client
+from jax.sharding import Mesh
+from jax.tree_util import PyTreeDef
 
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import Damaged
+from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.reporting.stopwatch import stopwatch
+from podyard_shared import atomic
 
+#: A compiled program that is loaded on its devices, ready to be called.
 Executable = Callable[..., Any]
 
 _PEERS_ASKED = 3
 _FILES_KEPT = 256
 
 
+class _Serialized(NamedTuple):
+    """What a file of the cache holds. It is pickled as a plain tuple."""
+
+    payload: bytes
+    inputs: PyTreeDef
+    outputs: PyTreeDef
+    #: The ids of the devices that it was compiled for.
+    device_ids: list[int]
+
+
 class Executables:
+    """A job's cache of compiled programs on this host, filled from peers or by compiling.
+
+    A program's `name` must tell it from every other program of the job.
+    """
+
     def __init__(self, context: Context, gang: Gang) -> None:
         self._context = context
         self.gang = gang
         self._folder = Path(context.executables)
 
     @stopwatch.timing("compile")
-    def for_each_device(self, name: str, traced: Any) -> list[Executable]:
+    def for_each_device(self, name: str, traced: jax.stages.Traced) -> list[Executable]:
         """A single-device program, loaded on each local device."""
         local = self.gang.local
 
-        def compile_on(device: Any) -> Any:
+        def compile_on(device: jax.Device) -> jax.stages.Compiled:
             with jax.default_device(device):
-                return traced.lower().compile()
+                lowered: jax.stages.Lowered = traced.lower()
+                return lowered.compile()
 
         if local[0].platform == "tpu":
-            # Nothing shows that a TPU executable may move to another chip, so none does.
+            # A TPU executable is not known to work on another chip, so each chip gets its own.
             built = [
                 (self._obtain(name, [d], functools.partial(compile_on, d), shared=False), d)
                 for d in local
@@ -62,37 +79,53 @@ class Executables:
 
     @stopwatch.timing("compile")
     def for_mesh(
-        self, name: str, mesh: Any, build: Callable[[], Any], *, shared: bool = True
+        self,
+        name: str,
+        mesh: Mesh,
+        build: Callable[[], jax.stages.Compiled],
+        *,
+        shared: bool = True,
     ) -> Executable:
-        """A program over a mesh. Unless it is `shared`, only some of the workers ask for it.
+        """A program over a mesh. `build` compiles it, and is called only if no copy is found.
 
-        On CPU it may move to any mesh of that shape, so one that was compiled ahead will do.
+        If it is `shared`, every worker must ask for it, and all get rank 0's copy. On CPU it can be
+        loaded on any mesh of the same shape, so a copy that was compiled ahead will do.
         """
         devices, name = list(mesh.devices.flat), f"{name}-{'x'.join(map(str, mesh.axis_sizes))}"
         movable = devices[0].platform == "cpu"
         data = self._obtain(name, [] if movable else devices, build, shared=shared)
         if not data:
-            built: Executable = build()
-            return built
-        return _move(data, devices) if movable else _load(data, devices)
+            return build()
+        return _load_relocated(data, devices) if movable else _load(data, devices)
 
     def _obtain(
-        self, name: str, devices: Sequence[Any], build: Callable[[], Any], *, shared: bool
+        self,
+        name: str,
+        devices: Sequence[jax.Device],
+        build: Callable[[], jax.stages.Compiled],
+        *,
+        shared: bool,
     ) -> bytes:
-        """The stored form of a program; empty for one that has none."""
+        """A serialized program: from this host's cache, else from a peer's, else newly compiled.
+
+        `devices` are those that it is tied to, if any. It is empty if it cannot be serialized.
+        """
         gang = self.gang
-        places = [(device.id, getattr(device, "coords", None)) for device in devices]
-        key = xxhash.xxh3_128_hexdigest(repr((name, places, _target(gang.local[0]))).encode())
+        tied_to = [(device.id, getattr(device, "coords", None)) for device in devices]
+        key = xxhash.xxh3_128_hexdigest(repr((name, tied_to, _platform(gang.local[0]))).encode())
         data = self._read(key)
-        # Two compilations of one program can differ, and JAX 0.12's collectives then hang.
+        # Two compilations of one program can differ, and JAX 0.12's collectives then hang. So a
+        # worker drops its own copy unless it is the same as rank 0's.
         if shared and gang.rank and gang.hear(f"compiled/{name}") != _digest(data):
             data = None
             (self._folder / key).unlink(missing_ok=True)
         if data is None:
             data = self._fetch(key) if shared or not devices else None
-            data = _dump(build()) if data is None else data
-            self._keep(key, data)
-            if gang.rank == 0:  # Compiling ahead may have come first, and the file is what counts.
+            data = _serialize(build()) if data is None else data
+            self._store(key, data)
+            if gang.rank == 0:
+                # A process that compiles ahead may have written the file meanwhile. Peers will
+                # fetch that file, so rank 0 must run it too.
                 data = self._read(key) or data
         if shared and gang.rank == 0:
             gang.tell(f"compiled/{name}", _digest(data))
@@ -111,15 +144,13 @@ class Executables:
                 return peers.fetch_executable(self._context, peer, key)
         return None
 
-    def _keep(self, key: str, data: bytes) -> None:
-        # With a full disk we only compile again.
+    def _store(self, key: str, data: bytes) -> None:
+        # If the disk is full, the only cost is that a later generation compiles again.
         with contextlib.suppress(OSError):
             if not (self._folder / key).exists():
                 for old in sorted(self._folder.iterdir(), key=os.path.getmtime)[:-_FILES_KEPT]:
                     old.unlink()
-                partial = self._folder / f"partial-{os.getpid()}"
-                partial.write_bytes(data)
-                partial.rename(self._folder / key)
+                atomic.write(self._folder / key, data)
 
 
 def _digest(data: bytes | None) -> str:
@@ -127,7 +158,7 @@ def _digest(data: bytes | None) -> str:
 
 
 @functools.cache
-def _target(device: Any) -> tuple[str, ...]:
+def _platform(device: jax.Device) -> tuple[str, ...]:
     """All that an executable must have in common with the host that loads it."""
     features = ""
     if device.platform == "cpu":
@@ -138,48 +169,27 @@ def _target(device: Any) -> tuple[str, ...]:
     return *versions, device.device_kind, features, *flags
 
 
-def _dump(compiled: Any) -> bytes:
-    if compiled._executable._unloaded_executable.host_callbacks:
-        return b""  # It points into this process.
+def _serialize(compiled: jax.stages.Compiled) -> bytes:
+    """Empty if the program cannot be used by another process."""
+    if jax_internals.has_host_callbacks(compiled):
+        return b""  # Its callbacks are addresses in this process.
     try:
-        places = [device.id for device in compiled._executable._unloaded_executable.device_list]
-        return pickle.dumps((*serialize_executable.serialize(compiled), places))
+        device_ids = jax_internals.device_ids(compiled)
+        return pickle.dumps((*serialize_executable.serialize(compiled), device_ids))
     except (ValueError, TypeError, RuntimeError, AttributeError, pickle.PicklingError):
         return b""
 
 
-class _Unpickler(pickle.Unpickler):
-    """JAX's own loader ties a program to the devices that compiled it; this one moves it."""
-
-    def __init__(self, data: bytes, places: Sequence[int], devices: Sequence[Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._devices = tuple(devices)
-        self._moved = dict(zip(places, devices, strict=True))
-
-    def persistent_load(self, pid: Any) -> Any:
-        devices, client = self._devices, self._devices[0].client
-        if pid[0] == "exec":
-            assignment = np.array([[device.id for device in devices]])
-            options = compiler.get_compile_options(1, len(devices), assignment, backend=client)
-            return client.deserialize_executable(pid[1], xla_client.DeviceList(devices), options)
-        return self._moved.get(pid[1], devices[0]) if pid[0] == "device" else client
-
-
-def _load(data: bytes, devices: Sequence[Any]) -> Executable:
+def _load(data: bytes, devices: Sequence[jax.Device]) -> Executable:
+    """Loads a program on the devices that it was compiled for, or on any one CPU or GPU."""
     if len(devices) == 1 and devices[0].platform != "tpu":
-        return _move(data, devices)
-    payload, inputs, outputs, _ = pickle.loads(data)
+        return _load_relocated(data, devices)
+    stored = _Serialized(*pickle.loads(data))
     loaded: Executable = serialize_executable.deserialize_and_load(
-        payload, inputs, outputs, devices[0].client, devices
+        stored.payload, stored.inputs, stored.outputs, devices[0].client, devices
     )
     return loaded
 
 
-def _move(data: bytes, devices: Sequence[Any]) -> Executable:
-    payload, inputs, outputs, places = pickle.loads(data)
-    stored = _Unpickler(payload, places, devices).load()
-    # Newer JAX puts a version first, and the arrays that the program closes over last.
-    unloaded, arguments, no_kwargs, constants = stored[1:5] if len(stored) > 3 else (*stored, [])
-    return jax.stages.Compiled(
-        unloaded.load(), constants, inputs.unflatten(arguments), outputs, no_kwargs=no_kwargs
-    )
+def _load_relocated(data: bytes, devices: Sequence[jax.Device]) -> Executable:
+    return jax_internals.load_on_other_devices(*_Serialized(*pickle.loads(data)), devices)

@@ -1,35 +1,53 @@
-"""A program's mesh and shardings: which numbers of devices they divide, and on which devices."""
+"""A program's mesh and shardings: the numbers of devices that they suit, and arrays on them."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
 
 from podyard_executor.worker.devices.gang import Gang
 from podyard_proto.parsing import InvalidInput, suggest
 
-#: The free axis is tried at every size up to the first, and beyond it where it divides something.
+#: The free axis is tried at every size up to this one.
 _ALL_SIZES_TO = 64
+#: Up to this size, it is also tried wherever it divides the batch or a side of one of the arrays.
 _LARGEST_AXIS = 2**14
 
 
+#: A tree of JAX, whose structure is the user's.
+PyTree = Any
+
+
+class HostArray(Protocol):
+    """An array that can be read a block at a time: one of NumPy's, or one still in storage."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, index: tuple[slice, ...], /) -> NDArray[Any]: ...
+
+
 def abstract_mesh(axes: Mapping[str, int], free: int = 1) -> AbstractMesh:
+    """A mesh of these axes with no devices, whose free axis has the size `free`."""
     sizes = tuple(free if size == -1 else int(size) for size in axes.values())
     return AbstractMesh(sizes, tuple(axes), (AxisType.Auto,) * len(sizes))
 
 
 @dataclass(frozen=True)
 class MeshLayout:
-    """An arrangement on devices, or on the abstract mesh that stands for them."""
+    """A mesh, real or abstract, with the shardings of a program's state and batch on it."""
 
+    #: An `AbstractMesh` if the layout is from `Arrangement.abstract`, and otherwise a `Mesh`.
     mesh: Any
-    #: For each array of the state.
+    #: One for each array of the state.
     shardings: list[NamedSharding]
     batch: NamedSharding
 
@@ -39,13 +57,17 @@ class MeshLayout:
 
 
 class Arrangement:
-    """Raises `InvalidInput` if there is no number of devices that it can run on."""
+    """A program's mesh axes and sharding rule, from which a `MeshLayout` of any size is made.
+
+    `sharding` is the user's function from the state's `shapes` and a mesh to a tree of partition
+    specs. Raises `InvalidInput` if there is no number of devices that the program can run on.
+    """
 
     def __init__(
         self,
         axes: Mapping[str, int],
-        sharding: Callable[[Any, Any], Any] | None,
-        shapes: Any,
+        sharding: Callable[[PyTree, AbstractMesh], PyTree] | None,
+        shapes: PyTree,
         batch_size: int,
         batch_axes: str | Sequence[str] | None = None,
     ) -> None:
@@ -53,6 +75,7 @@ class Arrangement:
         self._batch_size = int(batch_size)
         named = next(iter(axes)) if batch_axes is None else batch_axes
         self._batch_axes = (named,) if isinstance(named, str) else tuple(named)
+        #: The number of devices when the free axis has size 1.
         self._fixed = math.prod(int(size) for size in axes.values() if size != -1)
         usable, errors = [], []
         for count in self._candidates():
@@ -66,7 +89,7 @@ class Arrangement:
         self.device_counts = tuple(usable)
 
     def abstract(self, count: int) -> MeshLayout:
-        """Raises `InvalidInput` with the reason why that many devices will not do."""
+        """The layout for `count` devices. Raises `InvalidInput` if that many will not do."""
         if count % self._fixed or (count != self._fixed and -1 not in self._axes.values()):
             need = "a multiple of " if -1 in self._axes.values() else ""
             raise InvalidInput(
@@ -83,11 +106,11 @@ class Arrangement:
             mesh, shardings, NamedSharding(mesh, PartitionSpec(self._batch_axes or None))
         )
 
-    def on(self, devices: Sequence[Any], slices: Sequence[int] | None = None) -> MeshLayout:
-        """`slices` has each device's, where the devices do not know it themselves."""
+    def on(self, devices: Sequence[jax.Device], slices: Sequence[int] | None = None) -> MeshLayout:
+        """The layout on these devices. `slices` gives each one's slice, if they do not know it."""
         layout = self.abstract(len(devices))
         shape, names = layout.mesh.axis_sizes, layout.mesh.axis_names
-        # Only the batch's axes can bear the slow network between slices.
+        # The network between slices is slow, and the batch's axes need it least, so they go first.
         order = sorted(range(len(names)), key=lambda axis: names[axis] not in self._batch_axes)
         slices = slices or [getattr(device, "slice_index", 0) for device in devices]
         mesh = Mesh(_grid(shape, devices, slices, order), names, layout.mesh.axis_types)
@@ -95,6 +118,7 @@ class Arrangement:
         return MeshLayout(mesh, shardings, NamedSharding(mesh, layout.batch.spec))
 
     def bind(self, gang: Gang) -> MeshLayout:
+        """The layout on all the devices of a gang."""
         slices = [
             gang.members[gang.ranks[device.process_index]].share.slice if gang.members else 0
             for device in gang.devices
@@ -103,6 +127,7 @@ class Arrangement:
             return self.on(gang.devices, slices)
 
     def _candidates(self) -> list[int]:
+        """The numbers of devices that are worth trying."""
         if -1 not in self._axes.values():
             return [self._fixed]
         lengths = {n for leaf in jax.tree.leaves(self._shapes) for n in leaf.shape}
@@ -116,6 +141,7 @@ class Arrangement:
         return [self._fixed * size for size in sorted(divisors.union(range(1, _ALL_SIZES_TO + 1)))]
 
     def _specs(self, mesh: AbstractMesh) -> Iterator[PartitionSpec]:
+        """A spec for each array of the state. The user may give one for a whole subtree."""
         with jax.sharding.use_abstract_mesh(mesh):
             given = self._sharding(self._shapes, mesh) if self._sharding else None
         structure: Any
@@ -144,7 +170,7 @@ def explained(counts: Sequence[int]) -> Iterator[None]:
         raise InvalidInput(f"{error}; it can run on these numbers of devices: {listed}") from None
 
 
-def _checked(spec: Any, name: str, shape: tuple[int, ...], mesh: AbstractMesh) -> PartitionSpec:
+def _checked(spec: object, name: str, shape: tuple[int, ...], mesh: AbstractMesh) -> PartitionSpec:
     if not isinstance(spec, PartitionSpec):
         raise InvalidInput(f"sharding gives {name} a {type(spec).__name__}, not a PartitionSpec")
     if len(spec) > len(shape):
@@ -168,9 +194,12 @@ def _checked(spec: Any, name: str, shape: tuple[int, ...], mesh: AbstractMesh) -
 
 
 def _grid(
-    shape: Sequence[int], devices: Sequence[Any], slices: Sequence[int], order: Sequence[int]
-) -> Any:
-    """Each slice is a block of the mesh. The axes that cross slices are taken in `order`."""
+    shape: Sequence[int], devices: Sequence[jax.Device], slices: Sequence[int], order: Sequence[int]
+) -> NDArray[np.object_]:
+    """Arranges devices in `shape`, with each slice as one block.
+
+    The blocks are laid along the axes in `order`, as many along each as divide it.
+    """
     across, left = [1] * len(shape), len(set(slices))
     for axis in order:
         across[axis] = math.gcd(shape[axis], left)
@@ -190,48 +219,55 @@ def _grid(
     return grid
 
 
-def place(array: Any, sharding: Any) -> Any:
-    """A global array, of which this host reads only its own shards, each of them once."""
-    read: dict[str, Any] = {}
-    shards = []
-    for device, index in sharding.addressable_devices_indices_map(array.shape).items():
+def place(array: HostArray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Puts an array on its devices. This host reads only its own shards, each of them once."""
+    # JAX asks once for each device, and several may hold the same shard.
+    read: dict[str, NDArray[Any]] = {}
+
+    def shard(index: tuple[slice, ...] | None) -> NDArray[Any]:
         if str(index) not in read:
-            read[str(index)] = array[index]
-        shards.append(jax.device_put(read[str(index)], device))
-    return jax.make_array_from_single_device_arrays(
-        array.shape, sharding, shards, dtype=array.dtype
-    )
+            read[str(index)] = array[index or ()]
+        return read[str(index)]
+
+    return jax.make_array_from_callback(array.shape, sharding, shard, array.dtype)
 
 
 def start(
-    arrays: Sequence[Any], shardings: Sequence[Any], init: Callable[[], Sequence[Any]]
-) -> list[Any]:
-    """The state on its devices: from `arrays`, or where one is `None`, from `init`."""
-    made = init() if any(array is None for array in arrays) else arrays
+    arrays: Sequence[HostArray | None],
+    shardings: Sequence[jax.sharding.Sharding],
+    init: Callable[[], Sequence[jax.Array]],
+) -> list[jax.Array]:
+    """Puts a state on its devices. Where one of `arrays` is `None`, `init`'s is taken instead."""
+    fresh = init() if any(array is None for array in arrays) else ()
     return [
-        fresh if array is None else place(array, sharding)
-        for array, fresh, sharding in zip(arrays, made, shardings, strict=True)
+        fresh[leaf] if array is None else place(array, sharding)
+        for leaf, (array, sharding) in enumerate(zip(arrays, shardings, strict=True))
     ]
 
 
-def global_batch(read: Callable[[range], Any], size: int, shardings: Sequence[Any]) -> list[Any]:
-    """The leaves of a batch of `size` rows. This host reads only those that its devices hold."""
+def global_batch(
+    read: Callable[[range], PyTree], size: int, shardings: Sequence[jax.sharding.Sharding]
+) -> list[jax.Array]:
+    """The leaves of a batch of `size` rows. This host reads only the rows that its devices hold."""
+    every_row = range(size)
     wanted = {
-        sharding: {
-            device: range(size)[index[0]]
-            for device, index in sharding.addressable_devices_indices_map((size,)).items()
-        }
+        every_row[index[0]]
         for sharding in set(shardings)
+        for index in sharding.addressable_devices_indices_map((size,)).values()
+        if index
     }
-    runs = {rows for by_device in wanted.values() for rows in by_device.values()}
-    if range(size) in runs:
-        whole = jax.tree.leaves(read(range(size)))
-        loaded = {rows: [leaf[rows.start : rows.stop] for leaf in whole] for rows in runs}
+    if every_row in wanted:
+        whole = jax.tree.leaves(read(every_row))
+        loaded = {rows: [leaf[rows.start : rows.stop] for leaf in whole] for rows in wanted}
     else:
-        loaded = {rows: jax.tree.leaves(read(rows)) for rows in runs}
-    leaves = []
-    for leaf, sharding in enumerate(shardings):
-        shards = [jax.device_put(loaded[rows][leaf], d) for d, rows in wanted[sharding].items()]
-        shape = (size, *shards[0].shape[1:])
-        leaves.append(jax.make_array_from_single_device_arrays(shape, sharding, shards))
-    return leaves
+        loaded = {rows: jax.tree.leaves(read(rows)) for rows in wanted}
+    some_rows = next(iter(loaded.values()))
+
+    def place_leaf(leaf: int, sharding: jax.sharding.Sharding) -> jax.Array:
+        def shard(index: tuple[slice, ...] | None) -> Any:
+            assert index
+            return loaded[every_row[index[0]]][leaf]
+
+        return jax.make_array_from_callback((size, *some_rows[leaf].shape[1:]), sharding, shard)
+
+    return [place_leaf(leaf, sharding) for leaf, sharding in enumerate(shardings)]

@@ -3,6 +3,8 @@
 Floating-point addition is not associative, so the sum is defined by a fixed binary tree over the
 partitions. A device holds a run of adjacent partitions, and adds the whole subtrees among them
 itself; only those few sums cross the network.
+
+This is pairwise summation. A node of the tree is the `range` of the partitions beneath it.
 """
 
 from collections.abc import Callable, Container
@@ -12,7 +14,7 @@ T = TypeVar("T")
 
 
 def deal(partitions: int, devices: int) -> list[range]:
-    """Each device's run of partitions, as even as can be."""
+    """Splits the partitions into a run for each device, as evenly as can be."""
     edges = [-(-partitions * device // devices) for device in range(devices + 1)]
     return [range(edges[device], edges[device + 1]) for device in range(devices)]
 

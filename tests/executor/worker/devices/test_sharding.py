@@ -1,0 +1,46 @@
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from podyard_executor.worker.devices import sharding
+
+MATRIX = np.arange(32, dtype=np.float32).reshape(8, 4)
+
+
+def split(*spec):
+    return NamedSharding(Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "model")), P(*spec))
+
+
+@pytest.mark.parametrize(("spec", "shards"), [((), 1), (("data",), 2), (("data", "model"), 4)])
+def test_a_shard_is_read_once_however_many_devices_hold_it(spec, shards):
+    reads = []
+
+    class Stored:
+        shape, dtype = MATRIX.shape, MATRIX.dtype
+
+        def __getitem__(self, index):
+            reads.append(index)
+            return MATRIX[index]
+
+    placed = sharding.place(Stored(), split(*spec))
+    assert (placed.sharding, len(reads)) == (split(*spec), shards)
+    np.testing.assert_array_equal(placed, MATRIX)
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"), [(("data",), {range(4), range(4, 8)}), ((), {range(8)})]
+)
+def test_each_row_of_a_batch_is_read_once(second, expected):
+    reads = []
+
+    def read(rows):
+        reads.append(rows)
+        return {"x": MATRIX[rows], "y": MATRIX[rows, 0]}
+
+    x, y = sharding.global_batch(read, 8, [split("data"), split(*second)])
+    assert (set(reads), len(reads)) == (expected, len(expected))
+    assert (x.sharding, y.sharding) == (split("data"), split(*second))
+    np.testing.assert_array_equal(x, MATRIX)
+    np.testing.assert_array_equal(y, MATRIX[:, 0])
