@@ -6,18 +6,23 @@ from collections.abc import Sequence
 
 from podyard_executor.worker.devices import sum_order
 
+#: The number of steps between two decisions.
 _WINDOW = 8
-#: A new deal must shorten the step by this share; a return to the even one, by less.
+#: An uneven assignment must shorten the step by this share. A return to the even one needs less.
 _LEAST_GAIN = 0.2
 _LEAST_GAIN_BACK = 0.05
-#: It also costs a compilation, so it waits until this much time has been lost without it.
+#: A change costs a compilation, so it is put off until this much time has been lost for want of
+#: it. That time doubles after each change, so that a flapping device causes few of them.
 _FIRST_PATIENCE_S = 1.0
 _MOST_PATIENCE_S = 60.0
 
 
 class Balancer:
+    """Decides how many partitions each device computes, from the devices' recent costs."""
+
     def __init__(self, partitions: int, devices: int) -> None:
         self._even = [len(run) for run in sum_order.deal(partitions, devices)]
+        #: The number of partitions of each device.
         self.counts = self._even
         self._window: list[Sequence[float]] = []
         self._lost_s = 0.0
@@ -35,7 +40,8 @@ class Balancer:
         self._window.append(costs)
         if len(self._window) < _WINDOW:
             return False
-        # A slow device is slow even in its better steps; a noisy one is not.
+        # Take the lower quartile: a slow device is slow even in its better steps, and a noisy
+        # one is not.
         usual: list[float] = [
             sorted(times)[_WINDOW // 4] for times in zip(*self._window, strict=True)
         ]
@@ -60,7 +66,10 @@ class Balancer:
 
 
 def _fastest(partitions: int, costs: Sequence[float]) -> list[int]:
-    """Each device keeps one, so that its recovery shows. The rest go where they end soonest."""
+    """The counts that end a step soonest, by greedy list scheduling.
+
+    Every device keeps one partition, or nobody would see that a slow one has recovered.
+    """
     counts = [1] * len(costs)
     ends = [(2 * cost, device) for device, cost in enumerate(costs)]
     heapq.heapify(ends)

@@ -2,40 +2,55 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from podyard_executor.worker.data import shuffle
-from podyard_executor.worker.data.prefetch import Prefetch
+from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.data.samples import Samples
+from podyard_executor.worker.data.shuffle import SampleId
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.programs import Map, Pipeline, Step, Train
 
-__all__ = ["Batches", "Prefetch"]
+#: The stacked samples of some partitions, by the partition's number.
+PartitionData = dict[int, PyTree]
+
+
+class _RecentRead(NamedTuple):
+    """The samples that were chosen for consecutive rows of a step's batch."""
+
+    step: int
+    first_row: int
+    chosen: list[SampleId]
 
 
 class Batches:
-    """Of any program that has `data`, `transform` and `batch_size`."""
+    """A program's batches: it chooses each step's samples, then reads, checks and stacks them."""
 
     def __init__(
         self,
-        program: Any,
+        program: Train | Step | Pipeline | Map,
         seed: int,
         partitions: int | None = None,
         *,
         name: str = "",
         example: int = 0,
     ) -> None:
-        """`name` is that of an evaluation. All samples must look like sample `example`."""
+        """Reads sample number `example`, whose shapes all other samples must have.
+
+        `partitions` is the program's own number unless it is given. `name` tells a program's
+        datasets apart in the sample cache.
+        """
         self._seed, self._example = seed, example
         self._transform, self._batch_size = program.transform, int(program.batch_size)
         self._shuffle = getattr(program, "shuffle", False)
         self.samples = Samples(program.data, name)
-        self._rows = self._batch_size // int(partitions or program.partitions)
-        #: Shuffling again for each tracked partition would take the steps' time.
-        self._recent = collections.deque[tuple[int, int, list[tuple[int, int]]]](maxlen=8)
-        self._structure: Any
+        self._rows = self._batch_size // int(partitions or getattr(program, "partitions", 1))
+        #: These let `indices` answer without shuffling again, which would slow the steps down.
+        self._recent = collections.deque[_RecentRead](maxlen=8)
+        self._structure: jax.tree_util.PyTreeDef
         named, self._structure = jax.tree.flatten_with_path(self._sample(0, example))
         self._names = [jax.tree_util.keystr(path) for path, _ in named]
         arrays = [np.asarray(leaf) for _, leaf in named]
@@ -47,39 +62,42 @@ class Batches:
                     f"samples must hold numbers, but sample {example} holds {array!r:.80}"
                 )
         self._leaves = [(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in arrays]
-        #: Of one partition.
+        #: The shapes of one partition.
         self.shapes = self.shapes_of(self._rows)
 
-    def shapes_of(self, rows: int) -> Any:
+    def shapes_of(self, rows: int) -> PyTree:
+        """The shapes of this many samples, stacked."""
         leaves = [jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in self._leaves]
         return jax.tree.unflatten(self._structure, leaves)
 
-    def expect(self, steps: int) -> None:
-        """A job that ends within its first epoch has no use for the cache."""
+    def expect_steps(self, steps: int) -> None:
+        """Turn the cache off for a job that ends within its first epoch, and so rereads nothing."""
         self.samples.worth_caching &= steps * self._batch_size > self.samples.length
 
-    def load(self, step: int, partitions: range) -> dict[int, Any]:
+    def load(self, step: int, partitions: range) -> PartitionData:
+        """Read some partitions of a step's batch."""
         size = self._rows
         chosen = self._choose(step, range(partitions.start * size, partitions.stop * size))
-        self._recent.append((step, partitions.start * size, chosen))
+        self._recent.append(_RecentRead(step, partitions.start * size, chosen))
         return {
             partition: self.stack(chosen[i * size : (i + 1) * size])
             for i, partition in enumerate(partitions)
         }
 
-    def read(self, step: int, rows: range) -> Any:
-        """Some rows of a step's batch."""
+    def read(self, step: int, rows: range) -> PyTree:
+        """Read some rows of a step's batch."""
         return self.stack(self._choose(step, rows))
 
     def indices(self, step: int, partition: int) -> list[int]:
+        """The index in the dataset of each of a partition's samples."""
         rows = range(partition * self._rows, (partition + 1) * self._rows)
         for at, first, chosen in tuple(self._recent):
             if at == step and first <= rows.start and rows.stop <= first + len(chosen):
                 return [index for _, index in chosen[rows.start - first : rows.stop - first]]
         return [index for _, index in self._choose(step, rows)]
 
-    def stack(self, chosen: Sequence[tuple[int, int]], rows: int | None = None) -> Any:
-        """The samples at each (epoch, index). The last is repeated to make up `rows`."""
+    def stack(self, chosen: Sequence[SampleId], rows: int | None = None) -> PyTree:
+        """Read and stack the chosen samples. The last is repeated to make up `rows`."""
         columns = [np.empty((rows or len(chosen), *shape), dtype) for shape, dtype in self._leaves]
         for row, (epoch, index) in enumerate(chosen):
             leaves, structure = jax.tree.flatten(self._sample(epoch, index))
@@ -100,12 +118,12 @@ class Batches:
             column[len(chosen) :] = column[len(chosen) - 1]
         return jax.tree.unflatten(self._structure, columns)
 
-    def _choose(self, step: int, rows: range) -> list[tuple[int, int]]:
+    def _choose(self, step: int, rows: range) -> list[SampleId]:
         first = step * self._batch_size
         positions = range(first + rows.start, first + rows.stop)
         return shuffle.samples(self._seed, self.samples.length, positions, shuffle=self._shuffle)
 
-    def _sample(self, epoch: int, index: int) -> Any:
+    def _sample(self, epoch: int, index: int) -> PyTree:
         try:
             sample = self.samples.get(index)
             if self._transform is None:

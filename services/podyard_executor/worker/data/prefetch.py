@@ -19,7 +19,7 @@ from podyard_executor.worker.reporting.stopwatch import stopwatch
 
 T = TypeVar("T")
 
-_AHEAD = 3
+_STEPS_AHEAD = 3
 
 
 class Priority(enum.IntEnum):
@@ -30,14 +30,19 @@ class Priority(enum.IntEnum):
 
 @dataclass(eq=False)
 class ReadRequest(Generic[T]):
+    """One call that the reader thread is to make."""
+
     load: Callable[[], T]
-    #: May be changed while the request waits.
+    #: The priority may be changed while the request waits.
     priority: Priority
     future: Future[T] = field(default_factory=Future)
+    #: How long the call took.
     seconds: float = 0.0
 
 
 class ReaderThread:
+    """A thread that serves read requests by priority, and the oldest first among equals."""
+
     def __init__(self) -> None:
         self._waiting: list[ReadRequest[Any]] = []
         self._changed = threading.Condition()
@@ -82,7 +87,7 @@ class Prefetch(Generic[T]):
     def __init__(
         self, load: Callable[[int], T], steps: Iterable[int], priority: Priority = Priority.HIGH
     ) -> None:
-        """`priority` is that of the next step."""
+        """The next step is read at `priority`, and the steps after it at low priority."""
         self._load, self._steps, self._priority = load, iter(steps), priority
         self._ahead: collections.deque[ReadRequest[T]] = collections.deque()
         #: How long the step last taken took to load.
@@ -90,6 +95,7 @@ class Prefetch(Generic[T]):
         self._fill()
 
     def take(self) -> T:
+        """Wait for the next step's data."""
         request = self._ahead.popleft()
         request.priority = Priority.HIGH  # Devices are waiting for it.
         with stopwatch.timing("data"):
@@ -99,12 +105,13 @@ class Prefetch(Generic[T]):
         return result
 
     def close(self) -> None:
+        """Cancel the reads that have not begun."""
         while self._ahead:
             self._ahead.pop().future.cancel()
 
     def _fill(self) -> None:
         if self._ahead:
             self._ahead[0].priority = self._priority
-        while len(self._ahead) < _AHEAD and (step := next(self._steps, None)) is not None:
+        while len(self._ahead) < _STEPS_AHEAD and (step := next(self._steps, None)) is not None:
             priority = Priority.LOW if self._ahead else self._priority
             self._ahead.append(reader().submit(functools.partial(self._load, step), priority))

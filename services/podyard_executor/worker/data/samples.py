@@ -2,31 +2,33 @@
 
 import contextlib
 import pickle
-from typing import Any
 
 import jax
 import numpy as np
 import xxhash
 
 from podyard_executor.common.sample_cache import SampleCache
+from podyard_executor.worker.data.aliases import PyTree
 from podyard_shared.programs import Dataset
 
 
 class Samples:
+    """A dataset, read through the host's sample cache once it is given one."""
+
     def __init__(self, data: Dataset, name: str) -> None:
-        """`name` tells a program's datasets apart."""
+        """`name` tells a program's datasets apart in the cache."""
         # Indexing a JAX array would compile and run a program for every sample.
-        self._data: Any = np.asarray(data) if isinstance(data, jax.Array) else data
+        self._data: Dataset = np.asarray(data) if isinstance(data, jax.Array) else data
         self.length = len(data)
         self._cache: SampleCache | None = None
         self._id = xxhash.xxh32_intdigest(name.encode())
-        #: What is in memory already would only be there twice.
+        #: False for data that is in memory already, which caching would only duplicate.
         self.worth_caching = type(self._data) not in (list, tuple, np.ndarray)
 
     def use_cache(self, cache: SampleCache) -> None:
         self._cache = cache
 
-    def get(self, index: int) -> Any:
+    def get(self, index: int) -> PyTree:
         cache = self._cache
         if cache is None or not self.worth_caching:
             return self._data[index]

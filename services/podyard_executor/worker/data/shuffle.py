@@ -1,5 +1,7 @@
 """Which samples a step takes. Only the seed and the step decide, never the rank or the size."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,13 +10,20 @@ Words = NDArray[np.uint64]
 _ROUNDS = 32
 
 
-def samples(seed: int, length: int, positions: range, *, shuffle: bool) -> list[tuple[int, int]]:
-    """The (epoch, index) at each position of the endless stream of samples."""
+class SampleId(NamedTuple):
+    """A sample's index in its dataset, and the epoch in which it is read."""
+
+    epoch: int
+    index: int  # type: ignore[assignment]  # It hides `tuple.index`.
+
+
+def samples(seed: int, length: int, positions: range, *, shuffle: bool) -> list[SampleId]:
+    """The sample at each position of the endless stream that epoch after epoch makes."""
     epochs, offsets = zip(*(divmod(position, length) for position in positions), strict=True)
     if shuffle:
         words = np.array(epochs, np.uint64), np.array(offsets, np.uint64)
         offsets = tuple(_permute(seed, length, *words).tolist())
-    return list(zip(epochs, offsets, strict=True))
+    return list(map(SampleId, epochs, offsets))
 
 
 def _permute(seed: int, length: int, epochs: Words, offsets: Words) -> Words:

@@ -1,39 +1,47 @@
-"""What the runtime needs of a form of program, such as `Train`.
+"""The interface between the worker's loop and a form of program, such as `Train`.
 
-A form is a `Plan`, which is made before any backend is open, and a `Runner`, which takes steps on
-one worker's devices. Recovery, resizing, checkpoints and progress are the runtime's.
+A form supplies a `Plan` and a `Runner`. Recovery, resizing, checkpoints and progress reports are
+the loop's work, and are the same for every form.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from podyard_executor.common.sample_cache import SampleCache
+from podyard_executor.worker.data.aliases import StateArray
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.state.arrays import Leaf, Manifest
 from podyard_proto.job import JobSpec
 from podyard_proto.output import Outcome
 
-#: `None` stands for a value that is not finite.
+#: A step's metrics by name. `None` stands for a value that is not finite.
 Metrics = dict[str, float | None]
 
 
 class Ballot(NamedTuple):
-    """One worker's vote carries each."""
+    """One worker's votes in a step. A single worker's yes decides each of them for all."""
 
     stop: bool
     checkpoint: bool
-    #: A veto on a snapshot, from a worker whose last one has not yet been paid for.
+    #: Vetoes a snapshot, because this worker took its last one too recently for what that cost.
     busy: bool
 
 
 VOTES = len(Ballot._fields)
-#: In `Train`, each device adds its time for a partition.
+#: The length of a ballot to which a device has added its time for one partition, as in `Train`.
 TIMED_VOTES = VOTES + 1
+
+
+def finite_metrics(named_values: Iterable[tuple[str, float]]) -> Metrics:
+    """Replace NaN and infinity, which JSON cannot carry, with `None`."""
+    return {name: value if math.isfinite(value) else None for name, value in named_values}
 
 
 @dataclass(frozen=True)
@@ -68,20 +76,20 @@ class Runner(ABC):
 
     @property
     @abstractmethod
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[StateArray]:
         """The live state, in the order of the plan's manifest."""
 
     @abstractmethod
-    def start(self, arrays: Sequence[Any], steps: range) -> None:
+    def start(self, arrays: Sequence[StateArray], steps: range) -> None:
         """Take a copy of the restored state, and start reading data."""
 
     @abstractmethod
     def compute(self, step: int) -> None:
-        """What this worker can do without waiting for another."""
+        """Do the part of the step that needs no other worker."""
 
     @abstractmethod
-    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[Any]:
-        """Returns everybody's ballots, one a row."""
+    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
+        """Do the part that all workers do together. Returns their ballots, one in each row."""
 
     @abstractmethod
     def update(self, step: int) -> StepResult:
@@ -96,31 +104,33 @@ class Runner(ABC):
         return False
 
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
-        """Joins the metrics of the step just taken. Calling `alive` shows that it is not hung."""
+        """Returns more metrics for the last step. It calls `alive` to show that it is not hung."""
         return {}
 
 
 class Plan(ABC):
+    """A traced program: the shape of its state and the sizes that it can run at, on no device."""
+
     manifest: Manifest
     #: The part of the state that `init_from` takes from a checkpoint.
     param_leaves: tuple[Leaf, ...]
     max_devices: int | None = None
     #: Set by a form that decides for itself how many steps it takes.
     steps: int | None = None
-    #: The only numbers of devices that it can use, if not any will do.
+    #: The only numbers of devices that the program can use. It is empty if any number will do.
     device_counts: tuple[int, ...] = ()
     #: Whether each worker holds only its own shards of the state. The runner's `start` is then
     #: given arrays that are read when sliced, and whatever `initial` returned, on every worker.
     sharded = False
 
     def check_devices(self, count: int) -> None:  # noqa: B027
-        """Raises `InvalidInput` with the reason why a number is not among `device_counts`."""
+        """Raises `InvalidInput`, with the reason, if `count` is not among `device_counts`."""
 
     def compile_ahead(self, executables: Executables) -> None:  # noqa: B027
         """Compile what depends on the job's size, for this process's devices."""
 
     @abstractmethod
-    def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
+    def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
         """The state before the first step, from `init` or from given parameters."""
 
     def use_cache(self, cache: SampleCache) -> None:  # noqa: B027
@@ -131,5 +141,5 @@ class Plan(ABC):
         """For `podyard check`: read a first batch, and describe the program."""
 
     def step_flops(self) -> float:
-        """Of one whole step; 0 is unknown."""
+        """The floating-point operations of one step across the whole job, or 0 if not known."""
         return 0

@@ -1,27 +1,29 @@
 """Evaluating the live model on held-out data, between two steps."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
+
+from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms.base import Metrics
-from podyard_executor.worker.forms.map import aggregates, mesh_pass
-from podyard_executor.worker.forms.map.passes import MapTask, Pass
+from podyard_executor.worker.forms.map import aggregates
+from podyard_executor.worker.forms.map.passes import Pass
+from podyard_executor.worker.forms.map.traced import TracedMap
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.programs import Step, Train
 
 
-def trace(program: Any, like: Any, seed: int, layout: MeshLayout | None = None) -> list[MapTask]:
-    """The evaluations of a `Train` or a `Step` whose live state has the shapes `like`."""
-    tasks = []
+def trace(
+    program: Train | Step, state_shapes: PyTree, seed: int, layout: MeshLayout | None = None
+) -> list[TracedMap]:
+    """Trace a program's evaluations. A sharded state comes with an abstract `layout`."""
+    evaluations = []
     for name, evaluation in (program.evaluate or {}).items():
         try:
-            task = MapTask(evaluation, like, seed, name)
-            if layout:
-                mesh_pass.describe(task, layout)
-            else:
-                task.trace(task.rows())
-            for column in task.columns:
+            traced = TracedMap(evaluation, state_shapes, seed, name, layout)
+            for column in traced.columns:
                 if not aggregates.is_metric(column):
                     raise InvalidInput(
                         f"its output {column.name!r} cannot join the metrics: aggregate it to "
@@ -29,42 +31,45 @@ def trace(program: Any, like: Any, seed: int, layout: MeshLayout | None = None) 
                     )
         except InvalidInput as error:
             raise InvalidInput(f"evaluate[{name!r}]: {error}") from None
-        tasks.append(task)
-    return tasks
+        evaluations.append(traced)
+    return evaluations
 
 
 class Evaluator:
+    """Runs a program's evaluations every so many steps, and after the last one."""
+
     def __init__(
         self,
-        tasks: Sequence[MapTask],
+        evaluations: Sequence[TracedMap],
         every: int | None,
-        last: int | None,
+        last_step: int | None,
         gang: Gang,
-        build: Callable[[MapTask], Pass],
+        make_pass: Callable[[TracedMap], Pass],
     ) -> None:
-        self._tasks, self._every, self._last = tasks, every, last
-        self._gang, self._build = gang, build
-        #: Built at first use, so that they do not delay a recovery.
+        self._evaluations, self._every, self._last_step = evaluations, every, last_step
+        self._gang, self._make_pass = gang, make_pass
+        #: The passes are built at first use, so that compiling them does not delay a recovery.
         self._passes: list[Pass] = []
 
     def due(self, finished: int) -> bool:
         counted = self._every is not None and finished % self._every == 0
-        return bool(self._tasks) and (counted or finished == self._last)
+        return bool(self._evaluations) and (counted or finished == self._last_step)
 
-    def run(self, states: Sequence[list[Any]], alive: Callable[[], None]) -> Metrics:
+    def run(self, states: Sequence[list[jax.Array]], alive: Callable[[], None]) -> Metrics:
+        """Make a whole pass for each evaluation. `states` is as for `Pass.compute`."""
         if not self._passes:
-            self._passes = [self._build(task) for task in self._tasks]
+            self._passes = [self._make_pass(traced) for traced in self._evaluations]
             self._gang.barrier("first-evaluation")
         metrics: Metrics = {}
-        for task, part in zip(self._tasks, self._passes, strict=True):
-            totals = aggregates.Totals(task.columns)
-            part.start(range(task.steps))
-            for step in range(task.steps):
-                part.compute(step, states)
-                for record in part.exchange(step, ()).records:
+        for traced, data_pass in zip(self._evaluations, self._passes, strict=True):
+            totals = aggregates.Totals(traced.columns)
+            data_pass.start(range(traced.steps))
+            for step in range(traced.steps):
+                data_pass.compute(step, states)
+                for record in data_pass.exchange(step, ()).records:
                     totals.add(record)
                 alive()
-            metrics |= totals.metrics(task.name)
-            if task.program.tolerate_failures:
-                metrics[f"{task.name}/failed_samples"] = float(totals.skipped)
+            metrics |= totals.metrics(traced.name)
+            if traced.program.tolerate_failures:
+                metrics[f"{traced.name}/failed_samples"] = float(totals.skipped)
         return metrics

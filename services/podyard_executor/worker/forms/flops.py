@@ -10,19 +10,24 @@ from typing import Any
 from jax.extend import core
 
 
-def count(jaxpr: Any) -> float:
-    """0 if this JAX describes its operations in another way: no job should fail for a metric."""
+def count(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> float:
+    """The floating-point operations in a traced program.
+
+    The count is 0 if this release of JAX describes its operations in a way that is not known here,
+    because no job should fail for the sake of a metric.
+    """
     try:
         return _of_program(jaxpr)
     except (AttributeError, LookupError, TypeError, ValueError):
         return 0
 
 
-def _of_program(jaxpr: Any) -> float:
+def _of_program(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> float:
     return sum(map(_of_equation, jaxpr.eqns), 0.0)
 
 
 def _of_equation(equation: Any) -> float:
+    """The argument is a `JaxprEqn`. JAX's types for it do not say that operands have shapes."""
     name, params = equation.primitive.name, equation.params
     if name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]

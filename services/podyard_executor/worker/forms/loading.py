@@ -53,6 +53,7 @@ def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
 
 
 def _check_params(spec: JobSpec, signature: inspect.Signature) -> None:
+    """Raises `InvalidInput` unless the job's `params` are arguments that its program takes."""
     known = signature.parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in known.values())
     for name in spec.params:

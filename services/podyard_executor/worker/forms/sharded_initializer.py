@@ -2,44 +2,48 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import collective
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms import weights
 from podyard_executor.worker.forms.initializer import UNTRACEABLE, Initializer
-from podyard_executor.worker.state import arrays as states
+from podyard_executor.worker.state.arrays import to_arrays
+from podyard_shared.programs import Map, Pipeline, Step
 
-Pick = Callable[[Any], Any]
+#: Takes a part of what `init` returns, such as one pipeline stage's parameters.
+Select = Callable[[PyTree], PyTree]
 
 
-class ShardedInit:
-    def __init__(self, program: Any, seed: int, memo: Path | None = None) -> None:
-        """Of any program that has `init` and `weights`, and perhaps a `mesh`."""
+class ShardedInitializer:
+    """A program's `init`, compiled over a mesh so that no host needs room for the whole state."""
+
+    def __init__(self, program: Step | Pipeline | Map, seed: int, memo: Path | None = None) -> None:
         self._weights = () if program.weights is None else (program.weights,)
-        self._shapes = tuple(map(weights.shapes, self._weights))
+        self._weight_shapes = tuple(map(weights.shapes, self._weights))
         with jax.sharding.use_abstract_mesh(sharding.abstract_mesh(getattr(program, "mesh", {}))):
             self._init = Initializer(program, seed, memo)
-        #: What `init` returns, as shapes.
-        self.like = self._init.shapes
+        #: The shapes of what `init` returns.
+        self.shapes = self._init.shapes
 
-    def lower(self, layout: MeshLayout, pick: Pick = lambda made: made) -> Any:
+    def lower(self, layout: MeshLayout, select: Select = lambda made: made) -> jax.stages.Lowered:
         """The weights are given no sharding, so the compiler finds them one from the state's."""
-        structure = jax.tree.structure(self._shapes)
+        structure = jax.tree.structure(self._weight_shapes)
 
-        def init(arrays: list[Any]) -> list[Any]:
-            made = states.to_arrays(pick(self._init.call(*jax.tree.unflatten(structure, arrays))))
+        def init(arrays: list[jax.Array]) -> list[jax.Array]:
+            made = to_arrays(select(self._init.call(*jax.tree.unflatten(structure, arrays))))
             return [jnp.asarray(array, jnp.result_type(array)) for array in made]
 
         with jax.set_mesh(layout.mesh):
             return jax.jit(init, out_shardings=layout.shardings).lower(
-                jax.tree.leaves(self._shapes)
+                jax.tree.leaves(self._weight_shapes)
             )
 
     def run(
@@ -47,26 +51,30 @@ class ShardedInit:
         layout: MeshLayout,
         executables: Executables,
         part: str = "",
-        pick: Pick = lambda made: made,
-    ) -> list[Any]:
-        """On all workers; or on some, for a named `part`, which `pick` takes from the whole."""
+        select: Select = lambda made: made,
+    ) -> list[jax.Array]:
+        """Make the state, as global arrays. All workers must call this together.
+
+        With a `part`, which names what `select` takes, only the workers in `layout` call it.
+        """
         try:
-            lowered = self.lower(layout, pick)
+            lowered = self.lower(layout, select)
         except UNTRACEABLE:
-            # Such an `init` makes the whole state on every host, for a moment.
-            made = states.to_arrays(pick(self._init()))
+            # An `init` that cannot be traced makes the whole state on every host, for a moment.
+            made = to_arrays(select(self._init()))
             return [
                 sharding.place(np.asarray(array, jnp.result_type(array)), spread)
                 for array, spread in zip(made, layout.shardings, strict=True)
             ]
-        compiled: Any = executables.for_mesh(
+        compiled = executables.for_mesh(
             f"init{part}", layout.mesh, lowered.compile, shared=not part
         )
         arrays = []
         for pretrained in self._weights:
-            arrays = weights.read_shards(pretrained, compiled.input_shardings[0][0])
+            (weight_shardings,), _ = cast(jax.stages.Compiled, compiled).input_shardings
+            arrays = weights.read_shards(pretrained, weight_shardings)
         if not part:
             executables.gang.barrier("init")
         with collective():
-            state: list[Any] = jax.block_until_ready(compiled(arrays))
+            state: list[jax.Array] = jax.block_until_ready(compiled(arrays))
         return state

@@ -1,21 +1,28 @@
 """What the forms do alike as they trace a user's functions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.state.arrays import Leaf
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Mean
 
-#: Keeps the steps' keys apart from any that `init` splits from the same seed.
+#: Folding this in first keeps the steps' keys apart from any that `init` makes from the seed.
 _STEP_KEYS = 2**32 - 1
 
 
-def step_key(seed: int, *counters: Any) -> Any:
+def shapes_of(tree: PyTree) -> PyTree:
+    """Only the shape and dtype of each leaf, without its sharding or weak type."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def step_key(seed: int, *counters: ArrayLike) -> jax.Array:
+    """The random key for some counters, such as a step and a partition, on whichever device."""
     key = jax.random.key(seed)
     for word in (np.uint32(_STEP_KEYS), *counters):
         key = jax.random.fold_in(key, word)
@@ -23,6 +30,7 @@ def step_key(seed: int, *counters: Any) -> Any:
 
 
 def check_params(leaves: Sequence[Leaf], advice: str = "") -> None:
+    """Raises `InvalidInput` unless there are parameters and each can have a gradient."""
     if not leaves:
         raise InvalidInput("init returned no parameters")
     for leaf in leaves:
@@ -32,7 +40,7 @@ def check_params(leaves: Sequence[Leaf], advice: str = "") -> None:
             )
 
 
-def means_of_loss(result: Any) -> dict[str, Mean]:
+def means_of_loss(result: PyTree) -> dict[str, Mean]:
     """Whatever `loss` returned, as a total and a weight for each name; "loss" comes first."""
     is_pair = isinstance(result, tuple) and not isinstance(result, Mean) and len(result) == 2
     loss, metrics = result if is_pair else (result, {})
@@ -42,14 +50,14 @@ def means_of_loss(result: Any) -> dict[str, Mean]:
     return first | means(metrics) | first
 
 
-def means(metrics: dict[str, Any]) -> dict[str, Mean]:
-    """By flat name, such as "loss" or "norms/embedding"."""
+def means(metrics: dict[str, PyTree]) -> dict[str, Mean]:
+    """A total and a weight for each metric, by its flat name, such as "norms/embedding"."""
     leaves = jax.tree.leaves_with_path(metrics, is_leaf=lambda x: isinstance(x, Mean))
     named = ((jax.tree_util.keystr(path, simple=True, separator="/"), x) for path, x in leaves)
     return {name: _mean(name, value) for name, value in named}
 
 
-def _mean(name: str, value: Any) -> Mean:
+def _mean(name: str, value: PyTree) -> Mean:
     mean = value if isinstance(value, Mean) else Mean(value, 1)
     for part in mean:
         if not isinstance(part, int | float) and getattr(part, "shape", None) != ():

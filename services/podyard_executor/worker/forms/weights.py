@@ -1,18 +1,26 @@
 """Pretrained arrays, read only when `init` needs them, and then only the shards that are wanted.
 
-They are a pytree of arrays, memory maps or safetensors slices; or an open safetensors file, or
-the path of one.
+A program's `weights` are a pytree of arrays, memory maps or safetensors slices; or an open
+safetensors file, or the path of one.
 """
 
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from jax.sharding import Sharding
 
+from podyard_executor.worker.data.aliases import PyTree
+from podyard_executor.worker.state.arrays import Array
 from podyard_proto.parsing import InvalidInput
+
+#: A program's `weights`, in any of the forms above.
+Weights: TypeAlias = Any
+#: One leaf of them: an array, a memory map or a safetensors slice.
+_Sliceable: TypeAlias = Any
 
 _SAFETENSORS_TYPES = {
     "BOOL": "bool", "BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64",
@@ -21,39 +29,39 @@ _SAFETENSORS_TYPES = {
 }  # fmt: skip
 
 
-def shapes(weights: Any) -> Any:
+def shapes(weights: Weights) -> PyTree:
     return jax.tree.map_with_path(_shape, _tree(weights))
 
 
-def read(weights: Any, shardings: Any = None) -> Any:
-    """NumPy arrays; or, given shardings, global arrays of which this host reads only its part."""
+def read(weights: Weights) -> PyTree:
+    """All of the weights, as NumPy arrays."""
     tree = _tree(weights)
-    like = shapes(tree)
-    if shardings is None:
-        return jax.tree.map(lambda x, s: _part(x, s, (slice(None),) * s.ndim), tree, like)
-
-    def place(leaf: Any, shape: Any, sharding: Any) -> Any:
-        return jax.make_array_from_callback(
-            shape.shape, sharding, lambda index: _part(leaf, shape, index or ())
-        )
-
-    return jax.tree.map(place, tree, like, shardings)
+    return jax.tree.map(lambda x, s: _read_slice(x, s, (slice(None),) * s.ndim), tree, shapes(tree))
 
 
-def read_shards(weights: Any, shardings: list[Any]) -> list[Any]:
-    """The leaves, as global arrays. One whose sharding is `None` is not wanted, and is not read."""
+def read_shards(weights: Weights, shardings: Sequence[Sharding | None]) -> list[jax.Array | Array]:
+    """The leaves as global arrays, of which this host reads only its own shards.
+
+    A leaf whose sharding is `None` is not used by `init`. Zeros that take no memory stand for it.
+    """
     tree = _tree(weights)
+    leaves, leaf_shapes = jax.tree.leaves(tree), jax.tree.leaves(shapes(tree))
     return [
         np.broadcast_to(np.zeros((), shape.dtype), shape.shape)
         if sharding is None
-        else read([leaf], [sharding])[0]
-        for leaf, shape, sharding in zip(
-            jax.tree.leaves(tree), jax.tree.leaves(shapes(tree)), shardings, strict=True
-        )
+        else _read_global(leaf, shape, sharding)
+        for leaf, shape, sharding in zip(leaves, leaf_shapes, shardings, strict=True)
     ]
 
 
-def _tree(weights: Any) -> Any:
+def _read_global(leaf: _Sliceable, shape: jax.ShapeDtypeStruct, sharding: Sharding) -> jax.Array:
+    return jax.make_array_from_callback(
+        shape.shape, sharding, lambda index: _read_slice(leaf, shape, index or ())
+    )
+
+
+def _tree(weights: Weights) -> PyTree:
+    """The weights as a pytree of leaves that can be sliced. A file is opened, but not read."""
     if isinstance(weights, str | os.PathLike):
         try:
             from safetensors import safe_open
@@ -63,14 +71,14 @@ def _tree(weights: Any) -> Any:
             ) from None
         try:
             weights = safe_open(os.fspath(weights), "numpy")
-        except Exception as error:  # Its own error class derives from nothing narrower.
+        except Exception as error:  # safetensors' own error has no narrower base class.
             raise InvalidInput(f"cannot read the weights in {weights}: {error}") from None
     if hasattr(weights, "get_slice"):
         return {name: weights.get_slice(name) for name in weights.keys()}  # noqa: SIM118
     return dict(weights) if isinstance(weights, np.lib.npyio.NpzFile) else weights
 
 
-def _shape(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+def _shape(path: jax.tree_util.KeyPath, leaf: _Sliceable) -> jax.ShapeDtypeStruct:
     if hasattr(leaf, "get_shape") and leaf.get_dtype() in _SAFETENSORS_TYPES:
         shape, dtype = leaf.get_shape(), _SAFETENSORS_TYPES[leaf.get_dtype()]
     elif hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
@@ -81,5 +89,5 @@ def _shape(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)))
 
 
-def _part(leaf: Any, shape: jax.ShapeDtypeStruct, index: tuple[slice, ...]) -> NDArray[Any]:
+def _read_slice(leaf: _Sliceable, shape: jax.ShapeDtypeStruct, index: tuple[slice, ...]) -> Array:
     return np.asarray(leaf[index], shape.dtype)

@@ -6,12 +6,12 @@ partitions, so the result does not depend on which device computed which.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.state.arrays import Array
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_shared.programs import Mean
@@ -22,18 +22,27 @@ _COMBINE: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
 
 @dataclass(frozen=True)
 class Column:
-    """One of `fn`'s outputs. Its kind is "mean" if it is a `Mean`."""
+    """One leaf of `fn`'s output, and how its rows are aggregated."""
 
     name: str
+    #: One of `KINDS`, or "mean" for a `Mean`, whatever aggregate the user chose for it.
     kind: str
-    #: Of one row.
+    #: The shape of one row.
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     @property
-    def wide(self) -> np.dtype[Any]:
-        is_whole = self.dtype.kind in "biu" and self.kind != "mean"
-        return np.result_type(np.int64 if is_whole else np.float64, *[complex][: self.is_complex])
+    def accumulator_dtype(self) -> np.dtype[np.generic]:
+        """The 64-bit type in which rows are aggregated."""
+        if self.is_complex:
+            return np.dtype(np.complex128)
+        is_integral = self.dtype.kind in "biu" and self.kind != "mean"
+        return np.dtype(np.int64) if is_integral else np.dtype(np.float64)
+
+    @property
+    def accumulator_shape(self) -> tuple[int, ...]:
+        """A `Mean` has two accumulators, for its total and its weight. Other columns have one."""
+        return 2 if self.kind == "mean" else 1, *self.shape
 
     @property
     def is_complex(self) -> bool:
@@ -44,14 +53,14 @@ class Column:
         return int(np.prod(self.shape, dtype=np.int64)) * self.dtype.itemsize
 
 
-def is_mean(node: Any) -> bool:
+def is_mean(node: PyTree) -> bool:
     return isinstance(node, Mean)
 
 
-def per_row(outputs: Any, rows: int) -> Any:
+def per_row(outputs: PyTree, rows: int) -> PyTree:
     """Check what `fn` returned, and give each `Mean` a weight for every element of its total."""
 
-    def check(path: Any, node: Any) -> Any:
+    def check(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
         first = jnp.asarray(node.total if is_mean(node) else node)
         if first.shape[:1] != (rows,):
             raise InvalidInput(
@@ -73,8 +82,8 @@ def per_row(outputs: Any, rows: int) -> Any:
     return jax.tree.map_with_path(check, outputs, is_leaf=is_mean)
 
 
-def columns_of(outputs: Any, aggregate: Any) -> list[Column]:
-    """`outputs` holds the shapes of what `per_row` returned."""
+def columns_of(outputs: PyTree, aggregate: PyTree) -> list[Column]:
+    """Match `aggregate` with `outputs`, the shapes of what `per_row` returned."""
     named = jax.tree.leaves_with_path(outputs, is_leaf=is_mean)
     if not named:
         raise InvalidInput("fn returned no arrays")
@@ -103,32 +112,32 @@ def columns_of(outputs: Any, aggregate: Any) -> list[Column]:
     return columns
 
 
-class Records:
-    """The form in which a partition's outcome crosses the network."""
+class RecordFormat:
+    """Makes records: NumPy structured arrays of length 1, whose bytes cross the network.
+
+    A record has the partition's number of rows, whether it failed, and a field for each column.
+    """
 
     def __init__(self, columns: Sequence[Column], rows: int) -> None:
         self._columns = columns
-        fields: list[Any] = [("rows", np.int64), ("failed", np.int64)]
+        fields: list[tuple[object, ...]] = [("rows", np.int64), ("failed", np.int64)]
         for index, column in enumerate(columns):
             if column.kind == "gather":
                 fields.append((str(index), np.uint8, (rows, column.row_bytes)))
             else:
-                fields.append(
-                    (str(index), column.wide, (1 + (column.kind == "mean"), *column.shape))
-                )
+                fields.append((str(index), column.accumulator_dtype, column.accumulator_shape))
         self.dtype = np.dtype(fields, align=True)
 
     def blank(self, rows: int, *, failed: bool = False) -> Array:
+        """The record of a partition that has no outputs, because it failed or is empty."""
         record = np.zeros(1, self.dtype)
         record["rows"], record["failed"] = rows, failed
         return record
 
-    def of(self, arrays: Sequence[Any], rows: range) -> Array:
-        """From some rows of the leaves of `fn`'s output. The others may be padding."""
-        record, parts = (
-            self.blank(len(rows)),
-            (np.asarray(a)[rows.start : rows.stop] for a in arrays),
-        )
+    def from_outputs(self, arrays: Sequence[jax.Array | Array], rows: range) -> Array:
+        """The record of some rows of the leaves of `fn`'s output. Other rows may be padding."""
+        record = self.blank(len(rows))
+        parts = (np.asarray(array)[rows.start : rows.stop] for array in arrays)
         for index, column in enumerate(self._columns if rows else ()):
             field = record[str(index)][0]
             if column.kind == "gather":
@@ -136,45 +145,47 @@ class Records:
                 field[: len(rows)] = raw.reshape(len(rows), column.row_bytes)
                 continue
             for at in range(len(field)):
-                wide = next(parts).astype(column.wide)
+                wide = next(parts).astype(column.accumulator_dtype)
                 field[at] = _COMBINE.get(column.kind, np.add).reduce(wide, axis=0)
         return record
 
 
 class Totals:
-    """The aggregates so far, but for gathered rows. `arrays` is all of its state."""
+    """The running aggregates of the columns that are not gathered. `arrays` is its state."""
 
     def __init__(self, columns: Sequence[Column], arrays: Sequence[Array] | None = None) -> None:
         self.columns = {i: column for i, column in enumerate(columns) if column.kind != "gather"}
         zeros = [
-            np.zeros((1 + (column.kind == "mean"), *column.shape), column.wide)
+            np.zeros(column.accumulator_shape, column.accumulator_dtype)
             for column in self.columns.values()
         ]
-        #: The numbers of good and of skipped samples, then each column's sums.
+        #: First the numbers of succeeded and of skipped samples, then each column's accumulators.
         self.arrays = [np.array(a) for a in arrays or [np.zeros(2, np.int64), *zeros]]
 
     @property
-    def good(self) -> int:
+    def succeeded(self) -> int:
         return int(self.arrays[0][0])
 
     @property
     def skipped(self) -> int:
         return int(self.arrays[0][1])
 
-    def add(self, record: Any) -> None:
+    def add(self, record: np.void) -> None:
         if record["rows"] and not record["failed"]:
             for (index, column), total in zip(self.columns.items(), self.arrays[1:], strict=True):
                 part, combine = record[str(index)], _COMBINE.get(column.kind, np.add)
                 with np.errstate(all="ignore"):
-                    total[...] = combine(total, part) if self.good else part
-        self.arrays[0][record["failed"]] += record["rows"]
+                    total[...] = combine(total, part) if self.succeeded else part
+        counts = self.arrays[0]
+        counts[1 if record["failed"] else 0] += record["rows"]
 
     def results(self) -> list[Array]:
+        """Each column's aggregate of the rows so far."""
         results = []
         for column, total in zip(self.columns.values(), self.arrays[1:], strict=True):
             with np.errstate(all="ignore"):
                 if column.kind in ("mean", "average"):
-                    total = total / (total[1] if column.kind == "mean" else self.good)
+                    total = total / (total[1] if column.kind == "mean" else self.succeeded)
             results.append(np.array(total[0]))
         return results
 
@@ -184,9 +195,12 @@ class Totals:
         for column, result in zip(self.columns.values(), self.results(), strict=True):
             for at in np.ndindex(result.shape) if is_metric(column) else ():
                 name = "/".join(filter(None, [prefix, column.name, *map(str, at)])) or "result"
-                metrics[name] = float(result[at]) if self.good and np.isfinite(result[at]) else None
+                metrics[name] = (
+                    float(result[at]) if self.succeeded and np.isfinite(result[at]) else None
+                )
         return metrics
 
 
 def is_metric(column: Column) -> bool:
+    """Whether a column's aggregate is few enough real numbers to be reported as metrics."""
     return column.kind != "gather" and not column.is_complex and bool(np.prod(column.shape) <= 16)

@@ -1,67 +1,48 @@
 """A `Map`'s pass over a sharded state: all devices compute each batch together."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
-from podyard_executor.worker.devices.executables import Executable, Executables
+from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.devices.sharding import MeshLayout
-from podyard_executor.worker.forms.map.passes import Exchanged, MapTask, Pass
+from podyard_executor.worker.forms.map.passes import Exchanged, Pass
+from podyard_executor.worker.forms.map.traced import TracedMap
 from podyard_executor.worker.reporting.partitions import device_names
 from podyard_executor.worker.state.arrays import Array
 
 
-def describe(task: MapTask, layout: MeshLayout) -> None:
-    """Trace it for an abstract mesh."""
-    with jax.sharding.use_abstract_mesh(layout.mesh):
-        jax.eval_shape(task.call, *_arguments(task, layout))
-
-
-def executable(task: MapTask, layout: MeshLayout, executables: Executables) -> Executable:
-    def build() -> Any:
-        with jax.set_mesh(layout.mesh):
-            jitted = jax.jit(task.call, out_shardings=layout.replicated)
-            return jitted.lower(*_arguments(task, layout)).compile()
-
-    return executables.for_mesh(task.label, layout.mesh, build)
-
-
-def _padded_size(task: MapTask, layout: MeshLayout) -> int:
-    axes = jax.tree.leaves(tuple(layout.batch.spec))
-    return task.batch_size + -task.batch_size % math.prod(layout.mesh.shape[a] for a in axes)
-
-
-def _arguments(task: MapTask, layout: MeshLayout) -> tuple[list[Any], list[Any]]:
-    batch = jax.tree.leaves(task.batches.shapes_of(_padded_size(task, layout)))
-    return (
-        [a.update(sharding=s) for a, s in zip(task.arrays, layout.shardings, strict=True)],
-        [leaf.update(sharding=layout.batch) for leaf in batch],
-    )
+class _Batch(NamedTuple):
+    leaves: list[jax.Array]
+    #: For each partition, whether this worker failed to read one of its samples.
+    failed: list[bool]
 
 
 class MeshPass(Pass):
-    """Here a partition is only what is skipped together, if one of its samples cannot be read."""
+    """All devices hold the state between them, and compute each batch in one executable.
+
+    Partitions are not units of work here. They only say which samples are skipped together.
+    """
 
     def __init__(
-        self, task: MapTask, gang: Gang, executables: Executables, layout: MeshLayout
+        self, traced: TracedMap, gang: Gang, executables: Executables, layout: MeshLayout
     ) -> None:
-        super().__init__(task, gang, executables, task.rows())
-        self._layout, self._size = layout, _padded_size(task, layout)
-        self._fn = executable(task, layout, executables)
+        super().__init__(traced, gang, executables, traced.partition_rows())
+        self._layout, self._size = layout, traced.padded_batch_size(layout)
+        self._fn = traced.mesh_executable(layout, executables)
         self._device = device_names(gang.devices, gang.peers)[gang.devices.index(gang.local[0])]
 
     def start(self, steps: range) -> None:
         self._batches = Prefetch(self._load, steps, self._priority)
 
-    def compute(self, step: int, states: Sequence[list[Any]]) -> None:
+    def compute(self, step: int, states: Sequence[list[jax.Array]]) -> None:
         self._state = states[0]
-        self._batch, self._failed = self._batches.take()
+        self._batch = self._batches.take()
         for partition in range(self.partitions):
             self.tracker.ready(step, partition, self._device)
 
@@ -69,37 +50,41 @@ class MeshPass(Pass):
         for partition in range(self.partitions):
             self.tracker.processing(partition)
         with collective():
-            results = jax.block_until_ready(self._fn(self._state, self._batch))
+            results = jax.block_until_ready(self._fn(self._state, self._batch.leaves))
             outputs = [np.asarray(result.addressable_data(0)) for result in results]
-        message = np.array([*ballot, *self._failed], np.float32).tobytes()
-        heard = self._share([message] * len(self._gang.local), len(message)).view(np.float32)
+        # Every worker has all outputs, but knows only of the samples that it failed to read.
+        message = np.array([*ballot, *self._batch.failed], np.float32).tobytes()
+        received = self._all_gather([message] * len(self._gang.local), len(message)).view(
+            np.float32
+        )
         records = []
-        for partition, failed in enumerate(heard[:, len(ballot) :].max(axis=0)):
-            first, count = partition * self._rows, len(self.span(step, partition))
+        for partition, failed in enumerate(received[:, len(ballot) :].max(axis=0)):
+            first, count = partition * self._rows, len(self.samples(step, partition))
             if failed:
                 self.tracker.failed(partition)
-                records.append(self._records.blank(count, failed=True))
+                records.append(self._format.blank(count, failed=True))
             else:
-                records.append(self._records.of(outputs, range(first, first + count)))
+                records.append(self._format.from_outputs(outputs, range(first, first + count)))
         self.tracker.complete(range(self.partitions))
-        return Exchanged(heard[:, : len(ballot)], np.concatenate(records))
+        return Exchanged(received[:, : len(ballot)], np.concatenate(records))
 
-    def _load(self, step: int) -> tuple[list[Any], list[bool]]:
-        task, failed = self._task, [False] * self.partitions
+    def _load(self, step: int) -> _Batch:
+        traced, failed = self._traced, [False] * self.partitions
 
         def read(rows: range) -> list[Array]:
-            """Zeros stand for the samples that are missing."""
-            shapes = jax.tree.leaves(task.batches.shapes_of(len(rows)))
+            """Read some rows of the batch. Zeros stand for padding and for skipped samples."""
+            shapes = jax.tree.leaves(traced.batches.shapes_of(len(rows)))
             columns = [np.zeros(leaf.shape, leaf.dtype) for leaf in shapes]
             for partition in range(self.partitions):
                 start = max(rows.start, partition * self._rows)
                 stop = min(rows.stop, (partition + 1) * self._rows)
-                if span := task.span(step, start, stop):
-                    part = task.read(span, len(span))
+                if samples := traced.samples(step, start, stop):
+                    part = traced.read(samples, len(samples))
                     failed[partition] |= part is None
                     for column, leaf in zip(columns, jax.tree.leaves(part), strict=False):
-                        column[start - rows.start :][: len(span)] = leaf
+                        column[start - rows.start :][: len(samples)] = leaf
             return columns
 
-        fields = len(jax.tree.leaves(task.batches.shapes))
-        return sharding.global_batch(read, self._size, [self._layout.batch] * fields), failed
+        fields = len(jax.tree.leaves(traced.batches.shapes))
+        leaves = sharding.global_batch(read, self._size, [self._layout.batch] * fields)
+        return _Batch(leaves, failed)

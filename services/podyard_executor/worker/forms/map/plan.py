@@ -3,85 +3,89 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.sharding import Arrangement
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.forms.initializer import Initializer
-from podyard_executor.worker.forms.map import mesh_pass
-from podyard_executor.worker.forms.map.passes import MapTask
 from podyard_executor.worker.forms.map.result import MapResult
-from podyard_executor.worker.forms.sharded_initializer import ShardedInit
-from podyard_executor.worker.state import arrays as states
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.forms.map.traced import TracedMap
+from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
+from podyard_executor.worker.state.arrays import Array, Manifest, describe, to_arrays
 from podyard_proto.job import JobSpec
 from podyard_shared.programs import Map
 
 
 class MapPlan(Plan):
-    def __init__(self, task: MapTask, like: Any) -> None:
-        """`task` has been traced."""
-        self.task, self.steps = task, task.steps
-        task.batches.samples.worth_caching = False  # No sample is read twice.
-        self.param_leaves = states.describe({"params": like})
-        self.result = MapResult(task.outputs, task.columns, task.length, task.batch_size)
-        recipe = {"batch_size": task.batch_size, "samples": task.length}
-        recipe |= {f"gathers_{i}": 1 for i, c in enumerate(task.columns) if c.kind == "gather"}
-        self.manifest = states.Manifest(self.param_leaves + self.result.leaves, recipe)
+    """The plan of a `Map` job. Its state is what `init` returned, then the result so far."""
+
+    def __init__(self, traced: TracedMap, param_shapes: PyTree) -> None:
+        self.traced, self.steps = traced, traced.steps
+        self.param_leaves = describe({"params": param_shapes})
+        self.result = MapResult(traced.outputs, traced.columns, traced.length, traced.batch_size)
+        recipe = {"batch_size": traced.batch_size, "samples": traced.length}
+        recipe |= {f"gathers_{i}": 1 for i, c in enumerate(traced.columns) if c.kind == "gather"}
+        self.manifest = Manifest(self.param_leaves + self.result.leaves, recipe)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
-        self.task.check()
-        return {"partitions": -(-self.task.batch_size // self.task.rows()), "steps": self.steps}
+        self.traced.check()
+        return {
+            "partitions": -(-self.traced.batch_size // self.traced.partition_rows()),
+            "steps": self.steps,
+        }
 
-    def _no_result(self) -> list[Array]:
+    def _empty_result(self) -> list[Array]:
         folder, job = os.environ["PODYARD_CHECKPOINT_DIR"], os.environ["PODYARD_JOB_ID"]
         return self.result.initial(f"{folder}/outputs-{job}")
 
 
 class ReplicatedMapPlan(MapPlan):
+    """The plan of a `Map` with no `mesh`, whose parameters every device holds whole."""
+
     def __init__(self, program: Map, seed: int, memo: Path | None = None) -> None:
         self.init = Initializer(program, seed, memo)
-        task = MapTask(program, self.init.shapes, seed)
-        task.trace(task.rows())
-        super().__init__(task, self.init.shapes)
+        traced = TracedMap(program, self.init.shapes, seed)
+        super().__init__(traced, self.init.shapes)
         self.max_devices = int(program.partitions or program.batch_size)
 
-    def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
+    def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
         if params is None:
-            params = states.to_arrays(self.init()) if self.param_leaves else []
+            params = to_arrays(self.init()) if self.param_leaves else []
         params = [
             np.asarray(array, jnp.dtype(leaf.dtype))
             for array, leaf in zip(params, self.param_leaves, strict=True)
         ]
-        return [*params, *self._no_result()]
+        return [*params, *self._empty_result()]
 
 
 class ShardedMapPlan(MapPlan):
+    """The plan of a `Map` with a `mesh`, over which its parameters are sharded."""
+
     sharded = True
 
     def __init__(self, program: Map, seed: int, memo: Path | None = None) -> None:
         assert program.mesh is not None
-        self.init = ShardedInit(program, seed, memo)
-        like = self.init.like
+        self.init = ShardedInitializer(program, seed, memo)
+        param_shapes = self.init.shapes
         self.arrangement = Arrangement(
-            program.mesh, program.sharding, like, program.batch_size, program.batch_axes
+            program.mesh, program.sharding, param_shapes, program.batch_size, program.batch_axes
         )
         self.device_counts = self.arrangement.device_counts
         self.max_devices = self.device_counts[-1]
-        task = MapTask(program, like, seed)
-        mesh_pass.describe(task, self.arrangement.abstract(self.device_counts[0]))
-        super().__init__(task, like)
+        smallest = self.arrangement.abstract(self.device_counts[0])
+        traced = TracedMap(program, param_shapes, seed, layout=smallest)
+        super().__init__(traced, param_shapes)
 
-    def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
+    def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
         """`None` stands for an array that the runner takes from `init`."""
-        return [*(params or [None] * len(self.param_leaves)), *self._no_result()]
+        return [*(params or [None] * len(self.param_leaves)), *self._empty_result()]
 
     def check_devices(self, count: int) -> None:
         self.arrangement.abstract(count)
 
     def compile_ahead(self, executables: Executables) -> None:
-        mesh_pass.executable(self.task, self.arrangement.bind(executables.gang), executables)
+        self.traced.mesh_executable(self.arrangement.bind(executables.gang), executables)

@@ -1,28 +1,30 @@
 """A `Map` job's result so far, as part of its state; and what `podyard.load` makes of it.
 
 The result is in the snapshot with the step that it belongs to, so no sample is counted twice or
-missed. Gathered rows fill a buffer there. A full one is written as a shard early in the next step,
-which no worker can finish before then.
+missed. Gathered rows fill a buffer there. Rank 0 writes a full buffer as a shard at the start of
+the next step. No worker can finish that step without rank 0, so no snapshot holds a buffer that was
+reused before its rows were written.
 """
 
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from podyard_executor.common import checkpoint_paths
+from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms.map import aggregates, row_files
-from podyard_executor.worker.state import arrays as states
-from podyard_executor.worker.state.arrays import Array, Leaf, ProgramState
+from podyard_executor.worker.state.arrays import Array, KeyPath, Leaf, ProgramState, describe
 from podyard_proto.output import Outcome
 
 SHARD_BYTES = 2**24
-#: The parts of a `Map`'s state, but for what `init` gave.
+#: The top-level names in a `Map`'s stored state, apart from "params". "result" has the aggregates
+#: and any gathered rows that fit in one shard; "last_shard" has the buffers of those that do not;
+#: "tally" has the bookkeeping: skipped samples, the shards' folder and the running totals.
 PARTS = "result", "last_shard", "tally"
 
 _MOST_SKIPS = 2**14
@@ -30,31 +32,38 @@ _PATH_BYTES = 4200
 
 
 class MapResult:
+    """The totals, the buffers of gathered rows and the skipped samples of a `Map` job."""
+
     def __init__(
-        self, outputs: Any, columns: Sequence[aggregates.Column], length: int, batch_size: int
+        self, outputs: PyTree, columns: Sequence[aggregates.Column], length: int, batch_size: int
     ) -> None:
         self._columns = columns
         gathered = {i: column for i, column in enumerate(columns) if column.kind == "gather"}
         batch_bytes = batch_size * sum(column.row_bytes for column in gathered.values())
-        self._held = min(length, batch_size * max(1, SHARD_BYTES // max(batch_bytes, 1)))
-        self._spills = bool(gathered) and self._held < length
+        self._shard_rows = min(length, batch_size * max(1, SHARD_BYTES // max(batch_bytes, 1)))
+        self._writes_shards = bool(gathered) and self._shard_rows < length
         self.totals = aggregates.Totals(columns)
-        self._buffers = {i: np.zeros((self._held, *c.shape), c.dtype) for i, c in gathered.items()}
-        #: Ranges of samples, as start and stop; the unused ones are empty.
+        self._buffers = {
+            i: np.zeros((self._shard_rows, *c.shape), c.dtype) for i, c in gathered.items()
+        }
+        #: Each row is the start and the stop of a range of skipped samples. Unused rows are zeros.
         self._skips = np.zeros((min(length, _MOST_SKIPS), 2), np.int64)
-        self._folder = np.zeros(_PATH_BYTES * self._spills, np.uint8)
+        #: The path of the shards' folder, as bytes, since the state holds only arrays.
+        self._folder = np.zeros(_PATH_BYTES * self._writes_shards, np.uint8)
 
         scalars = jax.tree.map(lambda _: 0, outputs, is_leaf=aggregates.is_mean)
-        paths = [leaf.path for leaf in states.describe(scalars)]
-        heads = [
-            "last_shard" if self._spills and i in gathered else "result" for i in range(len(paths))
+        paths = [leaf.path for leaf in describe(scalars)]
+        roots = [
+            "last_shard" if self._writes_shards and i in gathered else "result"
+            for i in range(len(paths))
         ]
-        places = [(head, *path) for head, path in zip(heads, paths, strict=True)]
-        places += [("tally", "skips"), ("tally", "folder")]
-        places += [("tally", "totals", i) for i in range(len(self.totals.arrays))]
+        stored_paths = [(root, *path) for root, path in zip(roots, paths, strict=True)]
+        stored_paths += [("tally", "skips"), ("tally", "folder")]
+        stored_paths += [("tally", "totals", i) for i in range(len(self.totals.arrays))]
+        #: The names and shapes of `arrays`.
         self.leaves = tuple(
             Leaf(path, array.dtype.name, array.shape)
-            for path, array in zip(places, self.arrays, strict=True)
+            for path, array in zip(stored_paths, self.arrays, strict=True)
         )
 
     @property
@@ -63,12 +72,15 @@ class MapResult:
         return [*(found[i] for i in sorted(found)), self._skips, self._folder, *self.totals.arrays]
 
     def initial(self, folder: str) -> list[Array]:
-        """Shards will go to `folder`, even if another job goes on from this one's checkpoint."""
-        if self._spills:
+        """The arrays of an empty result.
+
+        Shards will go to `folder`, even if another job goes on from this one's checkpoint.
+        """
+        if self._writes_shards:
             self._folder = np.frombuffer(os.fsencode(folder).ljust(_PATH_BYTES, b"\0"), np.uint8)
         return self.arrays
 
-    def restore(self, arrays: Sequence[Any]) -> None:
+    def restore(self, arrays: Sequence[StateArray]) -> None:
         self._buffers = {index: np.asarray(arrays[index]).copy() for index in self._buffers}
         self._skips, self._folder, *totals = (
             np.asarray(a).copy() for a in arrays[len(self._columns) :]
@@ -76,19 +88,23 @@ class MapResult:
         self.totals = aggregates.Totals(self._columns, totals)
 
     def write_if_full(self) -> None:
-        done = self.totals.good + self.totals.skipped
-        if self._spills and done and done % self._held == 0:
+        """Write each buffer as a shard, if the last batch filled it."""
+        done = self.totals.succeeded + self.totals.skipped
+        if self._writes_shards and done and done % self._shard_rows == 0:
             for index, buffer in self._buffers.items():
                 row_files.write(
-                    checkpoint_paths.locate(_text(self._folder)), index, done - self._held, buffer
+                    checkpoint_paths.locate(_decode_path(self._folder)),
+                    index,
+                    done - self._shard_rows,
+                    buffer,
                 )
 
     def add(self, records: Array) -> Outcome:
-        """Take the next batch."""
+        """Add the records of the next batch. Returns whether all, some or none succeeded."""
         for record in records:
-            first, count = self.totals.good + self.totals.skipped, int(record["rows"])
+            first, count = self.totals.succeeded + self.totals.skipped, int(record["rows"])
             for index, buffer in self._buffers.items():
-                rows = buffer[first % self._held :][:count]
+                rows = buffer[first % self._shard_rows :][:count]
                 if record["failed"]:
                     rows[...] = np.nan if jnp.issubdtype(rows.dtype, jnp.inexact) else 0
                 else:
@@ -110,8 +126,8 @@ class MapResult:
             raise Fault("fatal", f"more than {used:,} partitions failed; the log says why")
 
 
-def present(state: ProgramState, path: str) -> list[tuple[Leaf, Any]]:
-    """What a user expects of a `Map`'s checkpoint, from its `PARTS`."""
+def present(state: ProgramState, path: str) -> list[tuple[Leaf, StateArray]]:
+    """Turn the `PARTS` of a `Map`'s checkpoint into the leaves that `podyard.load` returns."""
     leaves = state.manifest.leaves
     tally = {
         leaf.path[1:]: a
@@ -120,18 +136,18 @@ def present(state: ProgramState, path: str) -> list[tuple[Leaf, Any]]:
     }
     done, length = int(tally["totals", 0].sum()), state.manifest.recipe["samples"]
     skipped = np.concatenate([np.arange(*skip) for skip in tally[("skips",)]])
-    head = "result" if done == length else "partial_result"
-    found: list[tuple[states.KeyPath, Any]] = []
+    root = "result" if done == length else "partial_result"
+    found: list[tuple[KeyPath, StateArray]] = []
     for index, (leaf, array) in enumerate(zip(leaves, state.arrays, strict=True)):
         if leaf.path[0] == "last_shard":
-            folder = checkpoint_paths.locate(_text(tally[("folder",)]))
+            folder = checkpoint_paths.locate(_decode_path(tally[("folder",)]))
             # The job's folder may have been moved since.
             beside = checkpoint_paths.find_checkpoint(path).parent / folder.name
             array = row_files.RowFiles(beside if beside.exists() else folder, index, done, array)
         elif leaf.path[0] == "result" and state.manifest.recipe.get(f"gathers_{index}"):
             array = array[:done]
         if leaf.path[0] != "tally":
-            found.append(((head, *leaf.path[1:]), array))
+            found.append(((root, *leaf.path[1:]), array))
     outcome = "unfinished" if done < length else "partial_success" if skipped.size else "success"
     if skipped.size:
         warnings.warn(
@@ -140,8 +156,8 @@ def present(state: ProgramState, path: str) -> list[tuple[Leaf, Any]]:
             stacklevel=3,
         )
     found += [(("outcome",), outcome), (("failed_samples",), skipped)]
-    return [(Leaf(place, "", ()), value) for place, value in found]
+    return [(Leaf(key_path, "", ()), value) for key_path, value in found]
 
 
-def _text(array: Array) -> str:
+def _decode_path(array: Array) -> str:
     return os.fsdecode(array.tobytes().rstrip(b"\0"))

@@ -3,17 +3,18 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 
+from podyard_executor.worker.data.aliases import StateArray
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms.base import Runner, StepResult
+from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
-from podyard_executor.worker.forms.map.passes import DevicePass, Pass
+from podyard_executor.worker.forms.map.passes import Pass
 from podyard_executor.worker.forms.map.plan import MapPlan, ReplicatedMapPlan, ShardedMapPlan
 from podyard_executor.worker.state.arrays import Array
 
@@ -27,10 +28,10 @@ class MapRunner(Runner):
         self._states: list[list[jax.Array]] = []
 
     @property
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[StateArray]:
         return [*self._states[0], *self._result.arrays]
 
-    def start(self, arrays: Sequence[Any], steps: range) -> None:
+    def start(self, arrays: Sequence[StateArray], steps: range) -> None:
         count = len(self._plan.param_leaves)
         self._result.restore(arrays[count:])
         self._states = jax.block_until_ready(self._place(arrays[:count]))
@@ -48,11 +49,11 @@ class MapRunner(Runner):
     def update(self, step: int) -> StepResult:
         exchanged = self._exchanged
         outcome = self._result.add(exchanged.records)
-        totals, task = self._result.totals, self._plan.task
-        if totals.skipped == task.length:
+        totals, traced = self._result.totals, self._plan.traced
+        if totals.skipped == traced.length:
             raise Fault("fatal", "every partition failed; the log says why")
         metrics = totals.metrics()
-        if task.program.tolerate_failures:
+        if traced.program.tolerate_failures:
             metrics["failed_samples"] = float(totals.skipped)
         return StepResult(
             metrics, exchanged.shares, exchanged.partition_s, outcome, self.warnings()
@@ -66,7 +67,7 @@ class MapRunner(Runner):
         return {"skipped": text}
 
     @abstractmethod
-    def _place(self, params: Sequence[Any]) -> list[list[jax.Array]]:
+    def _place(self, params: Sequence[StateArray]) -> list[list[jax.Array]]:
         """Put the parameters on the devices, in the form that `Pass.compute` takes."""
 
 
@@ -74,9 +75,9 @@ class ReplicatedMapRunner(MapRunner):
     """Runs a `Map` whose parameters fit on one device, so that each device has a copy."""
 
     def __init__(self, plan: ReplicatedMapPlan, gang: Gang, executables: Executables) -> None:
-        super().__init__(plan, gang, DevicePass(plan.task, gang, executables))
+        super().__init__(plan, gang, DevicePass(plan.traced, gang, executables))
 
-    def _place(self, params: Sequence[Any]) -> list[list[jax.Array]]:
+    def _place(self, params: Sequence[StateArray]) -> list[list[jax.Array]]:
         return [jax.device_put(list(params), device) for device in self._gang.local]
 
 
@@ -86,7 +87,7 @@ class ShardedMapRunner(MapRunner):
     def __init__(self, plan: ShardedMapPlan, gang: Gang, executables: Executables) -> None:
         self._layout = plan.arrangement.bind(gang)
         self._init = functools.partial(plan.init.run, self._layout, executables)
-        super().__init__(plan, gang, MeshPass(plan.task, gang, executables, self._layout))
+        super().__init__(plan, gang, MeshPass(plan.traced, gang, executables, self._layout))
 
-    def _place(self, params: Sequence[Any]) -> list[list[jax.Array]]:
+    def _place(self, params: Sequence[StateArray]) -> list[list[jax.Array]]:
         return [sharding.start(params, self._layout.shardings, self._init)]

@@ -1,8 +1,9 @@
 """A `Step` program: checked against an abstract mesh here, and compiled for each size it meets."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,44 +12,76 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import distribution
+from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import Arrangement, MeshLayout
 from podyard_executor.worker.forms import evaluation, flops, tracing
 from podyard_executor.worker.forms.base import VOTES, Plan
-from podyard_executor.worker.forms.sharded_initializer import ShardedInit
-from podyard_executor.worker.state import arrays as states
+from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
+from podyard_executor.worker.state.arrays import (
+    Leaf,
+    Manifest,
+    describe,
+    from_arrays,
+    is_key,
+    to_arrays,
+)
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Step
 
 
+class StepOutputs(NamedTuple):
+    """What the compiled step returns."""
+
+    state: list[jax.Array]
+    metrics: OrderedDict[str, jax.Array]
+    #: One row, with the greatest of each vote in all devices' ballots.
+    votes: jax.Array
+
+
+class _StepArguments(NamedTuple):
+    """The shapes and shardings of what the compiled step takes."""
+
+    state: list[jax.ShapeDtypeStruct]
+    batch: list[jax.ShapeDtypeStruct]
+    step: jax.ShapeDtypeStruct
+    ballots: jax.ShapeDtypeStruct
+
+
 class StepPlan(Plan):
+    """A `Step` program, wrapped so that one executable also counts the workers' votes."""
+
     sharded = True
 
     def __init__(self, program: Step, seed: int, memo: Path | None = None) -> None:
         self.program, self._seed = program, seed
         self.batches = Batches(program, seed, 1)
-        self._ways = distribution.ways(program.distribution, self.batches.shapes)
-        self.init = ShardedInit(program, seed, memo)
-        self.like = self.init.like
-        leaves = states.describe({"state": self.like})
+        self._modes = distribution.modes(program.distribution, self.batches.shapes)
+        self.init = ShardedInitializer(program, seed, memo)
+        self._state_shapes = self.init.shapes
+        leaves = describe({"state": self._state_shapes})
         if not leaves:
             raise InvalidInput("init returned no arrays")
-        self.manifest = states.Manifest(leaves, {"batch_size": int(program.batch_size)})
+        self.manifest = Manifest(leaves, {"batch_size": int(program.batch_size)})
         self.param_leaves = tuple(x for x in leaves if x.path[1:2] == ("params",)) or leaves
         self.arrangement = Arrangement(
-            program.mesh, program.sharding, self.like, program.batch_size, program.batch_axes
+            program.mesh,
+            program.sharding,
+            self._state_shapes,
+            program.batch_size,
+            program.batch_axes,
         )
         self.device_counts = self.arrangement.device_counts
         self.max_devices = self.device_counts[-1]
-        #: Known once the step is traced.
-        self.metrics: list[str] = []
-        self._trace_once(self.device_counts[0])
-        least = self.arrangement.abstract(self.device_counts[0])
-        self.evaluations = evaluation.trace(program, self.like, seed, least)
+        # Tracing now finds mistakes in the step before the job is given any device.
+        smallest = self.arrangement.abstract(self.device_counts[0])
+        with jax.sharding.use_abstract_mesh(smallest.mesh):
+            self._jaxpr = jax.jit(self._step).trace(*self._arguments(smallest)).jaxpr
+        self.evaluations = evaluation.trace(program, self._state_shapes, seed, smallest)
 
-    def initial(self, params: Sequence[Any] | None = None) -> list[Any]:
+    def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
         """`None` stands for an array that the runner takes from `init`."""
         given = dict(zip(self.param_leaves, params or (), strict=False))
         return [given.get(leaf) for leaf in self.manifest.leaves]
@@ -58,13 +91,13 @@ class StepPlan(Plan):
 
     def use_cache(self, cache: SampleCache) -> None:
         self.batches.samples.use_cache(cache)
-        for task in self.evaluations:
-            task.batches.samples.use_cache(cache)
+        for traced in self.evaluations:
+            traced.batches.samples.use_cache(cache)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
         self.batches.read(0, range(self.program.batch_size))
-        for task in self.evaluations:
-            task.check()
+        for traced in self.evaluations:
+            traced.check()
         return {}
 
     def check_devices(self, count: int) -> None:
@@ -76,63 +109,60 @@ class StepPlan(Plan):
     def executable(self, layout: MeshLayout, executables: Executables) -> Executable:
         return executables.for_mesh("step", layout.mesh, lambda: self.lower(layout).compile())
 
-    def lower(self, layout: MeshLayout) -> Any:
-        """`(state, batch, step number, ballots) -> (state, metrics, votes)`."""
+    def lower(self, layout: MeshLayout) -> jax.stages.Lowered:
+        """The step for one layout, ready to compile. It donates the state."""
         with jax.set_mesh(layout.mesh):
-            outputs = layout.shardings, layout.replicated, layout.replicated
+            outputs = StepOutputs._make((layout.shardings, layout.replicated, layout.replicated))
             jitted = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
             return jitted.lower(*self._arguments(layout))
 
     def batch_shardings(self, layout: MeshLayout) -> list[NamedSharding]:
-        return [layout.replicated if way == "broadcast" else layout.batch for way in self._ways]
+        return [layout.replicated if mode == "broadcast" else layout.batch for mode in self._modes]
 
     def ballots(self, layout: MeshLayout) -> jax.ShapeDtypeStruct:
-        """A row for each device."""
+        """The shape of the workers' ballots, of which each device holds one row."""
         spread = NamedSharding(layout.mesh, PartitionSpec(layout.mesh.axis_names))
         return jax.ShapeDtypeStruct((layout.mesh.size, VOTES), np.float32, sharding=spread)
 
-    def _trace_once(self, count: int) -> None:
-        layout = self.arrangement.abstract(count)
-        with jax.sharding.use_abstract_mesh(layout.mesh):
-            self._jaxpr = jax.jit(self._step).trace(*self._arguments(layout)).jaxpr
-
-    def _arguments(self, layout: MeshLayout) -> tuple[Any, ...]:
-        def spread(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[Any]:
+    def _arguments(self, layout: MeshLayout) -> _StepArguments:
+        def with_shardings(
+            leaves: Sequence[Leaf | jax.ShapeDtypeStruct], shardings: Sequence[NamedSharding]
+        ) -> list[jax.ShapeDtypeStruct]:
             return [
                 jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype), sharding=sharding)
                 for leaf, sharding in zip(leaves, shardings, strict=True)
             ]
 
-        return (
-            spread(self.manifest.leaves, layout.shardings),
-            spread(jax.tree.leaves(self.batches.shapes), self.batch_shardings(layout)),
+        return _StepArguments(
+            with_shardings(self.manifest.leaves, layout.shardings),
+            with_shardings(jax.tree.leaves(self.batches.shapes), self.batch_shardings(layout)),
             jax.ShapeDtypeStruct((), np.uint32, sharding=layout.replicated),
             self.ballots(layout),
         )
 
-    def _step(self, arrays: list[Any], batch: list[Any], step: Any, ballots: Any) -> Any:
+    def _step(
+        self, arrays: list[jax.Array], batch: list[jax.Array], step: jax.Array, ballots: jax.Array
+    ) -> StepOutputs:
         fields = [
             jax.lax.with_sharding_constraint(field, PartitionSpec())
-            if way == "all_gather"
+            if mode == "all_gather"
             else field
-            for field, way in zip(batch, self._ways, strict=True)
+            for field, mode in zip(batch, self._modes, strict=True)
         ]
         result = self.program.step(
-            states.from_arrays(self.like, arrays),
+            from_arrays(self._state_shapes, arrays),
             jax.tree.unflatten(jax.tree.structure(self.batches.shapes), fields),
             tracing.step_key(self._seed, step),
         )
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise InvalidInput(f"step must return (state, metrics), not a {type(result).__name__}")
         after, metrics = self._arrays_of(result[0]), result[1]
-        named = (
-            metrics if isinstance(metrics, dict) else {} if metrics is None else {"loss": metrics}
+        if not isinstance(metrics, dict):
+            metrics = {} if metrics is None else {"loss": metrics}
+        values = OrderedDict(
+            (name, jnp.asarray(total) / jnp.where(weight == 0, 1, weight))
+            for name, (total, weight) in tracing.means(metrics).items()
         )
-        values = {
-            name: jnp.asarray(total) / jnp.where(weight == 0, 1, weight)
-            for name, (total, weight) in tracing.means(named).items()
-        }
-        self.metrics = list(values)
         if "loss" in values:
             # The old state is donated, so only here can it be kept from a step that diverges.
             finite = jnp.isfinite(values["loss"])
@@ -140,13 +170,13 @@ class StepPlan(Plan):
                 new if new is old else jnp.where(finite, new, old)
                 for new, old in zip(after, arrays, strict=True)
             ]
-        return after, list(values.values()), ballots.max(axis=0, keepdims=True)
+        return StepOutputs(after, values, ballots.max(axis=0, keepdims=True))
 
-    def _arrays_of(self, state: Any) -> list[Any]:
-        """Raises `InvalidInput` unless the state is just like the one that `init` made."""
+    def _arrays_of(self, state: PyTree) -> list[jax.Array]:
+        """Flatten the next state. Raises `InvalidInput` unless it has the shapes of the first."""
         before, after = (
             {"state" + jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
-            for tree in (self.like, state)
+            for tree in (self._state_shapes, state)
         )
         rule = "step must not change the state's structure, but"
         for name in [*before, *after]:
@@ -156,7 +186,7 @@ class StepPlan(Plan):
             raise InvalidInput(f"{rule} it changes the order of its fields")
         arrays = []
         for name, old in before.items():
-            new = after[name] if states.is_key(after[name]) else jnp.asarray(after[name])
+            new = after[name] if is_key(after[name]) else jnp.asarray(after[name])
             if getattr(new, "weak_type", False) and new.dtype.kind == old.dtype.kind:
                 new = new.astype(old.dtype)
             if (new.shape, new.dtype) != (old.shape, old.dtype):
@@ -165,4 +195,4 @@ class StepPlan(Plan):
                     f"{new.dtype}{list(new.shape)}"
                 )
             arrays.append(new)
-        return states.to_arrays(arrays)
+        return to_arrays(arrays)

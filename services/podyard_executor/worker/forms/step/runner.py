@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from podyard_executor.worker.data.aliases import StateArray
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import Metrics, Runner, StepResult
+from podyard_executor.worker.forms.base import Metrics, Runner, StepResult, finite_metrics
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
 from podyard_executor.worker.forms.step.plan import StepPlan
@@ -23,16 +23,20 @@ from podyard_proto.job import JobSpec
 
 
 class StepRunner(Runner):
-    """The user's step and the workers' votes are one program, so all of it is the exchange."""
+    """Runs a `Step` program on one worker's part of the mesh.
+
+    The user's step and the vote are one executable, which needs all workers. So `compute` only
+    waits for data, `exchange` does the work, and `update` only reads the metrics.
+    """
 
     donates_early = True
 
     def __init__(self, plan: StepPlan, spec: JobSpec, gang: Gang, executables: Executables) -> None:
         self._plan, self._executables = plan, executables
-        self.layout = plan.arrangement.bind(gang)
-        self._run = plan.executable(self.layout, executables)
-        self._batch_shardings = plan.batch_shardings(self.layout)
-        self._ballots = functools.lru_cache(16)(self._spread_ballot)
+        self._layout = plan.arrangement.bind(gang)
+        self._run = plan.executable(self._layout, executables)
+        self._batch_shardings = plan.batch_shardings(self._layout)
+        self._ballots = functools.lru_cache(16)(self._place_ballot)
         self.tracker = PartitionTracker(plan.batches.indices)
         self._device = device_names(gang.devices, gang.peers)[gang.devices.index(gang.local[0])]
         self._evaluator = Evaluator(
@@ -40,30 +44,30 @@ class StepRunner(Runner):
             plan.program.eval_every,
             spec.steps,
             gang,
-            lambda task: MeshPass(task, gang, executables, self.layout),
+            lambda traced: MeshPass(traced, gang, executables, self._layout),
         )
-        self._state: list[Any] = []
-        self._batch: list[Any] = []
-        self._metrics: list[Any] = []
+        self._state: list[jax.Array] = []
+        self._batch: list[jax.Array] = []
+        self._metrics: dict[str, jax.Array] = {}
 
     @property
-    def arrays(self) -> list[Any]:
+    def arrays(self) -> list[StateArray]:
         return self._state
 
-    def start(self, arrays: Sequence[Any], steps: range) -> None:
+    def start(self, arrays: Sequence[StateArray], steps: range) -> None:
         self._state = sharding.start(
             arrays,
-            self.layout.shardings,
-            lambda: self._plan.init.run(self.layout, self._executables),
+            self._layout.shardings,
+            lambda: self._plan.init.run(self._layout, self._executables),
         )
-        self._plan.batches.expect(steps.stop)
+        self._plan.batches.expect_steps(steps.stop)
         self._batches = Prefetch(self._load, steps)
 
     def compute(self, step: int) -> None:
         self._batch = self._batches.take()
         self.tracker.ready(step, 0, self._device)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[Any]:
+    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
         self.tracker.processing(0)
         with collective():
             self._state, self._metrics, votes = jax.block_until_ready(
@@ -72,12 +76,13 @@ class StepRunner(Runner):
         return np.asarray(votes.addressable_data(0))
 
     def update(self, step: int) -> StepResult:
-        values = (float(np.asarray(metric.addressable_data(0))) for metric in self._metrics)
-        metrics = dict(zip(self._plan.metrics, values, strict=True))
+        metrics = {
+            name: float(np.asarray(x.addressable_data(0))) for name, x in self._metrics.items()
+        }
         if not math.isfinite(loss := metrics.get("loss", 0)):
             raise Fault("diverged", f"the loss ({loss}) of step {step + 1} is non-finite")
         self.tracker.complete([0])
-        return StepResult({name: x if math.isfinite(x) else None for name, x in metrics.items()})
+        return StepResult(finite_metrics(metrics.items()))
 
     def evaluates(self, finished: int) -> bool:
         return self._evaluator.due(finished)
@@ -85,11 +90,12 @@ class StepRunner(Runner):
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
         return self._evaluator.run([self._state], alive)
 
-    def _load(self, step: int) -> list[Any]:
+    def _load(self, step: int) -> list[jax.Array]:
         read = functools.partial(self._plan.batches.read, step)
         return sharding.global_batch(read, self._plan.program.batch_size, self._batch_shardings)
 
-    def _spread_ballot(self, ballot: tuple[float, ...]) -> Any:
-        like = self._plan.ballots(self.layout)
-        rows = np.tile(np.array(ballot, like.dtype), (like.shape[0], 1))
-        return sharding.place(rows, like.sharding)
+    def _place_ballot(self, ballot: tuple[float, ...]) -> jax.Array:
+        """Put a copy of this worker's ballot on each of its devices."""
+        shape = self._plan.ballots(self._layout)
+        rows = np.tile(np.array(ballot, shape.dtype), (shape.shape[0], 1))
+        return sharding.place(rows, shape.sharding)

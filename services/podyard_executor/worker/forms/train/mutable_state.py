@@ -1,40 +1,46 @@
 """A model's mutable state, such as batch statistics, as floats that join the gradient's sum.
 
 Floats are averaged over the partitions. What is sent is their change, so that a value that no
-partition changed stays the same to the bit. Counters and keys have no average: partition 0's count.
+partition changed stays the same to the bit. Counters and keys have no average, so partition 0's
+value is taken: it sends its bytes, one in each float, and the other partitions send zeros.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
+from podyard_executor.worker.data.aliases import PyTree
 from podyard_proto.parsing import InvalidInput
 
 
-def size(leaf: Any) -> int:
+def size(leaf: jax.ShapeDtypeStruct) -> int:
     """How many floats stand for an array."""
     return int(leaf.size * (1 if _is_float(leaf) else leaf.dtype.itemsize))
 
 
-def encode(old: Any, new: Any, is_first: Any, dtype: Any) -> Any:
+def encode(old: jax.Array, new: ArrayLike, is_first: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The floats that one partition adds to the sum. `is_first` is true in partition 0."""
     new = jnp.asarray(new)
     if _is_float(old):
-        return (new.astype(dtype) - _base(old, dtype)).reshape(-1)
-    as_bytes = jax.lax.bitcast_convert_type(new.astype(_storage(old)), np.uint8)
+        return (new.astype(dtype) - _baseline(old, dtype)).reshape(-1)
+    as_bytes = jax.lax.bitcast_convert_type(new.astype(_bitcast_dtype(old)), np.uint8)
     return jnp.where(is_first, as_bytes, 0).astype(dtype).reshape(-1)
 
 
-def decode(old: Any, total: Any, partitions: int) -> Any:
+def decode(old: jax.Array, total: jax.Array, partitions: int) -> jax.Array:
+    """An array's next value, from the sum of what all partitions encoded."""
     if _is_float(old):
-        return (_base(old, total.dtype) + total.reshape(old.shape) / partitions).astype(old.dtype)
+        return (_baseline(old, total.dtype) + total.reshape(old.shape) / partitions).astype(
+            old.dtype
+        )
     width = old.dtype.itemsize
     as_bytes = total.astype(np.uint8).reshape(*old.shape, *([width] if width > 1 else []))
-    return jax.lax.bitcast_convert_type(as_bytes, _storage(old)).astype(old.dtype)
+    return jax.lax.bitcast_convert_type(as_bytes, _bitcast_dtype(old)).astype(old.dtype)
 
 
-def check_unchanged(before: Any, after: Any) -> None:
+def check_unchanged(before: PyTree, after: PyTree) -> None:
+    """Raises `InvalidInput` unless the loss returned a state of the shapes that it was given."""
     old, new = (
         {jax.tree_util.keystr(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
         for tree in (before, after)
@@ -50,13 +56,15 @@ def check_unchanged(before: Any, after: Any) -> None:
             )
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
-def _storage(leaf: Any) -> Any:
+def _bitcast_dtype(leaf: jax.Array) -> DTypeLike:
+    """XLA cannot reinterpret the bits of a boolean, so booleans travel as bytes."""
     return np.uint8 if leaf.dtype == bool else leaf.dtype
 
 
-def _base(old: Any, dtype: Any) -> Any:
+def _baseline(old: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """What a change is measured from: the old value, or 0 where that is not finite."""
     return jnp.where(jnp.isfinite(old), old, 0).astype(dtype)
