@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import podyard
 from podyard_executor.common.tool_messages import ProgramReport
 from podyard_executor.tools import check
-from podyard_executor.worker.forms import loading
+from podyard_executor.worker.forms.registry import make_plan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import parse
 
@@ -25,7 +25,7 @@ STEP = {
 
 
 def plan(program):
-    return loading._PLANS[type(program)](program, 0, None)
+    return make_plan(program, 0)
 
 
 def returns(change, metrics=None):
@@ -95,7 +95,7 @@ def test_a_step_may_use_the_mesh_and_its_axes():
         w = jax.lax.with_sharding_constraint(state["w"], P("data"))
         return state | {"w": w}, {"sums": {"x": podyard.Mean(total(batch["x"]), 12)}}
 
-    assert plan(podyard.Step(**STEP | {"step": step})).metrics == ["sums/x"]
+    assert plan(podyard.Step(**STEP | {"step": step})).metric_names == ["sums/x"]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from podyard_executor.worker.data import shuffle
-from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.data.samples import Samples
 from podyard_executor.worker.data.shuffle import SampleId
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Map, Pipeline, Step, Train
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import jax
 
-from podyard_executor.worker.data.aliases import PyTree
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.parsing import InvalidInput, suggest
 
 

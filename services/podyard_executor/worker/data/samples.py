@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from podyard_executor.common.sample_cache import SampleCache
-from podyard_executor.worker.data.aliases import PyTree
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_shared.programs import Dataset
 
 

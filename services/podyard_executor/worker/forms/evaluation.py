@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms.base import Metrics
 from podyard_executor.worker.forms.map import aggregates
 from podyard_executor.worker.forms.map.passes import Pass
 from podyard_executor.worker.forms.map.traced import TracedMap
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Step, Train
 

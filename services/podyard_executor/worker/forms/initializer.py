@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.forms import tracing, weights
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_shared import atomic
 from podyard_shared.programs import Map, Pipeline, Step, Train
 

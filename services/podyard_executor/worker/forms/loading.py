@@ -11,7 +11,6 @@ from podyard_executor.worker.forms.registry import FORMS, make_plan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, suggest
 
-_PLANS = dict.fromkeys(FORMS, make_plan)
 _FORM_NAMES = " or ".join(f"podyard.{form.__name__}" for form in FORMS)
 
 
@@ -46,7 +45,7 @@ def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
     if form is None:
         kind = type(program).__name__
         raise InvalidInput(f"program {spec.program} returned a {kind}, not a {_FORM_NAMES}")
-    plan = _PLANS[form](program, spec.seed, memo)
+    plan = make_plan(program, spec.seed, memo)
     if (plan.steps or spec.steps) is None:
         raise InvalidInput(f"a {form.__name__} job needs `steps`")
     return plan

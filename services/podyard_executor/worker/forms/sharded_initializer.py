@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import collective
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms import weights
 from podyard_executor.worker.forms.initializer import UNTRACEABLE, Initializer
-from podyard_executor.worker.state.arrays import to_arrays
+from podyard_executor.worker.state.arrays import PyTree, to_arrays
 from podyard_shared.programs import Map, Pipeline, Step
 
 #: Takes a part of what `init` returns, such as one pipeline stage's parameters.

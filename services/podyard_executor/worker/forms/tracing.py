@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from podyard_executor.worker.data.aliases import PyTree
-from podyard_executor.worker.state.arrays import Leaf
+from podyard_executor.worker.state.arrays import Leaf, PyTree
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Mean
 

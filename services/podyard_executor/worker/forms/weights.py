@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from podyard_executor.worker.data.aliases import PyTree
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import Array, PyTree
 from podyard_proto.parsing import InvalidInput
 
 #: A program's `weights`, in any of the forms above.
@@ -78,7 +77,7 @@ def _tree(weights: Weights) -> PyTree:
     return dict(weights) if isinstance(weights, np.lib.npyio.NpzFile) else weights
 
 
-def _shape(path: jax.tree_util.KeyPath, leaf: _Sliceable) -> jax.ShapeDtypeStruct:
+def _shape(path: tuple[object, ...], leaf: _Sliceable) -> jax.ShapeDtypeStruct:
     if hasattr(leaf, "get_shape") and leaf.get_dtype() in _SAFETENSORS_TYPES:
         shape, dtype = leaf.get_shape(), _SAFETENSORS_TYPES[leaf.get_dtype()]
     elif hasattr(leaf, "shape") and hasattr(leaf, "dtype"):

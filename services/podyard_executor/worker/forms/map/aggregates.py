@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podyard_executor.worker.data.aliases import PyTree
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import Array, PyTree
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_shared.programs import Mean
 
@@ -60,7 +59,7 @@ def is_mean(node: PyTree) -> bool:
 def per_row(outputs: PyTree, rows: int) -> PyTree:
     """Check what `fn` returned, and give each `Mean` a weight for every element of its total."""
 
-    def check(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
+    def check(path: tuple[object, ...], node: PyTree) -> PyTree:
         first = jnp.asarray(node.total if is_mean(node) else node)
         if first.shape[:1] != (rows,):
             raise InvalidInput(

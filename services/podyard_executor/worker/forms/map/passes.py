@@ -61,7 +61,7 @@ class Pass(ABC):
         """Finish the batch with the other workers, and share ballots and records with them."""
 
     def _all_gather(self, messages: Sequence[bytes], size: int) -> Array:
-        """Send at most `size` bytes from each local device. Returns a row of bytes for each device."""
+        """Send at most `size` bytes from each local device. Returns a row for every device."""
         words = -(-size // 4)
         if words not in self._gathers:
             self._gathers[words] = AllGather(self._executables, words, np.uint32)

@@ -7,15 +7,14 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.sharding import Arrangement
-from podyard_executor.worker.forms.base import Plan
+from podyard_executor.worker.forms.base import Plan, StateArray
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.map.result import MapResult
 from podyard_executor.worker.forms.map.traced import TracedMap
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
-from podyard_executor.worker.state.arrays import Array, Manifest, describe, to_arrays
+from podyard_executor.worker.state.arrays import Array, Manifest, PyTree, describe, to_arrays
 from podyard_proto.job import JobSpec
 from podyard_shared.programs import Map
 

@@ -15,10 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.forms.base import StateArray
 from podyard_executor.worker.forms.map import aggregates, row_files
-from podyard_executor.worker.state.arrays import Array, KeyPath, Leaf, ProgramState, describe
+from podyard_executor.worker.state.arrays import (
+    Array,
+    KeyPath,
+    Leaf,
+    ProgramState,
+    PyTree,
+    describe,
+)
 from podyard_proto.output import Outcome
 
 SHARD_BYTES = 2**24

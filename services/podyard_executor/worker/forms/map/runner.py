@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from podyard_executor.worker.data.aliases import StateArray
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import Runner, StepResult
+from podyard_executor.worker.forms.base import Runner, StateArray, StepResult
 from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
 from podyard_executor.worker.forms.map.passes import Pass

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import jax
 
-from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.data.shuffle import SampleId
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms import tracing
 from podyard_executor.worker.forms.map import aggregates
-from podyard_executor.worker.state.arrays import from_arrays, to_arrays
+from podyard_executor.worker.state.arrays import PyTree, from_arrays, to_arrays
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Map
 

@@ -7,11 +7,10 @@ from pathlib import Path
 import jax
 
 from podyard_executor.common.sample_cache import SampleCache
-from podyard_executor.worker.data.aliases import StateArray
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.forms import flops
-from podyard_executor.worker.forms.base import Plan
+from podyard_executor.worker.forms.base import Plan, StateArray
 from podyard_executor.worker.forms.pipeline.stages import StageGroup
 from podyard_executor.worker.forms.pipeline.traced import TracedPipeline
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer

@@ -14,19 +14,19 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.collectives import AllGather, Handover
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import VOTES, Runner, StepResult, finite_metrics
+from podyard_executor.worker.forms.base import VOTES, Runner, StateArray, StepResult, finite_metrics
 from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
 from podyard_executor.worker.forms.pipeline.report import GroupReport
 from podyard_executor.worker.forms.pipeline.schedule import Schedule, Task, bubble
 from podyard_executor.worker.forms.pipeline.stages import StageGroup, differentiable
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.output import Stage, StageState
 
 
@@ -143,7 +143,7 @@ class PipelineRunner(Runner):
                 results = self._run(step, [task for task in cycle if task.group in self._local])
                 for task in cycle:
                     self._pass_on(step, task, results.get(task))
-            rows = {}
+            rows: dict[jax.Device, list[float]] = {}
             for local in self._local.values():
                 row = [*ballot, *self._report(local, began).to_row()]
                 rows |= dict.fromkeys(local.group.devices, row)

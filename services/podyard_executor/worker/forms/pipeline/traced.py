@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.interpreters import partial_eval
 
-from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.forms import tracing
-from podyard_executor.worker.state.arrays import Manifest, describe, is_key
+from podyard_executor.worker.state.arrays import Manifest, PyTree, describe, is_key
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Pipeline
 

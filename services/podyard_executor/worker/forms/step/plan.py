@@ -12,16 +12,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import distribution
-from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import Arrangement, MeshLayout
 from podyard_executor.worker.forms import evaluation, flops, tracing
-from podyard_executor.worker.forms.base import VOTES, Plan
+from podyard_executor.worker.forms.base import VOTES, Plan, StateArray
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
 from podyard_executor.worker.state.arrays import (
     Leaf,
     Manifest,
+    PyTree,
     describe,
     from_arrays,
     is_key,
@@ -78,7 +78,8 @@ class StepPlan(Plan):
         # Tracing now finds mistakes in the step before the job is given any device.
         smallest = self.arrangement.abstract(self.device_counts[0])
         with jax.sharding.use_abstract_mesh(smallest.mesh):
-            self._jaxpr = jax.jit(self._step).trace(*self._arguments(smallest)).jaxpr
+            step = jax.jit(self._step).trace(*self._arguments(smallest))
+        self._jaxpr, self.metric_names = step.jaxpr, list(step.out_info.metrics)
         self.evaluations = evaluation.trace(program, self._state_shapes, seed, smallest)
 
     def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:

@@ -8,13 +8,18 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from podyard_executor.worker.data.aliases import StateArray
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import Metrics, Runner, StepResult, finite_metrics
+from podyard_executor.worker.forms.base import (
+    Metrics,
+    Runner,
+    StateArray,
+    StepResult,
+    finite_metrics,
+)
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
 from podyard_executor.worker.forms.step.plan import StepPlan

@@ -6,11 +6,10 @@ import jax
 import numpy as np
 
 from podyard_executor.worker.data import distribution
-from podyard_executor.worker.data.aliases import PyTree
 from podyard_executor.worker.data.batches import Batches, PartitionData
 from podyard_executor.worker.devices.collectives import AllGather
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import Array, PyTree
 from podyard_shared.programs import Train
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from podyard_executor.worker.data.aliases import PyTree
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.parsing import InvalidInput
 
 

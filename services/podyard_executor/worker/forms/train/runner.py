@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from podyard_executor.worker.data.aliases import PyTree, StateArray
 from podyard_executor.worker.data.batches import PartitionData
 from podyard_executor.worker.data.dispatch import Dispatcher
 from podyard_executor.worker.data.prefetch import Priority, reader
@@ -21,6 +20,7 @@ from podyard_executor.worker.forms.base import (
     TIMED_VOTES,
     Metrics,
     Runner,
+    StateArray,
     StepResult,
     finite_metrics,
 )
@@ -29,6 +29,7 @@ from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.train.corruption_check import CorruptionCheck
 from podyard_executor.worker.forms.train.plan import PartitionGradient, TrainPlan, Updated
 from podyard_executor.worker.reporting.partitions import PartitionTracker
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 

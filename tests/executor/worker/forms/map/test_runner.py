@@ -5,7 +5,7 @@ from jax.sharding import PartitionSpec as P
 
 import podyard
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.map import result as results
+from podyard_executor.worker.forms.map import result
 from podyard_executor.worker.forms.map.row_files import RowFiles
 from support.solo import Solo
 
@@ -33,14 +33,14 @@ def program(data=DATA, **options):
     return podyard.Map(data=data, batch_size=16, **usual | options)
 
 
-def check(result, kept):
+def check(found, kept):
     x = (2 * ROWS).astype(np.float64)
     for name, reduce in ("sum", np.sum), ("average", np.mean), ("max", np.max), ("min", np.min):
-        assert result[name].dtype == np.float64
-        np.testing.assert_allclose(result[name], reduce(x[kept], axis=0), rtol=1e-14)
-    assert result["big"] == sum(kept) + len(kept) * 2**30
-    np.testing.assert_allclose(result["odd"], x[[i for i in kept if i % 2], 0].mean(), rtol=1e-14)
-    np.testing.assert_array_equal(result["gather"][kept], x[kept])
+        assert found[name].dtype == np.float64
+        np.testing.assert_allclose(found[name], reduce(x[kept], axis=0), rtol=1e-14)
+    assert found["big"] == sum(kept) + len(kept) * 2**30
+    np.testing.assert_allclose(found["odd"], x[[i for i in kept if i % 2], 0].mean(), rtol=1e-14)
+    np.testing.assert_array_equal(found["gather"][kept], x[kept])
 
 
 class Holes:
@@ -110,7 +110,7 @@ def test_a_pass_with_nothing_good_fails(tmp_path):
 
 
 def test_large_outputs_go_to_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "SHARD_BYTES", 16 * 6)
+    monkeypatch.setattr(result, "SHARD_BYTES", 16 * 6)
     gathering = podyard.Map(
         fn=lambda _, batch: batch.astype(jnp.bfloat16), data=ROWS, batch_size=8, aggregate="gather"
     )

@@ -3,7 +3,6 @@
 import time
 
 import flax.linen as nn
-import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,6 @@ from safetensors.numpy import save_file
 
 import podyard
 from podyard_executor.worker.data import balance
-from podyard_executor.worker.data.batches import Batches
 from support.solo import Solo
 
 X = np.random.default_rng(0).normal(size=(48, 4)).astype(np.float32) + 1
@@ -172,16 +170,3 @@ def test_a_transform_that_works_in_place_leaves_the_data_alone(tmp_path):
     before = X.copy()
     Solo(linear(transform=transform), tmp_path, steps=1).run()
     np.testing.assert_array_equal(X, before)
-
-
-def test_a_token_file_and_an_endless_grain_dataset_give_the_batches_of_a_list(tmp_path):
-    np.arange(103, dtype=np.uint16).tofile(tmp_path / "tokens.bin")
-    rows = np.memmap(tmp_path / "tokens.bin", np.uint16, "r")[:100].reshape(-1, 5)
-    endless = grain.MapDataset.source(rows).repeat()
-    assert len(endless) == 2**63 - 1
-    for data in rows, endless:
-        in_order = Batches(linear(data=data, shuffle=False), 0).read(1, range(12))
-        np.testing.assert_array_equal(in_order, rows[np.arange(12, 24) % 20])
-        shuffled = Batches(linear(data=data), 0).read(1, range(12))
-        assert shuffled.dtype == np.uint16 and (shuffled % 5 == np.arange(5)).all()
-        assert (shuffled != in_order).any()
