@@ -27,6 +27,7 @@ class MapPlan(Plan):
         self.param_leaves = describe({"params": param_shapes})
         self.result = MapResult(traced.outputs, traced.columns, traced.length, traced.batch_size)
         recipe = {"batch_size": traced.batch_size, "samples": traced.length}
+        # "gathers_N" tells `podyard.load` that column N has a row for each sample.
         recipe |= {f"gathers_{i}": 1 for i, c in enumerate(traced.columns) if c.kind == "gather"}
         self.manifest = Manifest(self.param_leaves + self.result.leaves, recipe)
 

@@ -86,6 +86,7 @@ class PipelineRunner(Runner):
         self._metric_names = plan.traced.metric_names
         self._row_width = VOTES + GroupReport.width(len(self._metric_names))
         self._gather = AllGather(executables, self._row_width, np.float32)
+        #: The groups that this worker has devices in, by number.
         self._local = {
             number: _LocalGroup(
                 group, group.compile(executables), tuple(map(names.__getitem__, own))
@@ -93,6 +94,7 @@ class PipelineRunner(Runner):
             for number, group in enumerate(self._groups)
             if (own := [device for device in group.devices if device in gang.local])
         }
+        #: The links to and from those groups, by the numbers of their source and their target.
         self._handovers = {
             pair: self._handover(*pair)
             for low in range(len(self._groups) - 1)
@@ -222,19 +224,16 @@ class PipelineRunner(Runner):
             local.progress.busy_s += time.monotonic() - began[task]
             local.progress.tasks += 1
             self.tracker.complete([self._schedule.number(task)])
-            self._track_stages(
-                local, "complete" if local.progress.tasks == 2 * self.partitions else "idle"
-            )
+            is_done = local.progress.tasks == 2 * self.partitions
+            self._track_stages(local, "complete" if is_done else "idle")
         return results
 
     def _launch(self, step: int, task: Task, local: _LocalGroup) -> list[jax.Array]:
         group, progress = local.group, local.progress
         given, made_in = progress.ready.pop(task)
         progress.cycle = max(progress.cycle, made_in) + 1
-        params, counter = (
-            local.state[: group.param_count],
-            np.array([step, task.partition], np.uint32),
-        )
+        params = local.state[: group.param_count]
+        counter = np.array([step, task.partition], np.uint32)
         batch = self._batch[task.group][task.partition] if group.is_last else []
         if task.backward:
             inputs = progress.kept.pop(task.partition)
@@ -257,11 +256,9 @@ class PipelineRunner(Runner):
         elif handover := self._handovers.get((task.group, following.group)):
             # The cycle's number travels with the result, so that the reported bubble is measured
             # from what really happened, not read off the schedule.
-            message = (
-                [*(result or ()), _cycle_array(local.group, local.progress.cycle)]
-                if local
-                else None
-            )
+            message = None
+            if local:
+                message = [*(result or ()), _cycle_array(local.group, local.progress.cycle)]
             if received := handover(message):
                 cycle = int(np.asarray(received[-1].addressable_data(0))[0])
                 self._make_ready(step, following, received[:-1], cycle)
@@ -299,13 +296,8 @@ class PipelineRunner(Runner):
     def _handover(self, source: int, target: int) -> Handover:
         one, other = self._groups[source], self._groups[target]
         name = f"{one.name}-to-{other.name}"
-        return Handover(
-            self._executables,
-            name,
-            self._message_shapes(source, target),
-            one.by_rows,
-            other.by_rows,
-        )
+        shapes = self._message_shapes(source, target)
+        return Handover(self._executables, name, shapes, one.by_rows, other.by_rows)
 
     def _connect(self) -> None:
         """Open every connection before the first task, by sending zeros over it.
@@ -324,8 +316,8 @@ class PipelineRunner(Runner):
             self.tracker.stages[stage] = Stage(stage, state, local.devices)
 
 
-def _zeros(shape: jax.ShapeDtypeStruct, spread: jax.sharding.NamedSharding) -> jax.Array:
-    return sharding.place(np.zeros(shape.shape, shape.dtype), spread)
+def _zeros(like: jax.ShapeDtypeStruct, spread: jax.sharding.NamedSharding) -> jax.Array:
+    return sharding.place(np.zeros(like.shape, like.dtype), spread)
 
 
 def _cycle_array(group: StageGroup, cycle: int) -> jax.Array:

@@ -171,3 +171,9 @@ def test_a_step_is_evaluated_on_its_own_mesh_with_a_batch_that_does_not_divide(t
     mean = ROWS[:, 0].astype(np.float64).mean()
     expected = [{}, {"val": pytest.approx(2 * mean)}, {"val": pytest.approx(3 * mean)}]
     assert Solo(step, tmp_path, steps=3, devices=4).run().history == expected
+
+
+def test_the_function_is_traced_only_once(tmp_path):
+    traces = []
+    Solo(program(fn=lambda *given: traces.append(1) or everything(*given)), tmp_path).run()
+    assert len(traces) == 1
