@@ -14,7 +14,7 @@ import numpy as np
 from podyard_executor.common.protocol import Context, Launch, Pinned, Unpin, WorkerProgress
 from podyard_executor.common.slots import SLOTS, Slot, holding
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
-from podyard_executor.worker.devices.gang import Alone
+from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_executor.worker.forms import registry
 from podyard_executor.worker.loop import WorkerLoop
 from podyard_executor.worker.reporting.orders import OrderListener
@@ -37,7 +37,7 @@ def plan_of(program, seed=0):
     return registry.make_plan(program, seed)
 
 
-class SoloGang(Alone):
+class SoloGang(SingleProcessGang):
     """One worker, with only the first few of this process's devices."""
 
     def __init__(self, devices=1):

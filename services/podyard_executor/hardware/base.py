@@ -93,7 +93,7 @@ class Hardware:
         """The processes that keep a share's chips from being used. May block."""
         return []
 
-    def judge(self, exit: Exit) -> Exit:
+    def classify_exit(self, exit: Exit) -> Exit:
         """Returns a worker's exit, blamed on the devices if its message is one of their errors."""
         device_failed = any(error in exit.detail for error in self.device_errors)
         is_unexplained = exit.kind in ("error", "crashed")

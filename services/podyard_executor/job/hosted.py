@@ -259,7 +259,7 @@ class HostedJob:
             worker.end(job.ending)
         with self._workspace.take_port():
             try:
-                exit = self._host.hardware.judge(await self._run_worker(worker))
+                exit = self._host.hardware.classify_exit(await self._run_worker(worker))
             except OSError as error:
                 exit = Exit("device", f"cannot start a process: {error}", time.time())
         await self._await_free_chips(worker)

@@ -6,7 +6,7 @@ import jax
 
 from podyard_executor.common.tool_messages import ProgramRefused, ProgramReport
 from podyard_executor.tools import serving
-from podyard_executor.worker.devices.sharding import explained
+from podyard_executor.worker.devices.sharding import listing_device_counts
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.forms.loading import load_plan
@@ -46,7 +46,7 @@ def _require_a_usable_size(plan: Plan, spec: JobSpec) -> None:
         for workers in range(least, min(most, count) + 1)
     )
     if not resources.topology and not any(suits):
-        with explained(plan.device_counts):
+        with listing_device_counts(plan.device_counts):
             plan.check_devices(least * (each or 1))
 
 

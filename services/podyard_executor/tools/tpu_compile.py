@@ -22,7 +22,7 @@ from podyard_executor.common.tool_messages import (
 from podyard_executor.tools import serving
 from podyard_executor.tools.check import count_parameters
 from podyard_executor.worker.devices import reduction, sum_order
-from podyard_executor.worker.devices.sharding import explained
+from podyard_executor.worker.devices.sharding import listing_device_counts
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import TIMED_VOTES
 from podyard_executor.worker.forms.loading import load_plan
@@ -107,7 +107,7 @@ def train_memory(
     # While a device works on one subtree, it also holds the sums of those that it has finished.
     waiting = max(
         finished + _sums_waiting(node)
-        for run in sum_order.deal(partitions, devices)
+        for run in sum_order.even_runs(partitions, devices)
         for finished, node in enumerate(sum_order.subtrees(range(partitions), run))
     )
     found = {
@@ -123,8 +123,8 @@ def train_memory(
 
 def step_memory(plan: StepPlan, devices: Sequence[jax.Device]) -> dict[str, int]:
     """As `train_memory`, for a `Step`, which is one program."""
-    with explained(plan.device_counts):
-        layout = plan.arrangement.on(devices)
+    with listing_device_counts(plan.device_counts):
+        layout = plan.mesh_spec.on(devices)
     step = _stats(_compile("step", lambda: plan.lower(layout)))
     peak = step.argument_size_in_bytes + step.generated_code_size_in_bytes + _working(step)
     return {"state": step.alias_size_in_bytes, "step": peak}
@@ -132,7 +132,7 @@ def step_memory(plan: StepPlan, devices: Sequence[jax.Device]) -> dict[str, int]
 
 def pipeline_memory(plan: PipelinePlan, devices: Sequence[jax.Device]) -> dict[str, int]:
     """As `train_memory`, for the fullest stage. Its peak is in the update or the backward pass."""
-    with explained(plan.device_counts):
+    with listing_device_counts(plan.device_counts):
         groups = plan.groups(devices)
     found = []
     for group in groups:

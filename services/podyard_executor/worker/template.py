@@ -43,7 +43,7 @@ from podyard_executor.worker import loop
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Alone
+from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.reporting.channel import Channel
@@ -186,7 +186,7 @@ class Forker:
         jax.config.update("jax_enable_compilation_cache", False)
         context = self._context
         plan = self._plan or loop.load_program(context)
-        plan.compile_ahead(Executables(context, Alone()))
+        plan.compile_ahead(Executables(context, SingleProcessGang()))
 
     def _write_checkpoint(self, order: Write) -> Exit:
         _lower_priority()

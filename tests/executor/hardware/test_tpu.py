@@ -108,7 +108,8 @@ def test_a_neighbours_worker_is_no_holder_of_part_of_a_host(root, discover):
 def test_a_chip_that_does_not_start_is_the_hosts_fault(host):
     tpu = host("v4", "2x2x1")
     assert (
-        tpu.judge(Exit("error", "code 1\nCouldn't open iommu group /dev/vfio/2")).kind == "device"
+        tpu.classify_exit(Exit("error", "code 1\nCouldn't open iommu group /dev/vfio/2")).kind
+        == "device"
     )
-    assert tpu.judge(Exit("error", "ZeroDivisionError")).kind == "error"
-    assert tpu.judge(Exit("finished", "No accelerator found")).kind == "finished"
+    assert tpu.classify_exit(Exit("error", "ZeroDivisionError")).kind == "error"
+    assert tpu.classify_exit(Exit("finished", "No accelerator found")).kind == "finished"

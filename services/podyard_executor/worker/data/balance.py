@@ -21,7 +21,7 @@ class Balancer:
     """Decides how many partitions each device computes, from the devices' recent costs."""
 
     def __init__(self, partitions: int, devices: int) -> None:
-        self._even = [len(run) for run in sum_order.deal(partitions, devices)]
+        self._even = [len(run) for run in sum_order.even_runs(partitions, devices)]
         #: The number of partitions of each device.
         self.counts = self._even
         self._window: list[Sequence[float]] = []

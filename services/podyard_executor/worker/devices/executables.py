@@ -116,7 +116,7 @@ class Executables:
         data = self._read(key)
         # Two compilations of one program can differ, and JAX 0.12's collectives then hang. So a
         # worker drops its own copy unless it is the same as rank 0's.
-        if shared and gang.rank and gang.hear(f"compiled/{name}") != _digest(data):
+        if shared and gang.rank and gang.wait_for_key(f"compiled/{name}") != _digest(data):
             data = None
             (self._folder / key).unlink(missing_ok=True)
         if data is None:
@@ -128,7 +128,7 @@ class Executables:
                 # fetch that file, so rank 0 must run it too.
                 data = self._read(key) or data
         if shared and gang.rank == 0:
-            gang.tell(f"compiled/{name}", _digest(data))
+            gang.set_key(f"compiled/{name}", _digest(data))
         return data
 
     def _read(self, key: str) -> bytes | None:

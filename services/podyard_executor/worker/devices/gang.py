@@ -83,8 +83,8 @@ class Gang:
         """The rank for each process index of JAX. They differ on a TPU, where libtpu chooses."""
         if self.local[0].platform != "tpu" or self.size == 1:
             return {rank: rank for rank in range(self.size)}
-        self.tell(f"ranks/{jax.process_index()}", str(self.rank))
-        return {process: int(self.hear(f"ranks/{process}")) for process in range(self.size)}
+        self.set_key(f"ranks/{jax.process_index()}", str(self.rank))
+        return {process: int(self.wait_for_key(f"ranks/{process}")) for process in range(self.size)}
 
     @property
     def _store(self) -> jax_internals.CoordinationClient:
@@ -96,29 +96,29 @@ class Gang:
             with collective():
                 self._store.wait_at_barrier(f"podyard/{name}", timeout_ms)
 
-    def tell(self, key: str, value: str = "yes") -> None:
+    def set_key(self, key: str, value: str = "yes") -> None:
         """Sets a key in the shared store. A worker that is alone has no store, and skips it."""
         if self.size > 1:
             with collective():
                 self._store.key_value_set(f"podyard/{key}", value, allow_overwrite=True)
 
-    def hear(self, key: str) -> str:
+    def wait_for_key(self, key: str) -> str:
         """Waits until some worker has set `key`, and returns its value."""
         with collective():
             return self._store.blocking_key_value_get(f"podyard/{key}", _WAIT_MS)
 
-    def told(self, folder: str) -> list[str]:
+    def values_under(self, folder: str) -> list[str]:
         """The values of the keys that have been set so far under `folder/`."""
         with collective():
             return [value for _, value in self._store.key_value_dir_get(f"podyard/{folder}")]
 
-    def forget(self, key: str) -> None:
+    def delete_key(self, key: str) -> None:
         """Removes a key from the shared store."""
         with collective():
             self._store.key_value_delete(f"podyard/{key}")
 
 
-class Alone(Gang):
+class SingleProcessGang(Gang):
     """A gang of this process and whatever devices it has, outside any generation."""
 
     def __init__(self) -> None:

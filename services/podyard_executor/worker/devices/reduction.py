@@ -52,7 +52,7 @@ def lower(
     A ballot has `votes` numbers. `runs` has each device's partitions, by default in even shares.
     """
     count, root = len(devices), range(partitions)
-    held = [sum_order.subtrees(root, run) for run in runs or sum_order.deal(partitions, count)]
+    held = [sum_order.subtrees(root, run) for run in runs or sum_order.even_runs(partitions, count)]
     # Where each subtree's sum arrives: from which device, and as which of that device's sums.
     places = {
         node: (device, nth) for device, nodes in enumerate(held) for nth, node in enumerate(nodes)

@@ -45,7 +45,7 @@ def abstract_mesh(axes: Mapping[str, int], free: int = 1) -> AbstractMesh:
 class MeshLayout:
     """A mesh, real or abstract, with the shardings of a program's state and batch on it."""
 
-    #: An `AbstractMesh` if the layout is from `Arrangement.abstract`, and otherwise a `Mesh`.
+    #: An `AbstractMesh` if the layout is from `MeshSpec.abstract`, and otherwise a `Mesh`.
     mesh: Any
     #: One for each array of the state.
     shardings: list[NamedSharding]
@@ -56,7 +56,7 @@ class MeshLayout:
         return NamedSharding(self.mesh, PartitionSpec())
 
 
-class Arrangement:
+class MeshSpec:
     """A program's mesh axes and sharding rule, from which a `MeshLayout` of any size is made.
 
     `sharding` is the user's function from the state's `shapes` and a mesh to a tree of partition
@@ -123,7 +123,7 @@ class Arrangement:
             gang.members[gang.ranks[device.process_index]].share.slice if gang.members else 0
             for device in gang.devices
         ]
-        with explained(self.device_counts):
+        with listing_device_counts(self.device_counts):
             return self.on(gang.devices, slices)
 
     def _candidates(self) -> list[int]:
@@ -161,7 +161,7 @@ class Arrangement:
 
 
 @contextlib.contextmanager
-def explained(counts: Sequence[int]) -> Iterator[None]:
+def listing_device_counts(counts: Sequence[int]) -> Iterator[None]:
     """Adds the numbers of devices that would do to the reason why one does not."""
     try:
         yield
@@ -232,7 +232,7 @@ def place(array: HostArray, sharding: jax.sharding.Sharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, shard, array.dtype)
 
 
-def start(
+def place_state(
     arrays: Sequence[HostArray | None],
     shardings: Sequence[jax.sharding.Sharding],
     init: Callable[[], Sequence[jax.Array]],

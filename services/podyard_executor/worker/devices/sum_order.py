@@ -13,7 +13,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def deal(partitions: int, devices: int) -> list[range]:
+def even_runs(partitions: int, devices: int) -> list[range]:
     """Splits the partitions into a run for each device, as evenly as can be."""
     edges = [-(-partitions * device // devices) for device in range(devices + 1)]
     return [range(edges[device], edges[device + 1]) for device in range(devices)]

@@ -74,9 +74,9 @@ class ReplicatedSnapshotter(Snapshotter):
             state = from_storage()
         else:
             parent = (gang.rank - 1) // 2
-            step = int(gang.hear(f"restored/{parent}"))
+            step = int(gang.wait_for_key(f"restored/{parent}"))
             state = self._from_host(step, gang.peers[parent]) or from_storage()
-        gang.tell(f"restored/{gang.rank}", str(state.step))
+        gang.set_key(f"restored/{gang.rank}", str(state.step))
         return state
 
     def _from_host(self, step: int, peer: Peer | None) -> ProgramState | None:

@@ -110,10 +110,12 @@ class ShardedSnapshotter(Snapshotter):
         if gang.size == 1:
             return mine
         if mine != self._published_pins:
-            gang.tell(f"pinned/{gang.rank}", json.dumps(mine))
+            gang.set_key(f"pinned/{gang.rank}", json.dumps(mine))
             self._published_pins = mine
         gang.barrier("pinned")
-        pinned = {SnapshotId(*pin) for pins in gang.told("pinned") for pin in json.loads(pins)}
+        pinned = {
+            SnapshotId(*pin) for pins in gang.values_under("pinned") for pin in json.loads(pins)
+        }
         return sorted(pinned)[-slots.MOST_PINNED :]
 
     def _finish_round(self, step: int, filled: Future[int], began: float, checkpoint: bool) -> None:

@@ -16,7 +16,7 @@ from jax.experimental import serialize_executable
 from podyard_executor.hardware.tpu import coordinates, environment
 from podyard_executor.hardware.tpu.readings import Readings
 from podyard_executor.tools import tpu_compile
-from podyard_executor.worker.devices.sharding import Arrangement
+from podyard_executor.worker.devices.sharding import MeshSpec
 from podyard_executor.worker.forms.loading import load_plan
 from podyard_proto.inventory import HostInfo
 from podyard_proto.job import JobSpec
@@ -42,7 +42,7 @@ def _on_the_cpu(monkeypatch):
 def mesh_of(sides, devices):
     """As the runtime builds it for a `Step`."""
     axes = {f"axis{index}": side for index, side in enumerate(sides)}
-    return Arrangement(axes, None, {}, sides[0]).on(devices).mesh.devices
+    return MeshSpec(axes, None, {}, sides[0]).on(devices).mesh.devices
 
 
 def by_process(devices):
@@ -80,7 +80,7 @@ def test_the_runtimes_programs_compile(name, slices):
 @pytest.mark.parametrize(("name", "slices"), [("v4-16", 1), ("v5e-4", 2)])
 def test_a_sharded_step_compiles(name, slices):
     plan = load_plan(JobSpec(program="fsdp:program", steps=1))
-    layout = plan.arrangement.on(tpu_compile.tpu_devices(*parse_slice(name), slices))
+    layout = plan.mesh_spec.on(tpu_compile.tpu_devices(*parse_slice(name), slices))
     compiled = plan.lower(layout).compile()
     assert len(compiled.input_shardings[0][0][0].device_set) == 8
     assert serialize_executable.serialize(compiled)[0]
@@ -152,12 +152,13 @@ def test_a_template_leaves_libtpu_unloaded_and_a_workers_variables_satisfy_it():
         import os, pathlib
         from jax.experimental import topologies
         from podyard_executor.worker import template
+        from podyard_executor.worker.forms.loading import load_plan
         from podyard_proto.job import JobSpec
 
         def is_loaded():
             return "libtpu.so" in pathlib.Path("/proc/self/maps").read_text()
 
-        template.load_plan(JobSpec(program="toy:program", steps=1))
+        load_plan(JobSpec(program="toy:program", steps=1))
         print(is_loaded())
         os.environ.update({ {name: value for name, value in variables.items() if value} })
         topologies.get_topology_desc("v5e:4x4", "tpu")

@@ -5,12 +5,12 @@ import jax
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Alone
+from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_proto.hosts import Peer
 
 
 def test_every_rank_runs_the_copy_of_rank_0_even_if_it_has_its_own(tmp_path, monkeypatch):
-    told, hosts = {}, [Peer(host, "127.0.0.1", 0) for host in "ab"]
+    keys, hosts = {}, [Peer(host, "127.0.0.1", 0) for host in "ab"]
 
     def obtain(host, gang, factor):
         (tmp_path / host).mkdir(exist_ok=True)
@@ -19,19 +19,19 @@ def test_every_rank_runs_the_copy_of_rank_0_even_if_it_has_its_own(tmp_path, mon
         return float(Executables(context, gang).for_each_device("scale", traced)[0](1.0))
 
     def member(rank):
-        store = {"tell": told.__setitem__, "hear": told.__getitem__}
+        store = {"set_key": keys.__setitem__, "wait_for_key": keys.__getitem__}
         return SimpleNamespace(rank=rank, peers=hosts, local=jax.devices()[:1], **store)
 
-    assert (obtain("a", Alone(), 2), obtain("b", Alone(), 3)) == (2, 3)
+    assert (obtain("a", SingleProcessGang(), 2), obtain("b", SingleProcessGang(), 3)) == (2, 3)
     monkeypatch.setattr(
         peers, "fetch_executable", lambda _, peer, key: (tmp_path / peer.host / key).read_bytes()
     )
     assert (obtain("a", member(0), 4), obtain("b", member(1), 4)) == (2, 2)
-    assert obtain("b", Alone(), 4) == 2
+    assert obtain("b", SingleProcessGang(), 4) == 2
 
 
 def test_rank_0_takes_what_was_compiled_ahead_while_it_compiled(tmp_path):
-    executables = Executables(Context("j-1", None, "a", "", (), str(tmp_path)), Alone())
+    executables = Executables(Context("j-1", None, "a", "", (), str(tmp_path)), SingleProcessGang())
 
     def lower_slowly():
         executables.for_each_device("scale", jax.jit(lambda x: 2 * x).trace(1.0))

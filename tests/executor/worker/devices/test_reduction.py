@@ -5,7 +5,7 @@ import pytest
 from podyard_executor.common.protocol import Context
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Alone
+from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_executor.worker.devices.reduction import Reduction
 
 #: Their sizes differ so much that another order of addition gives other bits.
@@ -18,10 +18,10 @@ def subtree_sum(node):
 
 @pytest.mark.parametrize("devices", [1, 3, 4])
 def test_every_device_gets_the_same_bits_and_everybodys_ballot(tmp_path, devices):
-    gang, root = Alone(), range(len(PARTITIONS))
+    gang, root = SingleProcessGang(), range(len(PARTITIONS))
     gang.devices = gang.local = jax.devices()[:devices]
     executables = Executables(Context("j-1", None, "a", "", (), str(tmp_path)), gang)
-    runs = sum_order.deal(len(root), devices)
+    runs = sum_order.even_runs(len(root), devices)
     reduce = Reduction(gang, executables, runs, [jax.ShapeDtypeStruct((50,), np.float32)], 2)
     sums = [
         [[jax.device_put(subtree_sum(node), device)] for node in sum_order.subtrees(root, run)]

@@ -81,12 +81,12 @@ def test_only_rank_0_makes_the_first_state_and_the_others_fetch_it_down_a_tree(
 ):
     contexts = [new_context(f"h{rank}") for rank in range(5)]
     peers = [serve_slots(context) for context in contexts]
-    told, heard, started, made = {}, [], [], []
+    store, awaited, started, made = {}, [], [], []
     for rank, context in enumerate(contexts):
-        gang = SimpleNamespace(rank=rank, peers=peers, tell=told.__setitem__)
-        gang.hear = lambda key: heard.append(key) or told[key]
+        gang = SimpleNamespace(rank=rank, peers=peers, set_key=store.__setitem__)
+        gang.wait_for_key = lambda key: awaited.append(key) or store[key]
         Worker(context, gang).snapshotter.restore(
             started.append, lambda rank=rank: made.append(rank) or state_at(7)
         )
-    assert made == [0] and heard == [f"restored/{parent}" for parent in (0, 0, 1, 1)]
+    assert made == [0] and awaited == [f"restored/{parent}" for parent in (0, 0, 1, 1)]
     assert [(state.step, state.arrays[0].tolist()) for state in started] == [(7, [7, 7, 7])] * 5

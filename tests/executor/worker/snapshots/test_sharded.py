@@ -49,10 +49,10 @@ class ThreadGang:
     def barrier(self, name):
         self._barrier.wait(timeout=30)
 
-    def tell(self, key, value):
+    def set_key(self, key, value):
         self._store[key] = value
 
-    def told(self, folder):
+    def values_under(self, folder):
         return [value for key, value in self._store.items() if key.startswith(f"{folder}/")]
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.sharding import Arrangement
+from podyard_executor.worker.devices.sharding import MeshSpec
 from podyard_executor.worker.forms.base import Plan, StateArray
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.map.result import MapResult
@@ -71,12 +71,12 @@ class ShardedMapPlan(MapPlan):
         assert program.mesh is not None
         self.init = ShardedInitializer(program, seed, memo)
         param_shapes = self.init.shapes
-        self.arrangement = Arrangement(
+        self.mesh_spec = MeshSpec(
             program.mesh, program.sharding, param_shapes, program.batch_size, program.batch_axes
         )
-        self.device_counts = self.arrangement.device_counts
+        self.device_counts = self.mesh_spec.device_counts
         self.max_devices = self.device_counts[-1]
-        smallest = self.arrangement.abstract(self.device_counts[0])
+        smallest = self.mesh_spec.abstract(self.device_counts[0])
         traced = TracedMap(program, param_shapes, seed, layout=smallest)
         super().__init__(traced, param_shapes)
 
@@ -85,7 +85,7 @@ class ShardedMapPlan(MapPlan):
         return [*(params or [None] * len(self.param_leaves)), *self._empty_result()]
 
     def check_devices(self, count: int) -> None:
-        self.arrangement.abstract(count)
+        self.mesh_spec.abstract(count)
 
     def compile_ahead(self, executables: Executables) -> None:
-        self.traced.mesh_executable(self.arrangement.bind(executables.gang), executables)
+        self.traced.mesh_executable(self.mesh_spec.bind(executables.gang), executables)

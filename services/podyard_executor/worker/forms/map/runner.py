@@ -84,9 +84,9 @@ class ShardedMapRunner(MapRunner):
     """Runs a `Map` whose parameters are sharded over a mesh."""
 
     def __init__(self, plan: ShardedMapPlan, gang: Gang, executables: Executables) -> None:
-        self._layout = plan.arrangement.bind(gang)
+        self._layout = plan.mesh_spec.bind(gang)
         self._init = functools.partial(plan.init.run, self._layout, executables)
         super().__init__(plan, gang, MeshPass(plan.traced, gang, executables, self._layout))
 
     def _place(self, params: Sequence[StateArray]) -> list[list[jax.Array]]:
-        return [sharding.start(params, self._layout.shardings, self._init)]
+        return [sharding.place_state(params, self._layout.shardings, self._init)]

@@ -76,7 +76,7 @@ class PipelineRunner(Runner):
     def __init__(self, plan: PipelinePlan, gang: Gang, executables: Executables) -> None:
         self._plan, self._gang, self._executables = plan, gang, executables
         self.partitions = int(plan.program.partitions)
-        with sharding.explained(plan.device_counts):
+        with sharding.listing_device_counts(plan.device_counts):
             self._groups = plan.groups(gang.devices)
         self._schedule = Schedule(len(self._groups), self.partitions)
         self.tracker = PartitionTracker(
@@ -185,12 +185,12 @@ class PipelineRunner(Runner):
 
         shardings = [group.replicated] * len(params)
         layout, init = sharding.MeshLayout(group.mesh, shardings, group.by_rows), self._plan.init
-        params = sharding.start(
+        params = sharding.place_state(
             params, shardings, lambda: init.run(layout, self._executables, group.name, own)
         )
         init_opt_state = jax.jit(group.init_opt_state, out_shardings=group.replicated)
         shardings = [group.replicated] * len(opt_state)
-        return params + sharding.start(opt_state, shardings, lambda: init_opt_state(params))
+        return params + sharding.place_state(opt_state, shardings, lambda: init_opt_state(params))
 
     def _load(self, step: int) -> dict[int, list[list[jax.Array]]]:
         """Read each micro-batch's leaves, by group. Only the first and the last need any."""

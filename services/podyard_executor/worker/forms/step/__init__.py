@@ -3,6 +3,6 @@
 The state is sharded as the program says, and XLA inserts the collectives. So a step has only one
 partition, and the executable depends on the job's size.
 
-An *arrangement* is the program's rules for its mesh and shardings, and a *layout* is what they give
+A *mesh spec* is the program's rules for its mesh and shardings, and a *layout* is what they give
 for one set of devices. Both are defined in `worker.devices.sharding`.
 """

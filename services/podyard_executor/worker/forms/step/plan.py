@@ -14,7 +14,7 @@ from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import distribution
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executable, Executables
-from podyard_executor.worker.devices.sharding import Arrangement, MeshLayout
+from podyard_executor.worker.devices.sharding import MeshLayout, MeshSpec
 from podyard_executor.worker.forms import evaluation, flops, tracing
 from podyard_executor.worker.forms.base import VOTES, Plan, StateArray
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
@@ -66,17 +66,17 @@ class StepPlan(Plan):
             raise InvalidInput("init returned no arrays")
         self.manifest = Manifest(leaves, {"batch_size": int(program.batch_size)})
         self.param_leaves = tuple(x for x in leaves if x.path[1:2] == ("params",)) or leaves
-        self.arrangement = Arrangement(
+        self.mesh_spec = MeshSpec(
             program.mesh,
             program.sharding,
             self._state_shapes,
             program.batch_size,
             program.batch_axes,
         )
-        self.device_counts = self.arrangement.device_counts
+        self.device_counts = self.mesh_spec.device_counts
         self.max_devices = self.device_counts[-1]
         # Tracing now finds mistakes in the step before the job is given any device.
-        smallest = self.arrangement.abstract(self.device_counts[0])
+        smallest = self.mesh_spec.abstract(self.device_counts[0])
         with jax.sharding.use_abstract_mesh(smallest.mesh):
             step = jax.jit(self._step).trace(*self._arguments(smallest))
         self._jaxpr, self.metric_names = step.jaxpr, list(step.out_info.metrics)
@@ -102,10 +102,10 @@ class StepPlan(Plan):
         return {}
 
     def check_devices(self, count: int) -> None:
-        self.arrangement.abstract(count)
+        self.mesh_spec.abstract(count)
 
     def compile_ahead(self, executables: Executables) -> None:
-        self.executable(self.arrangement.bind(executables.gang), executables)
+        self.executable(self.mesh_spec.bind(executables.gang), executables)
 
     def executable(self, layout: MeshLayout, executables: Executables) -> Executable:
         return executables.for_mesh("step", layout.mesh, lambda: self.lower(layout).compile())

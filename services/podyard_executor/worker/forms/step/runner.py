@@ -38,7 +38,7 @@ class StepRunner(Runner):
 
     def __init__(self, plan: StepPlan, spec: JobSpec, gang: Gang, executables: Executables) -> None:
         self._plan, self._executables = plan, executables
-        self._layout = plan.arrangement.bind(gang)
+        self._layout = plan.mesh_spec.bind(gang)
         self._run = plan.executable(self._layout, executables)
         self._batch_shardings = plan.batch_shardings(self._layout)
         self._ballots = functools.lru_cache(16)(self._place_ballot)
@@ -60,7 +60,7 @@ class StepRunner(Runner):
         return self._state
 
     def start(self, arrays: Sequence[StateArray], steps: range) -> None:
-        self._state = sharding.start(
+        self._state = sharding.place_state(
             arrays,
             self._layout.shardings,
             lambda: self._plan.init.run(self._layout, self._executables),

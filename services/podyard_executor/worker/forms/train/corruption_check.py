@@ -53,7 +53,7 @@ class CorruptionCheck:
             return
         # Everybody has passed a reduction since the last check, so nobody still needs its keys.
         while self._published_keys:
-            self._gang.forget(self._published_keys.pop())
+            self._gang.delete_key(self._published_keys.pop())
         first, second = self._answer(step, partition, 0), self._answer(step, partition, 1)
         if first.digest == second.digest:
             return
@@ -85,9 +85,9 @@ class CorruptionCheck:
         gang, key = self._gang, f"audit/{step}/{attempt}"
         if (self._owners[partition] + attempt) % gang.size == jax.process_index():
             digest = _digest(self._compute(step, partition)) if attempt else self._own_digest
-            gang.tell(key, f"{gang.peers[gang.rank].host} {digest}")
+            gang.set_key(key, f"{gang.peers[gang.rank].host} {digest}")
             self._published_keys.append(key)
-        host, digest = gang.hear(key).split()
+        host, digest = gang.wait_for_key(key).split()
         return _Answer(host, digest)
 
 

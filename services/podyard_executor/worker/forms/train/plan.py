@@ -126,7 +126,7 @@ class TrainPlan(Plan):
             traced.batches.samples.use_cache(cache)
 
     def compile_ahead(self, executables: Executables) -> None:
-        runs = sum_order.deal(self.program.partitions, len(executables.gang.devices))
+        runs = sum_order.even_runs(self.program.partitions, len(executables.gang.devices))
         Reduction(executables.gang, executables, runs, self.buckets, TIMED_VOTES)
 
     def check(self, spec: JobSpec) -> dict[str, object]:
