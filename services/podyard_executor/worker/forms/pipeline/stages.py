@@ -84,12 +84,10 @@ class StageGroup:
 
         replicated, by_rows, traced = self.replicated, self.by_rows, self._traced
         state = sharded(replicated, [traced.manifest.leaves[index] for index in self.state_indices])
-        sums, pair = (
-            sharded(replicated, self.sums),
-            jax.ShapeDtypeStruct((2,), np.uint32, sharding=replicated),
-        )
+        sums = sharded(replicated, self.sums)
+        counter = jax.ShapeDtypeStruct((2,), np.uint32, sharding=replicated)
         batch = sharded(by_rows, jax.tree.leaves(traced.inputs[0]) if self.is_last else [])
-        task = state[: self.param_count], sharded(by_rows, self.inputs), batch, pair
+        task = state[: self.param_count], sharded(by_rows, self.inputs), batch, counter
         match name:
             case "forward":
                 outputs = replicated if self.is_last else by_rows
@@ -100,13 +98,13 @@ class StageGroup:
                 )
                 return backward.lower(sums, sharded(by_rows, differentiable(self.outputs)), *task)
             case "squares":
-                return jax.jit(_squares, out_shardings=replicated, keep_unused=True).lower(
-                    sums, pair
-                )
+                squares = jax.jit(_squares, out_shardings=replicated, keep_unused=True)
+                return squares.lower(sums, counter)
         update = jax.jit(
             self._update, donate_argnums=(0, 1), out_shardings=replicated, keep_unused=True
         )
-        return update.lower(state, sums, pair.update(dtype=np.float32))
+        scale_and_loss = jax.ShapeDtypeStruct((2,), np.float32, sharding=replicated)
+        return update.lower(state, sums, scale_and_loss)
 
     def init_opt_state(self, params: list[jax.Array]) -> list[jax.Array]:
         trees = from_arrays(self._params, params)
