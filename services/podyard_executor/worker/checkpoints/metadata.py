@@ -6,7 +6,7 @@ import msgspec
 import xxhash
 
 from podyard_executor.common.slots import Damaged
-from podyard_executor.worker.state.arrays import Array, Manifest, raw_bytes
+from podyard_executor.worker.state.arrays import HostArray, Manifest, raw_bytes
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput
 
@@ -39,5 +39,5 @@ def parse(custom_metadata: Mapping[str, object] | None, path: str) -> Metadata:
     return msgspec.convert(stored, Metadata)
 
 
-def checksum(chunk: Array) -> str:
+def checksum(chunk: HostArray) -> str:
     return xxhash.xxh3_64_hexdigest(raw_bytes(chunk))

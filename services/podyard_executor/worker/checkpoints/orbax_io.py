@@ -9,7 +9,7 @@ import tensorstore
 from podyard_executor.worker.checkpoints import orbax_internals
 from podyard_executor.worker.checkpoints.orbax_internals import ParamInfo
 from podyard_executor.worker.state import boxes, lazy_arrays
-from podyard_executor.worker.state.arrays import Array, Leaf
+from podyard_executor.worker.state.arrays import HostArray, Leaf
 from podyard_executor.worker.state.lazy_arrays import LazyArray
 
 
@@ -36,7 +36,7 @@ def chunk_shape(array: LazyArray) -> tuple[int, ...]:
 class ChunkedArrayHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
     """An Orbax type handler that never holds more of an array in memory than one chunk."""
 
-    def __init__(self, on_written: Callable[[Leaf, Array], None] = lambda *_: None) -> None:
+    def __init__(self, on_written: Callable[[Leaf, HostArray], None] = lambda *_: None) -> None:
         """`on_written` is called with each chunk of a leaf, in row-major order."""
         super().__init__()
         self._on_written = on_written

@@ -16,12 +16,19 @@ from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.slots import Damaged
 from podyard_executor.worker.checkpoints import metadata, orbax_io
 from podyard_executor.worker.state import boxes
-from podyard_executor.worker.state.arrays import Array, Leaf, Manifest, ProgramState, PyTree, nest
+from podyard_executor.worker.state.arrays import (
+    HostArray,
+    Leaf,
+    Manifest,
+    ProgramState,
+    PyTree,
+    nest,
+)
 from podyard_executor.worker.state.boxes import Box
 from podyard_executor.worker.state.lazy_arrays import Chunk, LazyArray
 from podyard_proto.parsing import InvalidInput
 
-StoredArray = TypeVar("StoredArray", bound=Array | LazyArray)
+StoredArray = TypeVar("StoredArray", bound=HostArray | LazyArray)
 
 _READER_THREADS = 8
 
@@ -42,7 +49,7 @@ def read_checkpoint(
         leaves = [leaf for leaf in stored.manifest.leaves if only is None or leaf.path[0] in only]
         stores = _open_stores(checkpointer, found, leaves, partial=only is not None)
 
-    def read_chunk(leaf: Leaf, box: Box, checksum: str) -> Array:
+    def read_chunk(leaf: Leaf, box: Box, checksum: str) -> HostArray:
         with _errors_as_damage(path):
             store = functools.reduce(lambda node, key: node[key], leaf.path, stores)
             chunk = np.asarray(store[boxes.to_slices(box)].read().result())
@@ -62,7 +69,7 @@ def read_checkpoint(
 
 def read_parameters(
     leaves: Sequence[Leaf], path: str, *, lazily: bool = False
-) -> list[Array] | list[LazyArray]:
+) -> list[HostArray] | list[LazyArray]:
     """A checkpoint's arrays for these leaves alone, for `init_from`.
 
     `Train` keeps its parameters under `params`, and a `Step` under `state/params`. Either can
@@ -120,7 +127,7 @@ def _open_stores(
     return checkpointer.restore(folder, args=arguments)
 
 
-def _read_all(arrays: Sequence[LazyArray]) -> list[Array]:
+def _read_all(arrays: Sequence[LazyArray]) -> list[HostArray]:
     with ThreadPoolExecutor(_READER_THREADS) as pool:
         return list(pool.map(np.asarray, arrays))
 

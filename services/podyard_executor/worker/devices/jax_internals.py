@@ -38,11 +38,6 @@ def backend_is_open() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
-def key_implementation(dtype: Any) -> Any:
-    """The generator behind a typed key's dtype. `jax.random.key_impl` would need a real key."""
-    return dtype._impl
-
-
 def has_host_callbacks(compiled: jax.stages.Compiled) -> bool:
     """Whether the program calls back into Python, as `jax.debug.print` does."""
     return bool(_unloaded(compiled).host_callbacks)

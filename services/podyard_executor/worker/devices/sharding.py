@@ -13,16 +13,13 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from numpy.typing import NDArray
 
 from podyard_executor.worker.devices.gang import Gang
+from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.parsing import InvalidInput, suggest
 
 #: The free axis is tried at every size up to this one.
 _ALL_SIZES_TO = 64
 #: Up to this size, it is also tried wherever it divides the batch or a side of one of the arrays.
 _LARGEST_AXIS = 2**14
-
-
-#: A tree of JAX, whose structure is the user's.
-PyTree = Any
 
 
 class HostArray(Protocol):

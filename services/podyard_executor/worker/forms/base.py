@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,10 @@ from numpy.typing import NDArray
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.reporting.partitions import PartitionTracker
-from podyard_executor.worker.state.arrays import Leaf, Manifest
+from podyard_executor.worker.state.arrays import Leaf, Manifest, StateArray
 from podyard_proto.job import JobSpec
 from podyard_proto.output import Outcome
 
-#: One array of a program's state, wherever it is: a JAX or NumPy array, an array that is read from
-#: storage when it is sliced, or only a shape where another worker holds the values.
-StateArray: TypeAlias = Any
 #: A step's metrics by name. `None` stands for a value that is not finite.
 Metrics = dict[str, float | None]
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from podyard_executor.worker.state.arrays import Array, PyTree
+from podyard_executor.worker.state.arrays import HostArray, PyTree
 from podyard_proto.parsing import InvalidInput
 
 #: A program's `weights`, in any of the forms above.
@@ -38,7 +38,9 @@ def read(weights: Weights) -> PyTree:
     return jax.tree.map(lambda x, s: _read_slice(x, s, (slice(None),) * s.ndim), tree, shapes(tree))
 
 
-def read_shards(weights: Weights, shardings: Sequence[Sharding | None]) -> list[jax.Array | Array]:
+def read_shards(
+    weights: Weights, shardings: Sequence[Sharding | None]
+) -> list[jax.Array | HostArray]:
     """The leaves as global arrays, of which this host reads only its own shards.
 
     A leaf whose sharding is `None` is not used by `init`. Zeros that take no memory stand for it.
@@ -88,5 +90,7 @@ def _shape(path: tuple[object, ...], leaf: _Sliceable) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)))
 
 
-def _read_slice(leaf: _Sliceable, shape: jax.ShapeDtypeStruct, index: tuple[slice, ...]) -> Array:
+def _read_slice(
+    leaf: _Sliceable, shape: jax.ShapeDtypeStruct, index: tuple[slice, ...]
+) -> HostArray:
     return np.asarray(leaf[index], shape.dtype)

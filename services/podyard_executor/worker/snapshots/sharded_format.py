@@ -20,7 +20,7 @@ from podyard_executor.common import peers, slots
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.worker.state import boxes
-from podyard_executor.worker.state.arrays import Array, Manifest, ProgramState, raw_bytes
+from podyard_executor.worker.state.arrays import HostArray, Manifest, ProgramState, raw_bytes
 from podyard_executor.worker.state.boxes import Box
 from podyard_executor.worker.state.lazy_arrays import Chunk, LazyArray, chunk_boxes
 from podyard_proto.base import Value
@@ -28,7 +28,7 @@ from podyard_proto.hosts import Cut, Part
 
 T = TypeVar("T")
 #: An array of a running program. A mere shape stands for one that only other hosts have.
-LiveArray = jax.Array | Array | jax.ShapeDtypeStruct
+LiveArray = jax.Array | HostArray | jax.ShapeDtypeStruct
 #: Reads a part's body from one offset to another, which count as in a slice.
 _ReadBytes = Callable[[int, int | None], memoryview]
 
@@ -140,7 +140,7 @@ class PartReader:
             self._contents[part] = self._from_any_holder(part, decode)
         return self._contents[part]
 
-    def _read_chunk(self, part: int, leaf: int, entry: _ChunkEntry) -> Array:
+    def _read_chunk(self, part: int, leaf: int, entry: _ChunkEntry) -> HostArray:
         data = self._from_any_holder(
             part, lambda read: _checked(read(entry.start, entry.stop), entry.checksum)
         )

@@ -12,7 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from podyard_proto.base import Value
 
 #: An array in host memory, of any dtype.
-Array = NDArray[Any]
+HostArray = NDArray[Any]
+#: One array of a state, wherever it is. A live state has JAX's or NumPy's arrays, or a
+#: `jax.ShapeDtypeStruct` for one that only other workers hold. A state that has been read back has
+#: NumPy's or lazy arrays. Which kind it is depends on the form of program, so types cannot say.
+StateArray: TypeAlias = Any
 #: Nested containers with arrays at the leaves. They may be the user's own classes.
 PyTree: TypeAlias = Any
 #: From the root of a pytree to a leaf: names for dicts and attributes, numbers for sequences.
@@ -49,9 +53,8 @@ class ProgramState:
 
     step: int
     manifest: Manifest
-    #: One for each leaf. A live state has JAX's or NumPy's arrays, or a `jax.ShapeDtypeStruct` for
-    #: one that only other workers hold. A state that has been read has NumPy's or lazy arrays.
-    arrays: Sequence[Any]
+    #: One for each leaf of the manifest.
+    arrays: Sequence[StateArray]
 
 
 def is_key(leaf: object) -> bool:
@@ -59,12 +62,12 @@ def is_key(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def to_arrays(tree: PyTree) -> list[Any]:
+def to_arrays(tree: PyTree) -> list[StateArray]:
     """A pytree's arrays in order: NumPy's or JAX's as they were, and typed keys as their bits."""
     return [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree)]
 
 
-def from_arrays(like: PyTree, arrays: Sequence[Any]) -> PyTree:
+def from_arrays(like: PyTree, arrays: Sequence[StateArray]) -> PyTree:
     """The inverse of `to_arrays`, for a pytree that has the structure and dtypes of `like`."""
     leaves, structure = jax.tree.flatten(like)
     typed = [

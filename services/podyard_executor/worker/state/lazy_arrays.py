@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from podyard_executor.common.slots import Damaged
 from podyard_executor.worker.state import boxes
-from podyard_executor.worker.state.arrays import Array, Leaf
+from podyard_executor.worker.state.arrays import HostArray, Leaf
 from podyard_executor.worker.state.boxes import Box
 
 #: A chunk must be read in full to be checked, so its size bounds the cost of a small read.
@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
     """A stored region of an array, which has not been read yet."""
 
     box: Box
-    read: Callable[[], Array]
+    read: Callable[[], HostArray]
 
 
 def chunk_boxes(box: Box, itemsize: int) -> Iterator[Box]:
@@ -53,14 +53,14 @@ class LazyArray:
     def dtype(self) -> np.dtype[np.generic]:
         return jnp.dtype(self.leaf.dtype)
 
-    def __getitem__(self, index: Sequence[slice]) -> Array:
+    def __getitem__(self, index: Sequence[slice]) -> HostArray:
         return self.read(boxes.from_slices(index, self.shape))
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.asarray(self.read(boxes.covering(self.shape)), dtype)
 
-    def read(self, box: Box) -> Array:
-        result: Array = np.empty(boxes.shape_of(box), self.dtype)
+    def read(self, box: Box) -> HostArray:
+        result: HostArray = np.empty(boxes.shape_of(box), self.dtype)
         missing, seen, chunks = result.size, set(), iter(self.chunks())
         while missing:
             if (chunk := next(chunks, None)) is None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podyard_executor.worker.state.arrays import Array, PyTree
+from podyard_executor.worker.state.arrays import HostArray, PyTree
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_shared.programs import Mean
 
@@ -127,13 +127,13 @@ class RecordFormat:
                 fields.append((str(index), column.accumulator_dtype, column.accumulator_shape))
         self.dtype = np.dtype(fields, align=True)
 
-    def blank(self, rows: int, *, failed: bool = False) -> Array:
+    def blank(self, rows: int, *, failed: bool = False) -> HostArray:
         """The record of a partition that has no outputs, because it failed or is empty."""
         record = np.zeros(1, self.dtype)
         record["rows"], record["failed"] = rows, failed
         return record
 
-    def from_outputs(self, arrays: Sequence[jax.Array | Array], rows: range) -> Array:
+    def from_outputs(self, arrays: Sequence[jax.Array | HostArray], rows: range) -> HostArray:
         """The record of some rows of the leaves of `fn`'s output. Other rows may be padding."""
         record = self.blank(len(rows))
         parts = (np.asarray(array)[rows.start : rows.stop] for array in arrays)
@@ -152,7 +152,9 @@ class RecordFormat:
 class Totals:
     """The running aggregates of the columns that are not gathered. `arrays` is its state."""
 
-    def __init__(self, columns: Sequence[Column], arrays: Sequence[Array] | None = None) -> None:
+    def __init__(
+        self, columns: Sequence[Column], arrays: Sequence[HostArray] | None = None
+    ) -> None:
         self.columns = {i: column for i, column in enumerate(columns) if column.kind != "gather"}
         zeros = [
             np.zeros(column.accumulator_shape, column.accumulator_dtype)
@@ -178,7 +180,7 @@ class Totals:
         counts = self.arrays[0]
         counts[1 if record["failed"] else 0] += record["rows"]
 
-    def results(self) -> list[Array]:
+    def results(self) -> list[HostArray]:
         """Each column's aggregate of the rows so far."""
         results = []
         for column, total in zip(self.columns.values(), self.arrays[1:], strict=True):

@@ -11,7 +11,7 @@ from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms.map.passes import Exchanged, Pass
 from podyard_executor.worker.forms.map.traced import TracedMap
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import HostArray
 
 #: The leaves of the output of each partition in a run, or `None` for one that failed or is empty.
 _Outputs = dict[int, list[jax.Array] | None]
@@ -74,7 +74,7 @@ class DevicePass(Pass):
             if samples
         }
 
-    def _record(self, step: int, partition: int, outputs: list[jax.Array] | None) -> Array:
+    def _record(self, step: int, partition: int, outputs: list[jax.Array] | None) -> HostArray:
         if not (samples := self.samples(step, partition)):
             return self._format.blank(0)
         if outputs is not None:

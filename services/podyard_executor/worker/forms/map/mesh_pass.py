@@ -14,7 +14,7 @@ from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms.map.passes import Exchanged, Pass
 from podyard_executor.worker.forms.map.traced import TracedMap
 from podyard_executor.worker.reporting.partitions import device_names
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import HostArray
 
 
 class _Batch(NamedTuple):
@@ -71,7 +71,7 @@ class MeshPass(Pass):
     def _load(self, step: int) -> _Batch:
         traced, failed = self._traced, [False] * self.partitions
 
-        def read(rows: range) -> list[Array]:
+        def read(rows: range) -> list[HostArray]:
             """Read some rows of the batch. Zeros stand for padding and for skipped samples."""
             shapes = jax.tree.leaves(traced.batches.shapes_of(len(rows)))
             columns = [np.zeros(leaf.shape, leaf.dtype) for leaf in shapes]

@@ -14,16 +14,16 @@ from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms.map import aggregates
 from podyard_executor.worker.forms.map.traced import TracedMap
 from podyard_executor.worker.reporting.partitions import PartitionTracker
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import HostArray
 
 
 class Exchanged(NamedTuple):
     """What every worker knows of a batch once all have shared their parts of it."""
 
     #: The ballots of all devices, one in each row.
-    ballots: Array
+    ballots: HostArray
     #: The record of each partition, in order.
-    records: Array
+    records: HostArray
     #: These two mean what they do in a `StepResult`.
     shares: Sequence[int] | None = None
     partition_s: float | None = None
@@ -60,7 +60,7 @@ class Pass(ABC):
     def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
         """Finish the batch with the other workers, and share ballots and records with them."""
 
-    def _all_gather(self, messages: Sequence[bytes], size: int) -> Array:
+    def _all_gather(self, messages: Sequence[bytes], size: int) -> HostArray:
         """Send at most `size` bytes from each local device. Returns a row for every device."""
         words = -(-size // 4)
         if words not in self._gathers:

@@ -9,12 +9,19 @@ import numpy as np
 
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.sharding import MeshSpec
-from podyard_executor.worker.forms.base import Plan, StateArray
+from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.map.result import MapResult
 from podyard_executor.worker.forms.map.traced import TracedMap
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
-from podyard_executor.worker.state.arrays import Array, Manifest, PyTree, describe, to_arrays
+from podyard_executor.worker.state.arrays import (
+    HostArray,
+    Manifest,
+    PyTree,
+    StateArray,
+    describe,
+    to_arrays,
+)
 from podyard_proto.job import JobSpec
 from podyard_shared.programs import Map
 
@@ -38,7 +45,7 @@ class MapPlan(Plan):
             "steps": self.steps,
         }
 
-    def _empty_result(self) -> list[Array]:
+    def _empty_result(self) -> list[HostArray]:
         folder, job = os.environ["PODYARD_CHECKPOINT_DIR"], os.environ["PODYARD_JOB_ID"]
         return self.result.initial(f"{folder}/outputs-{job}")
 

@@ -16,14 +16,14 @@ import numpy as np
 
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import StateArray
 from podyard_executor.worker.forms.map import aggregates, row_files
 from podyard_executor.worker.state.arrays import (
-    Array,
+    HostArray,
     KeyPath,
     Leaf,
     ProgramState,
     PyTree,
+    StateArray,
     describe,
 )
 from podyard_proto.output import Outcome
@@ -74,11 +74,11 @@ class MapResult:
         )
 
     @property
-    def arrays(self) -> list[Array]:
+    def arrays(self) -> list[HostArray]:
         found = dict(zip(self.totals.columns, self.totals.results(), strict=True)) | self._buffers
         return [*(found[i] for i in sorted(found)), self._skips, self._folder, *self.totals.arrays]
 
-    def initial(self, folder: str) -> list[Array]:
+    def initial(self, folder: str) -> list[HostArray]:
         """The arrays of an empty result.
 
         Shards will go to `folder`, even if another job goes on from this one's checkpoint.
@@ -106,7 +106,7 @@ class MapResult:
                     buffer,
                 )
 
-    def add(self, records: Array) -> Outcome:
+    def add(self, records: HostArray) -> Outcome:
         """Add the records of the next batch. Returns whether all, some or none succeeded."""
         for record in records:
             first, count = self.totals.succeeded + self.totals.skipped, int(record["rows"])
@@ -166,5 +166,5 @@ def present(state: ProgramState, path: str) -> list[tuple[Leaf, StateArray]]:
     return [(Leaf(key_path, "", ()), value) for key_path, value in found]
 
 
-def _decode_path(array: Array) -> str:
+def _decode_path(array: HostArray) -> str:
     return os.fsdecode(array.tobytes().rstrip(b"\0"))

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 from numpy.typing import DTypeLike
 
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import HostArray
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import atomic
 
@@ -19,7 +19,7 @@ def _file(folder: epath.Path, column: int, first: int) -> epath.Path:
     return folder / f"output-{column}-rows-{first:012d}.npy"
 
 
-def write(folder: epath.Path, column: int, first: int, rows: Array) -> None:
+def write(folder: epath.Path, column: int, first: int, rows: HostArray) -> None:
     """Write a shard so that it appears whole. A step that is run again writes the same file."""
     folder.mkdir(parents=True, exist_ok=True)
     path = _file(folder, column, first)
@@ -35,7 +35,7 @@ def write(folder: epath.Path, column: int, first: int, rows: Array) -> None:
 class RowFiles:
     """Rows in data order, read when they are asked for. `np.asarray` reads them all."""
 
-    def __init__(self, folder: epath.Path, column: int, length: int, tail: Array) -> None:
+    def __init__(self, folder: epath.Path, column: int, length: int, tail: HostArray) -> None:
         """`tail` is the last shard, padded to the size of the others."""
         self._folder, self._column, self._shard_rows = folder, column, len(tail)
         self._last = (length - 1) // self._shard_rows
@@ -66,13 +66,13 @@ class RowFiles:
             found[numbers == number] = self._shard(number)[offsets[numbers == number]]
         return found[(slice(None),) * wanted.ndim + tuple(rest)]
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.concatenate(list(self.shards()), dtype=dtype)
 
-    def shards(self) -> Iterator[Array]:
+    def shards(self) -> Iterator[HostArray]:
         return map(self._shard, range(self._last + 1))
 
-    def _shard(self, number: int) -> Array:
+    def _shard(self, number: int) -> HostArray:
         if number == self._last:
             return self._tail
         if self._cached_number != number:

@@ -10,12 +10,12 @@ from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import Runner, StateArray, StepResult
+from podyard_executor.worker.forms.base import Runner, StepResult
 from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
 from podyard_executor.worker.forms.map.passes import Pass
 from podyard_executor.worker.forms.map.plan import MapPlan, ReplicatedMapPlan, ShardedMapPlan
-from podyard_executor.worker.state.arrays import Array
+from podyard_executor.worker.state.arrays import HostArray, StateArray
 
 
 class MapRunner(Runner):
@@ -41,7 +41,7 @@ class MapRunner(Runner):
             self._result.write_if_full()
         self._pass.compute(step, self._states)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> Array:
+    def exchange(self, step: int, ballot: Sequence[float]) -> HostArray:
         self._exchanged = self._pass.exchange(step, ballot)
         return self._exchanged.ballots
 

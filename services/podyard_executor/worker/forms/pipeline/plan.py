@@ -10,10 +10,11 @@ from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.forms import flops
-from podyard_executor.worker.forms.base import Plan, StateArray
+from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.forms.pipeline.stages import StageGroup
 from podyard_executor.worker.forms.pipeline.traced import TracedPipeline
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
+from podyard_executor.worker.state.arrays import StateArray
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Pipeline

@@ -20,13 +20,13 @@ from podyard_executor.worker.devices.collectives import AllGather, Handover
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import VOTES, Runner, StateArray, StepResult, finite_metrics
+from podyard_executor.worker.forms.base import VOTES, Runner, StepResult, finite_metrics
 from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
 from podyard_executor.worker.forms.pipeline.report import GroupReport
 from podyard_executor.worker.forms.pipeline.schedule import Schedule, Task, bubble
 from podyard_executor.worker.forms.pipeline.stages import StageGroup, differentiable
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
-from podyard_executor.worker.state.arrays import PyTree
+from podyard_executor.worker.state.arrays import PyTree, StateArray
 from podyard_proto.output import Stage, StageState
 
 

@@ -16,12 +16,13 @@ from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import MeshLayout, MeshSpec
 from podyard_executor.worker.forms import evaluation, flops, tracing
-from podyard_executor.worker.forms.base import VOTES, Plan, StateArray
+from podyard_executor.worker.forms.base import VOTES, Plan
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
 from podyard_executor.worker.state.arrays import (
     Leaf,
     Manifest,
     PyTree,
+    StateArray,
     describe,
     from_arrays,
     is_key,

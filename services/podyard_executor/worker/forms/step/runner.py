@@ -13,17 +13,12 @@ from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang, collective
 from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import (
-    Metrics,
-    Runner,
-    StateArray,
-    StepResult,
-    finite_metrics,
-)
+from podyard_executor.worker.forms.base import Metrics, Runner, StepResult, finite_metrics
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
 from podyard_executor.worker.forms.step.plan import StepPlan
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
+from podyard_executor.worker.state.arrays import StateArray
 from podyard_proto.job import JobSpec
 
 

@@ -9,7 +9,7 @@ from podyard_executor.worker.data import distribution
 from podyard_executor.worker.data.batches import Batches, PartitionData
 from podyard_executor.worker.devices.collectives import AllGather
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.state.arrays import Array, PyTree
+from podyard_executor.worker.state.arrays import HostArray, PyTree
 from podyard_shared.programs import Train
 
 
@@ -82,6 +82,6 @@ class FullBatchFields:
         }
 
 
-def _replace_fields(batch: PyTree, full_fields: dict[int, Array]) -> list[Array]:
+def _replace_fields(batch: PyTree, full_fields: dict[int, HostArray]) -> list[HostArray]:
     """A partition's leaves, with some fields replaced by all of their rows."""
     return [full_fields.get(field, leaf) for field, leaf in enumerate(jax.tree.leaves(batch))]

@@ -21,11 +21,18 @@ from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
 from podyard_executor.worker.forms import evaluation, flops, tracing
-from podyard_executor.worker.forms.base import TIMED_VOTES, Plan, StateArray
+from podyard_executor.worker.forms.base import TIMED_VOTES, Plan
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.train import mutable_state
 from podyard_executor.worker.forms.train.full_batch_fields import FullBatchFields
-from podyard_executor.worker.state.arrays import Manifest, PyTree, describe, from_arrays, to_arrays
+from podyard_executor.worker.state.arrays import (
+    Manifest,
+    PyTree,
+    StateArray,
+    describe,
+    from_arrays,
+    to_arrays,
+)
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Train

@@ -20,7 +20,6 @@ from podyard_executor.worker.forms.base import (
     TIMED_VOTES,
     Metrics,
     Runner,
-    StateArray,
     StepResult,
     finite_metrics,
 )
@@ -29,7 +28,7 @@ from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.train.corruption_check import CorruptionCheck
 from podyard_executor.worker.forms.train.plan import PartitionGradient, TrainPlan, Updated
 from podyard_executor.worker.reporting.partitions import PartitionTracker
-from podyard_executor.worker.state.arrays import PyTree
+from podyard_executor.worker.state.arrays import PyTree, StateArray
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 
