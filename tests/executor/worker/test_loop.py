@@ -69,7 +69,8 @@ def test_an_overdue_checkpoint_waits_only_for_the_one_being_written(small_train,
 def test_the_time_to_a_checkpoint_carries_over_between_generations(small_train, tmp_path):
     job = Solo(small_train(), tmp_path, steps=8, checkpoint=Checkpointing(every=1000))
     assert job.run(2).checkpoints == []
-    assert job.launch(source=Source(0, (PEER,)), checkpoint_age_s=1000).run(3).checkpoints == [1]
+    job.snapshotter.ensure(job.loop.state)
+    assert job.launch(source=Source(2, (PEER,)), checkpoint_age_s=1000).run(5).checkpoints == [3]
 
 
 def test_a_job_that_diverges_leaves_a_snapshot_of_its_last_good_step(small_train, tmp_path):
