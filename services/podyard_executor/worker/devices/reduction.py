@@ -117,7 +117,8 @@ class Reduction:
             return Reduced(mine, [sums[0][0]])
         # A device with fewer subtrees than the rest sends one again, and nobody reads it.
         padded = [(own * self._most_subtrees)[: self._most_subtrees] for own in sums]
-        ballots = jax.make_array_from_process_local_data(self._sharding, mine.reshape(-1))
+        shape = (len(self._gang.devices) * mine.shape[1],)
+        ballots = jax.make_array_from_process_local_data(self._sharding, mine.reshape(-1), shape)
         with collective():
             votes, totals = self._reduce(ballots, jax.tree.map(self._join, *padded))
             jax.block_until_ready(totals)
