@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import math
 import re
 import zlib
@@ -15,9 +16,9 @@ from bs4 import UnicodeDammit
 
 from podyard_proto.parsing import InvalidInput, parse_duration
 
-#: What a file with no byte order mark is read as: the first of these that fits. Excel's plain CSV
-#: is Windows-1252. Latin-1 fits anything, so nothing is ever left to a statistical guess.
-_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+#: What a file is read as if it is not Unicode. Excel's plain CSV is Windows-1252. Latin-1 fits
+#: anything, so nothing is ever left to a statistical guess.
+_LEGACY_ENCODINGS = ("windows-1252", "latin-1")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 50
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
@@ -35,7 +36,8 @@ def read_text(path: Path) -> str:
         raise InvalidInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidInput(f"{path}: this is a workbook or an archive; save the sheet as CSV")
-    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    encodings = json.detect_encoding(data), *_LEGACY_ENCODINGS
+    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
     if "\0" in text:
         raise InvalidInput(f"{path}: it holds NUL bytes, so it is not text; save it as UTF-8")
     return text.lstrip("\ufeff").rstrip("\x1a")  # Some tools add a second BOM, or end with Ctrl-Z.

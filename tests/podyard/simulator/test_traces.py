@@ -23,6 +23,7 @@ def read(tmp_path, data, name="trace.csv"):
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAIN.replace("\n", "\r").encode("cp1252"),
         PLAIN.replace(",", "\t").encode("utf-16"),
+        PLAIN.encode("utf-16-le"),
         ("\ufeff" + PLAIN).encode("utf-16-be"),
         PLAIN.replace("\n2,", "\n2.0,") + "Total,3000,1260.5,9,\n",
         gzip.compress(PLAIN.encode(), mtime=0),
@@ -54,7 +55,6 @@ def test_standard_workload_format_drops_jobs_that_never_ran(tmp_path):
         ("submit_s,runtime,devices\n", "no header line with the columns runtime_s"),
         ("submit_s,runtime_s,devices\n", "there is no job"),
         (b"", "no header line"),
-        (PLAIN.encode("utf-16-le"), "save it as UTF-8"),
         (PLAIN.encode("utf-16")[:-1], "save it as UTF-8"),
     ],
 )
