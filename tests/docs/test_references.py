@@ -76,3 +76,17 @@ def test_queries_name_only_metrics_that_are_served(pattern):
     text = "".join(path.read_text() for path in ROOT.glob(pattern))
     used = {name.removesuffix("_bucket") for name in re.findall(r"podyard_\w+", text)}
     assert used and used <= served
+
+
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", page("architecture.md"))
+    assert named and [name for name in named if not (ROOT / name).is_file()] == []
+
+
+def test_the_architecture_page_shows_folders_that_exist():
+    tree = page("architecture.md").partition("## The tree")[2]
+    above, shown = {4: ROOT}, []
+    for indent, name in re.findall(r"^( {4,})([\w/]+/)", tree, re.M):
+        above[len(indent) + 2] = folder = above[len(indent)] / name
+        shown.append(folder)
+    assert shown and [folder for folder in shown if not folder.is_dir()] == []
