@@ -2,9 +2,9 @@
 
 It reads layout's placements and executors' heartbeats, and sends each host its whole desired state.
 `core` is the way in. Its decisions are functions of a `TurnContext`, by subject: `liveness` for
-hosts, `generations` and `worker_health` for a running job, `jobs` for one between generations,
-`saved_state` for snapshots and checkpoints, and `scaling` and `policies` for a job's size. The
-words that they use:
+hosts, `running_generation` and `worker_health` for a job that steps, `between_generations` for one
+that does not, `saved_state` for snapshots and checkpoints, and `scaling` and `policies` for a job's
+size. The words that they use:
 
 - A *turn* is one call of `decide`. A *round* is a turn that also looks at every host and job, for
   what time alone has changed.

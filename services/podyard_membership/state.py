@@ -6,6 +6,7 @@ The names of these classes' fields are the format of the service's snapshots. Ne
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from podyard_membership.checkpoint_retention import retained
 from podyard_proto import membership as events
 from podyard_proto import states
 from podyard_proto.hosts import Checkpoint, Generation, Peer
@@ -288,7 +289,7 @@ class State:
 
     def _commit(self, job: Job, event: events.CheckpointCommitted) -> None:
         checkpoint = event.checkpoint
-        job.checkpoints = [*job.checkpoints, checkpoint][-job.placed.spec.checkpoint.keep :]
+        job.checkpoints = retained([*job.checkpoints, checkpoint], job.placed.spec)
         job.committed = checkpoint.generation, checkpoint.step
         self._mark_changed(filter(None, (job.pruner, event.host)))
         job.pruner = event.host

@@ -10,7 +10,7 @@ import pytest
 from fault_simulation import services
 from fault_simulation.cluster import Cluster
 from fault_simulation.judge import Violation
-from podyard_membership import generations
+from podyard_membership import running_generation
 from podyard_membership.context import TurnContext
 from podyard_proto import membership
 from podyard_scheduler.state.request_ids import RequestIds
@@ -74,11 +74,11 @@ def free_devices_unconfirmed(patch):
         for host, allocation in list(job.releasing.items()):
             context.emit(membership.Freed(job.job_id, host, allocation))
 
-    patch.setattr("podyard_membership.jobs._release", release)
+    patch.setattr("podyard_membership.between_generations._release", release)
 
 
 def disbelieve_a_restarted_executor(patch):
-    patch.setattr(generations, "_is_gone", lambda at, job, host: host in job.gone)
+    patch.setattr(running_generation, "_is_gone", lambda at, job, host: host in job.gone)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class Loaded(Message, frozen=True):
     #: The most devices that the program can use.
     max_devices: int | None = None
     #: If the loaded program cannot be forked, why not. Each worker then imports it afresh.
-    fresh: str = ""
+    why_not_forkable: str = ""
     failure: Exit | None = None
     #: The only numbers of devices that the program can use; empty if any will do.
     device_counts: tuple[int, ...] = ()

@@ -51,6 +51,7 @@ class SnapshotHeader:
     part: Part | None = None
 
     def pack(self) -> bytes:
+        # The first field of a `Part` is its step, which the header has already.
         part = msgspec.structs.astuple(self.part)[1:] if self.part else (0, 0, 0)
         return _HEADER.pack(_MAGIC, FORMAT, self.step, self.size, self.checksum, *part)
 

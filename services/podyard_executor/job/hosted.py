@@ -92,7 +92,8 @@ class HostedJob:
         self._writer_template: Template | None = None
         #: Set once preparation is over. If that failed, the failure becomes the next worker's exit.
         self._loaded: Loaded | None = None
-        #: The newest allocation that the job keeps within. It lags while a worker has an old share.
+        #: The number of the newest allocation whose chips are all that the job uses here. It lags
+        #: behind the assignment's while a worker of an older allocation is still running.
         self._allocation = 0
         #: Processes that have held the job's chips for too long.
         self._chip_holders: list[int] = []
@@ -153,14 +154,16 @@ class HostedJob:
         if not (worker and self.working and worker.share != assignment.share):
             self._allocation = assignment.allocation
         warnings = dict(self._progress.warnings)
-        if loaded and loaded.fresh:
+        if loaded and loaded.why_not_forkable:
             warnings["fork"] = (
-                f"recovery is slower, with a fresh process each time: the program {loaded.fresh}"
+                f"recovery is slower, with a fresh process each time: the program "
+                f"{loaded.why_not_forkable}"
             )
         held = [header for slot in self._slots if (header := slot.header())]
         return JobReport(
             job_id=assignment.job_id,
             allocation=self._allocation,
+            # Membership takes a port as the sign that this host is ready for a generation.
             port=self._workspace.port if loaded and not self.closing else None,
             max_devices=loaded.max_devices if loaded else None,
             device_counts=loaded.device_counts if loaded else (),
@@ -239,7 +242,7 @@ class HostedJob:
         """Start the template. If the program makes it unsafe to fork, start one without it."""
         template = await Template.start(self.context, setup, self._output.line, program=True)
         loaded = template.loaded
-        if loaded.fresh and not loaded.failure:
+        if loaded.why_not_forkable and not loaded.failure:
             await template.close()
             template = await Template.start(self.context, setup, self._output.line, program=False)
         if failure := template.loaded.failure:

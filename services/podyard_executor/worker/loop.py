@@ -172,7 +172,7 @@ class WorkerLoop:
 
         progress.enter("reducing")
         if self._step == self._restored_step:
-            self._orders.commit()
+            self._orders.stop_only_by_vote()
             # Gloo would give up after 30 s on a peer that is still compiling or loading.
             self._gang.barrier("first-step")
         if runner.donates_early:

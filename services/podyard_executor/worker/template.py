@@ -69,7 +69,7 @@ def main(control: socket.socket) -> None:
     assert isinstance(order, LoadProgram)
     plan, answer = _load(order.context) if order.program else _Program(None, Loaded())
     channel.send(answer)
-    if answer.fresh:
+    if answer.why_not_forkable:
         os._exit(0)
     # The garbage collector would touch, and so copy, every page in each child.
     gc.freeze()
@@ -83,7 +83,7 @@ def _load(context: Context) -> _Program:
         failure = exit_for(error)
         if jax_internals.backend_is_open() and failure.kind != "fatal":
             # The program may have failed only for lack of the devices that a worker will have.
-            return _Program(None, Loaded(fresh=_why_unsafe_to_fork()))
+            return _Program(None, Loaded(why_not_forkable=_why_unsafe_to_fork()))
         print(failure.detail, file=sys.stderr)
         return _Program(None, Loaded(failure=failure))
     answer = Loaded(plan.max_devices, _why_unsafe_to_fork(), device_counts=plan.device_counts)

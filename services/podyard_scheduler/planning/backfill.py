@@ -133,7 +133,7 @@ class Reservation:
         capacity.count(live.quota_queue, devices)
         return has_room(capacity, self.live, self.need, self.minimum)
 
-    def give_up(self, live: LiveJob, shares: Shares, devices: float) -> None:
+    def deduct(self, live: LiveJob, shares: Shares, devices: float) -> None:
         """Note that a backfilled job will still hold these shares at the shadow time."""
         if capacity := self.projection.capacity:
             capacity.fleet.take(shares)
@@ -200,5 +200,5 @@ class DefragReservation(Reservation):
     def can_spare(self, live: LiveJob, shares: Shares, devices: float) -> bool:
         return self.may_spare(self.need, devices)
 
-    def give_up(self, live: LiveJob, shares: Shares, devices: float) -> None:
+    def deduct(self, live: LiveJob, shares: Shares, devices: float) -> None:
         self._extra_devices -= devices

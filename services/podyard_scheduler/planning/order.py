@@ -1,4 +1,7 @@
-"""Whose turn it is: between queues, between a queue's users, and between a user's jobs."""
+"""Whose turn it is: between queues, and between a queue's users.
+
+A user's own jobs come in the order that `state/strategies.py` gave them.
+"""
 
 import heapq
 
@@ -8,8 +11,8 @@ from podyard_scheduler.state.capacity import LEVELS, Queue
 from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.live_job import LiveJob, ResourceRequest, SortKey, Subqueue
 
-#: Usage is compared as it will be this part of a half-life from now. A start that was granted in
-#: this very pass has used nothing yet, and would otherwise not count.
+#: Fair shares compare usage as it will be a little later: by the half-life divided by this. A job
+#: that started in this very pass has used nothing yet, and would otherwise not count.
 _LOOK_AHEAD_DIVISOR = 24
 
 #: Queues take their turns in rising order of this. What it holds depends on the policy.

@@ -208,6 +208,7 @@ class Planner:
                 return verdict
         reservation = Reservation(index, live, need, minimum._replace(kinds=open_kinds), self._now)
         self._ask_for_moves(reservation)
+        # While layout may still open a place by moving jobs, nobody is preempted for this one.
         if not live.job.asking:
             for need in needs:
                 if make_room(self._context, self._preemption_rules, live, need, minimum):
@@ -216,7 +217,8 @@ class Planner:
         self._reservations.append(reservation)
         if self._defragment and (by_moves := DefragReservation.alongside(reservation)):
             self._reservations.append(by_moves)
-        # A reservation that lends does not restrict the jobs behind, which would only fail alike.
+        # A lending reservation leaves its devices open to other jobs. Those behind in this subqueue
+        # make the same request, so they would find no room either, and are not tried.
         return "next_subqueue" if reservation.lends and subqueue.time_sliced else "next_job"
 
     def _backfill(
@@ -232,6 +234,7 @@ class Planner:
         outlasted = [r for r in ahead if live.length_s > r.window]
         for high in dict.fromkeys((index.target(live), minimum.workers)):
             if shares := self._find_spare_shares(live, need, minimum.workers, high, outlasted):
+                # A job that got in by ending before a shadow time has promised to end by then.
                 promised = None if outlasted == ahead else self._now + live.length_s
                 self._start(live, shares, ahead[0].live, promised)
                 return "served"
@@ -263,7 +266,7 @@ class Planner:
             devices = fleet.devices(shares)
             if all(reservation.can_spare(live, shares, devices) for reservation in reservations):
                 for reservation in reservations:
-                    reservation.give_up(live, shares, devices)
+                    reservation.deduct(live, shares, devices)
                 return shares
             avoid = avoid.union(*(reservation.hosts() for reservation in reservations))
         self._too_large.add(attempt)

@@ -10,8 +10,13 @@ from podyard_scheduler.planning.context import SchedulingContext
 from podyard_scheduler.planning.order import aged_level, within_quota
 from podyard_scheduler.planning.sizing import cooldown_ends_at
 from podyard_scheduler.state.capacity import LEVELS
-from podyard_scheduler.state.index import SERVICE_RATIO, TOP_LEVEL
 from podyard_scheduler.state.live_job import LiveJob, ServiceLevel
+from podyard_scheduler.state.strategies import (
+    SERVICE_RATIO,
+    TOP_LEVEL,
+    service_level,
+    waiting_level,
+)
 
 Ground = Literal[
     "preemptible", "idle", "overrun", "reclaim", "rank", "priority", "fair", "fair_user", "service"
@@ -143,7 +148,7 @@ class PreemptionRules:
         reclaims = bool(queue.quota) and within_quota(index, queue, devices)
         policy = self._settings.reservation_policy
         if queue.strategy == "least_served":
-            own = index.waiting_level(head.job), head.job.number
+            own = waiting_level(head.job, index.state.settings), head.job.number
             for level, number, live in self._by_service:
                 if (level, number) <= own:
                     break
@@ -213,7 +218,9 @@ class PreemptionRules:
                 if not (job.runs and job.can_be_sliced):
                     continue
                 served = job.service(now)
-                level = index.service_level(served + _ROUNDING_MARGIN_S * job.devices)
+                level = service_level(
+                    served + _ROUNDING_MARGIN_S * job.devices, index.state.settings
+                )
                 until = now + (quantum * SERVICE_RATIO**level - served) / job.devices
                 until = math.inf if level == TOP_LEVEL else until
                 live.service_level = ServiceLevel(level, job.since, until)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
 from podyard_proto.states import ENDED
-from podyard_scheduler.state.capacity import LEVELS, Capacity, Queue
+from podyard_scheduler.state import strategies
+from podyard_scheduler.state.capacity import Capacity, Queue
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.live_job import (
     Groups,
@@ -26,11 +27,6 @@ from podyard_shared.settings.layout import Policy
 T = TypeVar("T")
 
 _CACHE_SIZE = 20_000
-#: `least_served` is least attained service, in discrete levels as in Tiresias. Each level stands
-#: for this many times the service of the one before.
-SERVICE_RATIO = 4.0
-#: Above this level, long jobs would only slow each other down by taking turns.
-TOP_LEVEL = 5
 #: A heap is swept once it has twice as many items as jobs, and this many more.
 _HEAP_SLACK = 100
 
@@ -71,7 +67,7 @@ class JobIndex:
         self.pending: Counter[str] = Counter()
         #: A heap of when running jobs reach their time limits. An item may be out of date.
         self.deadlines: list[tuple[float, str]] = []
-        #: A like heap of when jobs that wait under `least_served` are due for promotion.
+        #: A heap of when jobs that wait under `least_served` are due for promotion.
         self.promotions: list[tuple[float, str]] = []
         #: It rises with each change to the fleet, so that cached answers can be told stale.
         self.version = 0
@@ -234,15 +230,6 @@ class JobIndex:
         if groups.yielding != before.yielding:
             _toggle(self.yielding, live)
 
-    def service_level(self, served: float) -> int:
-        """0 within the first quantum, and one more each time service has grown by the ratio."""
-        quanta = served / self.state.settings.service_quantum
-        return 0 if quanta < 1 else min(TOP_LEVEL, 1 + int(math.log(quanta, SERVICE_RATIO)))
-
-    def waiting_level(self, job: Job) -> int:
-        """A waiting job's service level. A promoted job goes before all levels."""
-        return -1 if job.promoted else self.service_level(job.served)
-
     def _join_subqueue(self, live: LiveJob) -> None:
         job, queue = live.job, live.queue
         time_sliced = queue.strategy == "least_served" and job.can_be_sliced
@@ -256,19 +243,12 @@ class JobIndex:
         subqueue = live.subqueue = self.subqueues.get(key) or self.subqueues.setdefault(
             key, Subqueue(key, queue)
         )
-        rank = 0.0
-        if queue.strategy == "priority":
-            # All waiting jobs age at one rate, so their order never changes while they wait.
-            head_start = LEVELS[job.spec.priority] * self.state.settings.ageing
-            rank = job.since - job.waited_s - head_start
-        elif queue.strategy == "sjf":
-            rank = max(0.0, job.expected_s - job.ran_s)
-        elif queue.strategy == "least_served":
-            rank = self.waiting_level(job)
+        if queue.strategy == "least_served":
             if len(self.promotions) > 2 * len(self.live_jobs) + _HEAP_SLACK:
                 self.promotions = sorted({s for s in self.promotions if s[1] in self.live_jobs})
             limit = self.state.settings.starvation_limit
             heapq.heappush(self.promotions, (job.since + limit, job.job_id))
+        rank = strategies.rank(job, queue, self.state.settings)
         live.sort_key, live.length_s = (rank, job.number), live.time_left(job.since)
         insort(subqueue.items, (live.sort_key, live))
         insort(self._sort_keys(subqueue), live.sort_key)

@@ -8,6 +8,5 @@
     tensorboard  the job's metrics as event files
 
 A *phase* is what a worker is doing now, such as computing or saving; membership watches it for
-hangs. An *activity* is what its time is counted as in the goodput. A worker has *committed* once a
-peer may finish a step with it, and from then on cannot stop by itself.
+hangs. An *activity* is what its time is counted as in the goodput.
 """

@@ -13,14 +13,14 @@ from podyard_proto.hosts import Exit
 class OrderListener:
     """Receives the executor's orders on a thread of its own, and knows whether to stop.
 
-    A worker that has not yet committed has nothing to lose, so it exits as soon as it is told to
+    A worker that has not begun to step has nothing to lose, so it exits as soon as it is told to
     stop. After that it only votes to stop, and the gang ends together at the end of a step.
     """
 
     def __init__(self, channel: Channel, unpin: Callable[[int], None]) -> None:
         self._channel, self._unpin = channel, unpin
         self._lock = threading.Lock()
-        self._has_committed = False
+        self._needs_vote = False
         self._stop_requested = False
 
     @property
@@ -35,10 +35,10 @@ class OrderListener:
         """Vote to stop in the next step. It takes no lock, so a signal handler may call it."""
         self._stop_requested = True
 
-    def commit(self) -> None:
+    def stop_only_by_vote(self) -> None:
         """From here on a peer may finish a step, so stopping takes everybody's agreement."""
         with self._lock:
-            self._has_committed = True
+            self._needs_vote = True
 
     def obey(self, order: Order) -> None:
         match order:
@@ -47,7 +47,7 @@ class OrderListener:
             case Stop():
                 with self._lock:
                     self.request_stop()
-                    if not self._has_committed:
+                    if not self._needs_vote:
                         self._channel.send(WorkerEnded(Exit("stopped", time=time.time())))
                         os._exit(0)
 

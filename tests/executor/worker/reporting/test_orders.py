@@ -23,7 +23,7 @@ def test_a_worker_that_has_not_committed_stops_at_once():
 def test_a_worker_that_has_committed_only_votes_to_stop():
     inbox = Inbox()
     orders = OrderListener(inbox, unpin=None)
-    orders.commit()
+    orders.stop_only_by_vote()
     assert not orders.stop_requested
     orders.obey(Stop())
     assert orders.stop_requested and inbox.messages == []

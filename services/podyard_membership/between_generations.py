@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from podyard_membership import generations, saved_state
+from podyard_membership import running_generation, saved_state
 from podyard_membership.context import TurnContext
 from podyard_membership.state import Job
 from podyard_proto import membership as events
@@ -28,7 +28,7 @@ def advance(context: TurnContext, job: Job) -> None:
     """Make whatever decisions are due for a job. Calling it again changes nothing."""
     _read_reports(context, job)
     if job.generation:
-        generations.supervise(context, job)
+        running_generation.supervise(context, job)
     elif job.last and job.last.cause == "lost" and not job.is_over:
         _accept_late_result(context, job, job.last.hosts)
     # Until all of its hosts have spoken, we do not know where its newest state is.
@@ -230,7 +230,7 @@ def _next_members(context: TurnContext, job: Job) -> list[str]:
         return []
     if job.max_workers is not None and len(job.shares) > job.max_workers:
         return []  # The scheduler is about to take back the surplus.
-    prepared = [host for host in job.shares if generations.is_prepared(context, job, host)]
+    prepared = [host for host in job.shares if running_generation.is_prepared(context, job, host)]
     if len(prepared) < len(job.shares):
         # Survivors need not wait while a replacement loads the program, unless it fills a slice.
         is_loading = all(context.state.hosts[host].state == "ready" for host in job.shares)
@@ -268,7 +268,7 @@ def _start(context: TurnContext, job: Job, members: list[str]) -> None:
         events.GenerationStarted(job.job_id, generation, context.now, _start_reason(job, source))
     )
     for rank, host in enumerate(job.members):
-        generations.set_worker(context, job, host, rank, "initializing")
+        running_generation.set_worker(context, job, host, rank, "initializing")
 
 
 def _threads(host: HostInfo) -> int:
@@ -293,7 +293,7 @@ def _release(context: TurnContext, job: Job) -> None:
         report = context.report(job, host)
         if context.is_lost_or_faulty(host) or (report and report.allocation >= allocation):
             if host not in job.shares and (worker := job.workers.get(host)):
-                generations.set_worker(context, job, host, worker.rank, "removing")
+                running_generation.set_worker(context, job, host, worker.rank, "removing")
             context.emit(events.Freed(job.job_id, host, allocation))
 
 
