@@ -13,14 +13,8 @@ x-daemon: &daemon
   restart: unless-stopped
   depends_on:
     nats: { condition: service_healthy }
-  healthcheck:
-    test:
-      - CMD
-      - python
-      - -c
-      - from urllib.request import urlopen; urlopen("http://127.0.0.1:9400/healthz")
-    interval: 5s
-    start_period: 60s
+
+x-health: &health { interval: 5s, start_period: 60s }
 
 x-url: &url tls://nats:4222
 
@@ -45,40 +39,43 @@ services:
       - grafana-password:/srv/podyard/grafana
 
   nats:
-    image: nats:2.10.27-alpine
+    image: nats:2.15.1-alpine
     user: "10001:10001"
-    command: [nats-server, -c, nats.conf]
-    working_dir: /srv/podyard/servers/nats-0
+    command: [sh, /srv/podyard/compose/nats.sh, nats-server, -c, nats.conf]
     restart: unless-stopped
     depends_on:
       init: { condition: service_completed_successfully }
     ports: ["127.0.0.1:4222:4222"]
-    volumes: ["nats:/srv/podyard/servers"]
+    volumes: [*files, "nats:/srv/podyard/servers:nocopy"]
     healthcheck:
       test: [CMD, nc, -z, nats, "4222"]
       interval: 5s
 
   scheduler:
     <<: *daemon
-    command: podyard serve scheduler --config /srv/podyard/compose/cluster.toml --http 0.0.0.0:9400
+    command: podyard serve scheduler --config /srv/podyard/compose/cluster.toml --http 0.0.0.0:9401
+    healthcheck: { <<: *health, test: [CMD, python, /srv/podyard/compose/health.py, "9401"] }
     environment: { PODYARD_URL: *url, PODYARD_CREDS: /srv/podyard/key/scheduler.nk }
     volumes: [*files, "scheduler-key:/srv/podyard/key:ro"]
 
   layout:
     <<: *daemon
-    command: podyard serve layout --config /srv/podyard/compose/cluster.toml --http 0.0.0.0:9400
+    command: podyard serve layout --config /srv/podyard/compose/cluster.toml --http 0.0.0.0:9402
+    healthcheck: { <<: *health, test: [CMD, python, /srv/podyard/compose/health.py, "9402"] }
     environment: { PODYARD_URL: *url, PODYARD_CREDS: /srv/podyard/key/layout.nk }
     volumes: [*files, "layout-key:/srv/podyard/key:ro"]
 
   membership:
     <<: *daemon
-    command: podyard serve membership --config /srv/podyard/compose/cluster.toml --http 0.0.0.0:9400
+    command: podyard serve membership --config /srv/podyard/compose/cluster.toml --http 0.0.0.0:9403
+    healthcheck: { <<: *health, test: [CMD, python, /srv/podyard/compose/health.py, "9403"] }
     environment: { PODYARD_URL: *url, PODYARD_CREDS: /srv/podyard/key/membership.nk }
     volumes: [*files, "membership-key:/srv/podyard/key:ro"]
 
   executor:
     <<: *daemon
     command: sh /srv/podyard/compose/executor.sh --devices ${DEVICES:-2} --http 0.0.0.0:9400
+    healthcheck: { <<: *health, test: [CMD, python, /srv/podyard/compose/health.py, "9400"] }
     environment: { PODYARD_URL: *url }
     deploy: { replicas: 2 }
     # Its jobs are saved and moved first, which needs membership.
@@ -115,7 +112,7 @@ services:
       - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
     healthcheck:
-      test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
+      test: [CMD, wget, -q, -Y, "off", --spider, "http://127.0.0.1:9090/-/ready"]
       interval: 10s
 
   grafana:
@@ -125,6 +122,8 @@ services:
       init: { condition: service_completed_successfully }
       prometheus: { condition: service_healthy }
     environment:
+      # Docker hands its client's proxy to every container.
+      NO_PROXY: prometheus
       GF_SECURITY_ADMIN_PASSWORD__FILE: /srv/podyard/grafana/password
     ports: ["127.0.0.1:3000:3000"]
     volumes:
@@ -133,7 +132,7 @@ services:
       - grafana-password:/srv/podyard/grafana:ro
       - grafana:/var/lib/grafana
     healthcheck:
-      test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+      test: [CMD, wget, -q, -Y, "off", --spider, "http://127.0.0.1:3000/api/health"]
       interval: 10s
 
 volumes:

@@ -1,6 +1,7 @@
 """Having running servers take up a changed roster. Nobody else's connection is touched."""
 
 import asyncio
+import ssl
 from urllib.parse import quote
 
 import msgspec
@@ -15,10 +16,22 @@ _CONNECT_S = 2.0
 _RELOAD_S = 60.0
 
 
-async def reload_servers(folder: AccessFolder, roster: Roster) -> dict[str, str]:
-    """Reload every server. Returns, by address, why each that is still out of date is so."""
+async def reload_servers(
+    folder: AccessFolder, roster: Roster, *, certificates: bool = False
+) -> dict[str, str]:
+    """Reload every server. Returns, by address, why each that is still out of date is so.
+
+    With `certificates`, a server must also show the certificate that the folder has for it.
+    """
+
+    async def reload(number: int) -> str:
+        cause = await _reload(folder, roster, number)
+        if certificates and not cause:
+            return await asyncio.to_thread(_check_certificate, folder, roster, number)
+        return cause
+
     numbers = range(len(roster.servers))
-    causes = await asyncio.gather(*(_reload(folder, roster, number) for number in numbers))
+    causes = await asyncio.gather(*map(reload, numbers))
     return {roster.servers[n].address(): cause for n, cause in enumerate(causes) if cause}
 
 
@@ -42,4 +55,16 @@ async def _reload(folder: AccessFolder, roster: Roster, number: int) -> str:
         return f"it did not answer: {bus.describe(error)}"
     finally:
         await bus.close(client)
+    return ""
+
+
+def _check_certificate(folder: AccessFolder, roster: Roster, number: int) -> str:
+    server, home = roster.servers[number], folder.server(number)
+    try:
+        shown = ssl.get_server_certificate((server.host, server.port), timeout=_CONNECT_S)
+        wanted = (home / "cert.pem").read_text()
+    except OSError as error:
+        return f"its certificate cannot be compared: {error}"
+    if ssl.PEM_cert_to_DER_cert(shown) != ssl.PEM_cert_to_DER_cert(wanted):
+        return f"it has an old certificate; copy cert.pem and key.pem from {home}"
     return ""

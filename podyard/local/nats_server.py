@@ -15,6 +15,8 @@ from podyard_proto.parsing import InvalidInput
 
 #: The first release that can sync each write before it acknowledges it.
 OLDEST = (2, 10)
+#: The oldest series that its makers still mend: they keep only the current one and the one before.
+MAINTAINED = (2, 14)
 PROGRAM = "nats-server"
 #: Where Debian puts it, which is not on an ordinary user's PATH.
 SYSTEM_FOLDER = "/usr/sbin"
@@ -44,7 +46,7 @@ def find_nats_server(setting: str | None = None) -> Path:
         with (cache / f"{PROGRAM}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if _fault(cached):  # Whoever held the lock may have fetched it.
-                _unpack_package(cached)
+                unpack_package(cached)
     return cached
 
 
@@ -77,17 +79,18 @@ def _missing(cause: str) -> PodyardError:
     )
 
 
-def _unpack_package(target: Path) -> None:
+def unpack_package(target: Path, suite: str | None = None) -> None:
     """Fetch the distribution's package with apt, and unpack its program to `target`.
 
     apt checks the signatures as it always does, but keeps all its state in a scratch folder.
+    `suite` names another release of the distribution, such as Debian's "sid".
     """
     print(f"Fetching nats-server with apt, once, into {target.parent}", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=target.parent) as name:
         scratch = Path(name)
         (scratch / "lists/partial").mkdir(parents=True)
         (scratch / "empty").mkdir()
-        (scratch / "sources.list").write_text(_source_line())
+        (scratch / "sources.list").write_text(_source_line(suite))
         (scratch / "apt.conf").write_text(
             # The machine's hooks would tidy the machine's own caches.
             "#clear APT::Update::Pre-Invoke;\n"
@@ -111,7 +114,7 @@ def _unpack_package(target: Path) -> None:
         program.replace(target)
 
 
-def _source_line() -> str:
+def _source_line(wanted: str | None) -> str:
     """The machine's own mirror, and the release of it that has a server new enough."""
     try:
         release = platform.freedesktop_os_release()
@@ -125,9 +128,9 @@ def _source_line() -> str:
     if mirror is None:
         raise _missing("apt has no mirror of this distribution")
     if "UBUNTU_CODENAME" in release:
-        return f"deb {mirror} {suite} universe\n"
+        return f"deb {mirror} {wanted or suite} universe\n"
     # Debian 12 has only 2.9, but Debian 13's build runs on it.
-    suite = "trixie" if suite == "bookworm" else suite
+    suite = wanted or ("trixie" if suite == "bookworm" else suite)
     return f"deb [signed-by={DEBIAN_KEYS}] {mirror} {suite} main\n"
 
 

@@ -42,6 +42,22 @@ def test_the_image_owns_every_folder_that_a_volume_is_written_in(services):
                 assert any(Path(word).is_relative_to(mount["target"]) for word in words), mount
 
 
+def test_no_container_starts_in_a_volume_since_docker_would_give_that_to_root(services):
+    for service in services.values():
+        volumes = [mount["target"] for mount in service["volumes"] if mount["type"] == "volume"]
+        assert not any(map(Path(service.get("working_dir", "/")).is_relative_to, volumes))
+
+
+def test_prometheus_compose_and_systemd_agree_on_the_ports(services):
+    unit = (ROOT / "deploy/systemd/podyard@.service").read_text()
+    ports = dict(re.findall(r"PORT_(\w+)=(\d+)", unit))
+    config = (ROOT / "deploy/prometheus/prometheus.yml").read_text()
+    assert set(re.findall(r"(\w+):(\d{4})", config)) == set(ports.items())
+    for name, port in ports.items():
+        assert services[name]["command"][-1] == f"0.0.0.0:{port}"
+        assert services[name]["healthcheck"]["test"][-1] == port
+
+
 class Containers(Machines):
     """Each service gets its own command, variables and mounts, word for word."""
 

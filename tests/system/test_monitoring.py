@@ -63,7 +63,7 @@ def configure(folder, cluster):
     services, executors = config["scrape_configs"]
     services["static_configs"][0]["targets"] = list(addresses.values())
     discovery = executors["http_sd_configs"][0]
-    discovery["url"] = discovery["url"].replace("membership:9400", addresses["membership"])
+    discovery["url"] = discovery["url"].replace("membership:9403", addresses["membership"])
     discovery["refresh_interval"] = "1s"
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["rule_files"] = [str(ROOT / "deploy/prometheus" / name) for name in config["rule_files"]]

@@ -37,6 +37,7 @@ def init(
     """Write the servers' configuration, and credentials for the services and for `admin`.
 
     Given again, it keeps every key, adds who is missing and renews the servers' certificates.
+    Running servers take that up at `podyard access reload`.
 
     Parameters
     ----------
@@ -55,8 +56,14 @@ def init(
     wanted += [("host", name) for name in hosts]
     if listen not in (None, "0.0.0.0", "::"):
         listen = Server.parse(str(listen)).host
+    is_renewal = folder.server(0).exists()
     roster = folder.init([Server.parse(server) for server in servers], listen, wanted)
     homes = [folder.server(number) for number in range(len(roster.servers))]
+    if is_renewal:
+        note(
+            "The certificates are renewed here, but a running server keeps its old one. Copy each "
+            "server's folder to its machine, if that is another, then run `podyard access reload`."
+        )
     if json:
         listed = _listed(folder, roster, list(roster.principals))
         print_json({"url": roster.url, "servers": homes, "principals": listed})
@@ -103,7 +110,7 @@ async def revoke(
 async def reload_(*, dir: Folder = _DEFAULT, json: Json = False) -> int:
     """Have the running servers read their configuration again, and check that it is current."""
     folder = _open(dir)
-    return await _apply(folder, folder.read(), [], True, json)
+    return await _apply(folder, folder.read(), [], True, json, certificates=True)
 
 
 @command.command(name="list")
@@ -133,15 +140,20 @@ def _listed(folder: "AccessFolder", roster: Roster, names: list[str]) -> list[di
 
 
 async def _apply(
-    folder: "AccessFolder", roster: Roster, added: list[str], reload: bool, json: bool
+    folder: "AccessFolder",
+    roster: Roster,
+    added: list[str],
+    reload: bool,
+    json: bool,
+    certificates: bool = False,
 ) -> int:
     from podyard.access.reload import reload_servers
 
-    behind = await reload_servers(folder, roster) if reload else {}
+    behind = await reload_servers(folder, roster, certificates=certificates) if reload else {}
     if json:
         print_json({"url": roster.url, "added": _listed(folder, roster, added), "behind": behind})
     elif reload and not behind:
-        say("Every server holds to the new list.")
+        say("Every server holds to the new list" + ", and has its certificate" * certificates + ".")
     for server, cause in behind.items():
         note(f"podyard: the change is not in force on {server}: {cause}")
     if behind:

@@ -64,7 +64,7 @@ class BundleRetention:
             # Jobs may have come since the sweep began.
             if is_safe and is_due and meta.name not in self._needed():
                 await js.purge_stream(BUNDLE_STREAM, subject=subject)
-                await js.purge_stream(BUNDLE_STREAM, subject=f"{CHUNKS}.{meta.nuid}")
+                await streams.purge_subject(client, BUNDLE_STREAM, f"{CHUNKS}.{meta.nuid}")
                 excess -= meta.size
 
         # Chunks with no name are of an upload that is under way, or whose leader died.
@@ -73,4 +73,4 @@ class BundleRetention:
         self._orphans = {subject: self._orphans.get(subject, now) for subject in nameless}
         for subject, since in self._orphans.items():
             if now - since > GRACE_S:
-                await js.purge_stream(BUNDLE_STREAM, subject=subject)
+                await streams.purge_subject(client, BUNDLE_STREAM, subject)

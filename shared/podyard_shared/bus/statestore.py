@@ -84,7 +84,8 @@ async def save(client: Client, snapshot: StateSnapshot) -> bool:
             return False
         raise
     if before:
-        await js.purge_stream(STATE_STREAM, chunks[0], subjects.state(service, subjects.ANY))
+        everything = subjects.state(service, subjects.ANY)
+        await streams.purge_subject(client, STATE_STREAM, everything, chunks[0])
     return True
 
 
@@ -111,7 +112,7 @@ async def purge(client: Client, service: Service, history_bytes: int) -> None:
     # asked for, because the server takes that to mean everything.
     if last <= max(1, state.first_seq):
         return
-    await js.purge_stream(stream, last, subjects.lease(service))
+    await streams.purge_subject(client, stream, subjects.lease(service), last)
     while (state := (await js.stream_info(stream)).state).bytes > history_bytes:
         if state.first_seq >= last:
             return

@@ -5,6 +5,8 @@ so it is lost, or stops delivering, when that server fails.
 """
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -20,12 +22,18 @@ from podyard_shared.bus import bundle_store
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.settings.retention import in_bytes
 
+log = logging.getLogger(__name__)
+
 TIMEOUT_S = 2.0
 
 _NO_MESSAGE = 10037
 _NOT_CLUSTERED = 10074
 _NO_ROOM = 10047
 _NO_PEERS = 10005
+_NAME_IN_USE = 10058
+_LEAST_OUTPUT_BYTES = 2 * limits.MIB
+_PURGE_MESSAGES = 16
+_PURGE_TIMEOUT_S = 10.0
 _WINDOW_MESSAGES = 32
 _WINDOW_BYTES = 2 * limits.MIB
 _DUPLICATE_WINDOW_S = 120.0
@@ -97,15 +105,44 @@ def configs(settings: ClusterSettings) -> list[StreamConfig]:
 
 
 async def ensure_streams(js: JetStreamContext, settings: ClusterSettings | None = None) -> None:
-    """Create what is missing. Services that race to do so ask for the same thing, which is fine."""
+    """Create what is missing. Of services that race to do so, any may win."""
     for config in configs(settings or ClusterSettings()):
         try:
             await js.stream_info(str(config.name))
         except NotFoundError:
             try:
-                await js.add_stream(config)
+                await _create(js, config)
             except APIError as error:
-                raise _explained(error, config) from None
+                if error.err_code != _NAME_IN_USE:  # Otherwise another service has just made it.
+                    raise _explained(error, config) from None
+
+
+async def _create(js: JetStreamContext, config: StreamConfig) -> None:
+    """Create a stream, and make it smaller if the server's disk has no room for its size.
+
+    NATS 2.10 also does not open a stream that it has, once the disk has become too small for it.
+    Creating that stream again opens it, with its messages.
+    """
+    size = config.max_bytes
+    while True:
+        try:
+            await js.add_stream(config.evolve(max_bytes=size))
+            break
+        except APIError as error:
+            if error.err_code != _NO_ROOM or not size or size < 2 * _LEAST_OUTPUT_BYTES:
+                raise
+            size //= 2
+    if size and size != config.max_bytes:
+        # The size that only just fits would leave no room for the services' logs.
+        await js.update_stream(config.evolve(max_bytes=size // 2))
+        _warn_of_no_room(size // 2)
+
+
+def _warn_of_no_room(kept_bytes: int | None) -> None:
+    log.warning(
+        "the NATS server has no room for retention.output_size, so less output is kept",
+        extra={"kept_bytes": kept_bytes},
+    )
 
 
 async def adjust_streams(js: JetStreamContext, settings: ClusterSettings) -> None:
@@ -120,14 +157,17 @@ async def adjust_streams(js: JetStreamContext, settings: ClusterSettings) -> Non
             try:
                 await js.update_stream(wanted)
             except APIError as error:
-                raise _explained(error, wanted) from None
+                if error.err_code != _NO_ROOM or wanted.max_bytes == found.max_bytes:
+                    raise _explained(error, wanted) from None
+                _warn_of_no_room(found.max_bytes)
+                await js.update_stream(wanted.evolve(max_bytes=found.max_bytes))
 
 
 def _explained(error: APIError, config: StreamConfig) -> Exception:
     if error.err_code == _NOT_CLUSTERED:
         return InvalidInput(f"replicas = {config.num_replicas} needs a cluster of NATS servers")
     if error.err_code == _NO_ROOM:
-        return InvalidInput("the NATS server has no room for retention.output_size; lower it")
+        return InvalidInput(f"the NATS server has no room for {config.name}; free some of its disk")
     if error.err_code == _NO_PEERS:  # Not final: a server may only be late.
         error.description = (
             f"NATS knows fewer than {config.num_replicas} servers with room; "
@@ -164,6 +204,20 @@ async def scan(client: Client, stream: str, after: int) -> AsyncIterator[list[St
             return
         largest = max(len(found.data) for found in batch)
         window = min(2 * len(batch), _WINDOW_MESSAGES, _WINDOW_BYTES // (largest + 1))
+
+
+async def purge_subject(client: Client, stream: str, subject: str, below: int = 2**63) -> None:
+    """Drop the messages on `subject` whose sequence is under `below`, a few at a time.
+
+    NATS 2.10.27 syncs its disk once for each message that such a purge removes. Meanwhile it
+    stores nothing in that stream, and reads nothing from this connection.
+    """
+    js, after = client.jetstream(timeout=_PURGE_TIMEOUT_S), 0
+    while (first := await next_stored(client, stream, after, subject)) and first.sequence < below:
+        end, began = min(first.sequence + _PURGE_MESSAGES, below), time.monotonic()
+        await js.purge_stream(stream, end, subject)
+        after = end - 1
+        await asyncio.sleep(time.monotonic() - began)  # Others get at least half of the time.
 
 
 async def _ask(client: Client, stream: str, request: dict[str, object]) -> Stored | None:

@@ -132,3 +132,16 @@ def test_a_mistake_is_named_and_changes_nothing(tmp_path, capsys, words, message
     assert access(tmp_path, *words) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_a_renewal_is_in_force_only_once_the_server_shows_the_new_certificate(tmp_path, capsys):
+    with Secured(tmp_path) as cluster:
+        # The admin's folder is on another machine than the server's.
+        admins = shutil.copytree(cluster.access.path, tmp_path / "admins")
+        assert access(admins, "init") == 0
+        assert "a running server keeps its old one" in capsys.readouterr().err
+        assert access(admins, "reload") == 1
+        assert "it has an old certificate" in capsys.readouterr().err
+        for name in ("cert.pem", "key.pem"):
+            shutil.copy(admins / "servers/nats-0" / name, cluster.access.server(0))
+        assert access(admins, "reload") == 0
