@@ -43,6 +43,7 @@ class Member(Value, frozen=True, omit_defaults=True):
     share: Share
     peer: Peer
     rack: Name | None = None
+    pod: Name | None = None
 
 
 class Part(Value, frozen=True):
@@ -91,6 +92,10 @@ class Generation(Value, frozen=True, omit_defaults=True):
     threads: Count = 0
     #: The most steps that any earlier generation finished. Up to there, steps are repeats.
     reached: Count = 0
+    #: How many earlier generations lost work to a failure, and how long they all ran. The time
+    #: between snapshots follows from these.
+    failures: Count = 0
+    ran_s: float = 0
 
 
 class Save(Value, frozen=True, omit_defaults=True):

@@ -256,13 +256,16 @@ def _start(context: TurnContext, job: Job, members: list[str]) -> None:
     generation = Generation(
         job.number + 1,
         tuple(
-            Member(job.shares[host], hosts[host].peer, hosts[host].info.rack) for host in members
+            Member(job.shares[host], hosts[host].peer, hosts[host].info.rack, hosts[host].info.pod)
+            for host in members
         ),
         first.port,
         job.placed.geometry,
         source,
         job.threads or max(_threads(hosts[host].info) for host in job.shares),
         reached=max(job.best_step, context.observed.reached.get(job.job_id, 0)),
+        failures=job.failures,
+        ran_s=job.ran_s,
     )
     context.emit(
         events.GenerationStarted(job.job_id, generation, context.now, _start_reason(job, source))

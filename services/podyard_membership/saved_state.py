@@ -224,10 +224,16 @@ def assign_mirror(context: TurnContext, job: Job) -> None:
             for name, host in hosts.items()
             if host.state == "ready" and name not in job.hosts and name not in taken
         ]
-        # Best is another rack, which does not fail with the worker's; then the least busy host.
+        # Best is another pod, or else rack, which does not fail with the worker's; then the least
+        # busy host.
         current = min(
             free,
-            key=lambda name: (hosts[name].info.rack == own.info.rack, len(hosts[name].jobs), name),
+            key=lambda name: (
+                hosts[name].info.pod == own.info.pod,
+                hosts[name].info.rack == own.info.rack,
+                len(hosts[name].jobs),
+                name,
+            ),
             default=None,
         )
     if current and job.keepers.get(current) != own.peer:

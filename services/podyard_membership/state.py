@@ -96,6 +96,9 @@ class Job:
     #: Deaths in a row with no step beyond `best_step`.
     stalls: int = 0
     best_step: int = 0
+    #: Generations that took steps and then ended with no last snapshot, and the time that all ran.
+    failures: int = 0
+    ran_s: float = 0
     #: For each host, how many of the job's stalls and hangs were that host's alone.
     blamed: dict[str, int] = field(default_factory=dict)
     #: Hosts that the scheduler has been asked to replace.
@@ -279,6 +282,8 @@ class State:
         job.errors += event.cause == "error"
         if event.stepped:
             job.unreadable.clear()
+            job.failures += event.cause in DEATHS or event.cause in ("lost", "error")
+            job.ran_s += max(event.time - job.started_at, 0)
         if event.cause in DEATHS and len(event.hosts) == 1:
             name = event.hosts[0]
             # One kill while the job makes progress says little about a host.

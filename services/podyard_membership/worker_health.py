@@ -40,7 +40,8 @@ def find_hung(
     if stepping and not in_long_phase:
         usual_s = max(worker.step_s for worker in workers.values())
         deadline = max(progress_timeout, _STEPS_OF_PATIENCE * usual_s)
-    if all(worker.phase_s <= deadline for worker in workers.values()):
+    # A worker that has just moved on, as from a slow snapshot, will soon release those that wait.
+    if any(worker.phase_s <= deadline for worker in workers.values()):
         return None
     silent = [host for host, worker in workers.items() if worker.silent_s > deadline / 2]
     hosts = silent or [host for host, worker in workers.items() if worker.phase != "reducing"]

@@ -15,14 +15,17 @@ import os
 import struct
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import xxhash
 
+from podyard_executor.common.threads import map_in_threads
 from podyard_proto.hosts import Part
 
-FORMAT = 1
+#: In format 1 a checksum was one hash of the whole body. A peer that has not been upgraded yet
+#: still sends that.
+FORMAT = 2
 #: How many slots a replicated state uses.
 WHOLE_SLOTS = 2
 #: The most copies of other hosts' parts that a host holds of one snapshot.
@@ -34,10 +37,28 @@ SLOTS = (2 + MOST_PINNED) * (1 + MOST_COPIES)
 _MAGIC = b"podyard\0"
 _HEADER = struct.Struct("<8sQQQQQII")
 HEADER_BYTES = _HEADER.size
+_HASHED_BLOCK_BYTES = 2**23
+_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class Damaged(Exception):
     """A snapshot or a checkpoint is not what was written, or is not there."""
+
+
+def hash_of(data: bytes | memoryview) -> int:
+    # Unlike xxhash's one-call functions, `update` lets other threads run meanwhile.
+    hasher = xxhash.xxh3_64()
+    hasher.update(data)
+    return hasher.intdigest()
+
+
+def checksum_of(body: memoryview) -> int:
+    """The hash of the hashes of a body's blocks, so that several threads can work it out."""
+    blocks = [
+        body[at : at + _HASHED_BLOCK_BYTES] for at in range(0, len(body), _HASHED_BLOCK_BYTES)
+    ]
+    hashes = map_in_threads(hash_of, blocks, len(body))
+    return hash_of(struct.pack(f"<{len(hashes)}Q", *hashes))
 
 
 @dataclass(frozen=True)
@@ -49,11 +70,16 @@ class SnapshotHeader:
     checksum: int
     #: `None` for a whole state.
     part: Part | None = None
+    format: int = FORMAT
+
+    def matches(self, body: memoryview) -> bool:
+        """Whether the body has this header's checksum."""
+        return self.checksum == (hash_of(body) if self.format == 1 else checksum_of(body))
 
     def pack(self) -> bytes:
         # The first field of a `Part` is its step, which the header has already.
         part = msgspec.structs.astuple(self.part)[1:] if self.part else (0, 0, 0)
-        return _HEADER.pack(_MAGIC, FORMAT, self.step, self.size, self.checksum, *part)
+        return _HEADER.pack(_MAGIC, self.format, self.step, self.size, self.checksum, *part)
 
     @classmethod
     def unpack(cls, data: bytes) -> "SnapshotHeader | None":
@@ -61,9 +87,9 @@ class SnapshotHeader:
         if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
             return None
         _, found, step, size, checksum, *part = _HEADER.unpack(data)
-        if found != FORMAT:
+        if found > FORMAT:
             raise Damaged(f"the snapshot has format {found}; this Podyard reads {FORMAT}")
-        return cls(step, size, checksum, Part(step, *part) if any(part) else None)
+        return cls(step, size, checksum, Part(step, *part) if any(part) else None, found)
 
 
 def anonymous_file(name: str) -> int:
@@ -74,11 +100,13 @@ def anonymous_file(name: str) -> int:
         return os.dup(file.fileno())
 
 
-@dataclass(frozen=True)
+@dataclass
 class Slot:
-    """One slot, by its descriptor. To write it, `fill` it and then `seal` it."""
+    """One slot, by its descriptor. To write it, `fill` or `overwrite` it, and then `seal` it."""
 
     fd: int
+    #: It is kept from one snapshot to the next, since mapping pages costs more than writing them.
+    _mapped: memoryview = field(default=memoryview(b""), compare=False, repr=False)
 
     @classmethod
     def create(cls) -> "Slot":
@@ -106,17 +134,18 @@ class Slot:
         """Drop the snapshot, and give its memory back."""
         os.ftruncate(self.fd, 0)
 
-    def read(self, start: int, stop: int | None) -> memoryview:
-        """A slice of the body, unchecked."""
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        """Fill `buffer` with the body's bytes from `start` on, unchecked.
+
+        A negative `start` counts from the body's end.
+        """
         if (header := self.header()) is None:
             raise Damaged("the snapshot is gone")
-        span = range(header.size)[start:stop]
-        data = bytearray()
-        while chunk := os.pread(
-            self.fd, len(span) - len(data), HEADER_BYTES + span.start + len(data)
-        ):
-            data += chunk
-        return memoryview(data)
+        start = range(header.size)[start:].start
+        while buffer:
+            if not (count := os.preadv(self.fd, [buffer], HEADER_BYTES + start)):
+                raise Damaged("the snapshot is cut short")
+            buffer, start = buffer[count:], start + count
 
     def clear(self) -> None:
         """Drop the snapshot, but keep its memory for the next."""
@@ -125,7 +154,11 @@ class Slot:
     def fill(self, pieces: Iterable[bytes | memoryview]) -> int:
         """Replace the body, and return its size. The slot is empty until it is sealed."""
         self.clear()
-        offset = HEADER_BYTES
+        return self.write_end(0, pieces)
+
+    def write_end(self, start: int, pieces: Iterable[bytes | memoryview]) -> int:
+        """Replace the body from `start` on, and return its size."""
+        offset = HEADER_BYTES + start
         for piece in pieces:
             rest = memoryview(piece)
             while rest:
@@ -134,27 +167,40 @@ class Slot:
         os.ftruncate(self.fd, offset)  # A part shrinks when its job grows.
         return offset - HEADER_BYTES
 
+    def overwrite(self, size: int) -> memoryview:
+        """Drop the snapshot, and give a body of `size` bytes to write in place.
+
+        Several threads can write that at once, whereas writes to the file would take turns.
+        """
+        self.clear()
+        os.ftruncate(self.fd, HEADER_BYTES + size)
+        if len(self._mapped) != HEADER_BYTES + size:
+            self._mapped = memoryview(mmap.mmap(self.fd, HEADER_BYTES + size, _MAP_FLAGS))
+        return self._mapped[HEADER_BYTES:]
+
     def seal(
         self, step: int, size: int, checksum: int | None = None, part: Part | None = None
     ) -> None:
         """Write the header, which makes the body count as a snapshot."""
         if checksum is None:
-            checksum = xxhash.xxh3_64_intdigest(self._map(size))
-        os.pwrite(self.fd, SnapshotHeader(step, size, checksum, part).pack(), 0)
+            checksum = checksum_of(self._map(size))
+        self.seal_with(SnapshotHeader(step, size, checksum, part))
+
+    def seal_with(self, header: SnapshotHeader) -> None:
+        os.pwrite(self.fd, header.pack(), 0)
 
     def body(self) -> memoryview:
         """The checked body, with no copy. A slot that fails the check is cleared."""
         if (header := self.header()) is None:
             raise Damaged("the snapshot is gone")
         body = self._map(header.size)
-        if xxhash.xxh3_64_intdigest(body) != header.checksum:
+        if not header.matches(body):
             self.clear()
             raise Damaged(f"the snapshot of step {header.step} fails its checksum")
         return body
 
     def _map(self, size: int) -> memoryview:
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        mapped = mmap.mmap(self.fd, HEADER_BYTES + size, flags, mmap.PROT_READ)
+        mapped = mmap.mmap(self.fd, HEADER_BYTES + size, _MAP_FLAGS, mmap.PROT_READ)
         return memoryview(mapped)[HEADER_BYTES:]
 
 

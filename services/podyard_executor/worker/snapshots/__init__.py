@@ -5,6 +5,10 @@ worker (see `common.slots`). A slot is first *filled* with the arrays, and then 
 header and a checksum; only a sealed slot counts. While a checkpoint is being written from a slot,
 the slot is *pinned*, and nothing may overwrite it.
 
+Devices wait only while the arrays are copied off them (`body`), which is a snapshot's *stall*. The
+rest runs behind the next steps. Workers that hold the same arrays are *twins*, and each copies only
+its *portion* of them (`twins`). `interval` says when the next snapshot is due.
+
 There are two formats:
 
     replicated  every worker has the whole state, so any one host's snapshot is enough

@@ -1,31 +1,31 @@
-"""What both formats of snapshot offer, and what they share: a thread, and a budget of time."""
+"""What both formats of snapshot offer, and what they share: a thread, and the steps on it."""
 
-import collections
+import functools
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ClassVar, NamedTuple
+
+import jax
 
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import WHOLE_SLOTS, Slot
 from podyard_executor.worker.devices.gang import Gang
+from podyard_executor.worker.snapshots import twins
+from podyard_executor.worker.snapshots.body import Body, copy_pieces
+from podyard_executor.worker.snapshots.interval import SnapshotInterval
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
 from podyard_executor.worker.state.arrays import ProgramState
 from podyard_proto.hosts import Generation
-
-#: The share of one thread's time that snapshots may take.
-BUDGET = 0.02
-#: The share until their cost is known: a slot's first use also pays for its pages of memory.
-_FIRST_BUDGET = 0.2
-_COSTS_REMEMBERED = 5
 
 
 class SnapshotInProgress(NamedTuple):
     """The two stages of a snapshot that is being taken in the background."""
 
-    #: The arrays have been copied into a slot. Its result is their size in bytes.
-    filled: Future[int]
+    #: The arrays may be donated: they have been copied, or `sealed` has the reason why not.
+    copied: threading.Event
     #: The snapshot can be restored.
     sealed: Future[None]
 
@@ -33,7 +33,8 @@ class SnapshotInProgress(NamedTuple):
 class Snapshotter(ABC):
     """Takes one worker's snapshots in the background, and restores a generation's first state.
 
-    A subclass supplies the format. Only the worker's main thread calls these methods.
+    A subclass supplies the format. Only the worker's main thread calls the public methods. The
+    workers of a gang wait for each other in the background, so all must `begin` at the same steps.
     """
 
     #: Whether `restore` wants `LazyArray`s from storage, as the state may not fit on one host.
@@ -48,12 +49,16 @@ class Snapshotter(ABC):
         self._thread = ThreadPoolExecutor(1, "snapshot")
         self._latest: SnapshotInProgress | None = None
         self._next_at = 0.0
-        self._costs_s: collections.deque[float] = collections.deque(maxlen=_COSTS_REMEMBERED)
+        self._interval = SnapshotInterval(generation.failures, generation.ran_s, time.monotonic())
+        # A job that checks its hosts' arithmetic must not mix a suspect's bytes with the others'.
+        self._may_share = not context.spec.verify_every
+        #: Whether a checkpoint has been asked for, and no snapshot has been pinned for it yet.
+        self._owes_checkpoint = False
         self._restore_errors: list[str] = []
 
     @property
     def is_due(self) -> bool:
-        """Whether a snapshot could begin now, with no wait and within the budget."""
+        """Whether a snapshot could begin now, with no wait, and its interval has passed."""
         is_idle = self._latest is None or self._latest.sealed.done()
         has_room = len(self._pinned.indices) < WHOLE_SLOTS
         return is_idle and has_room and time.monotonic() >= self._next_at
@@ -74,13 +79,13 @@ class Snapshotter(ABC):
         With `checkpoint`, wait until the previous checkpoint is written, and pin this snapshot's
         slot once it is sealed.
         """
-        self.wait_until_sealed()
-        self._pinned.wait_until_at_most(0 if checkpoint else WHOLE_SLOTS - 1)
-        self._latest = self._submit(state, checkpoint)
+        self._begin(state, checkpoint=checkpoint, alone=False)
 
     def wait_until_copied(self) -> None:
         if self._latest:
-            self._latest.filled.result()
+            self._latest.copied.wait()
+            if self._latest.sealed.done():
+                self._latest.sealed.result()
 
     def wait_until_sealed(self) -> None:
         if self._latest:
@@ -90,7 +95,8 @@ class Snapshotter(ABC):
         """Return once there is a snapshot of this state, taking one if need be."""
         self.wait_until_sealed()
         if not self._has_snapshot(state.step):
-            self.begin(state)
+            # Nothing runs meanwhile, and a host's devices are nearer than its twins.
+            self._begin(state, checkpoint=False, alone=True)
             self.wait_until_sealed()
 
     def restore(
@@ -115,15 +121,61 @@ class Snapshotter(ABC):
         """The rest of `restore`, once no slot holds a step later than the source's."""
 
     @abstractmethod
-    def _submit(self, state: ProgramState, checkpoint: bool) -> SnapshotInProgress:
-        """Queue a snapshot on the background thread, which calls `_charge` when it is done."""
-
-    @abstractmethod
     def _has_snapshot(self, step: int) -> bool: ...
 
-    def _charge(self, began: float) -> None:
-        """Record what a snapshot cost, and put off the next one so as to keep to the budget."""
-        self._costs_s.append(time.monotonic() - began)
-        budget = BUDGET if len(self._costs_s) > WHOLE_SLOTS else _FIRST_BUDGET
-        # The least of the recent costs is used, since a busy host can make any one of them long.
-        self._next_at = began + min(self._costs_s) / budget
+    @abstractmethod
+    def _pack(self, state: ProgramState) -> Body: ...
+
+    @abstractmethod
+    def _part_of_each_rank(self, state: ProgramState) -> Sequence[int]:
+        """A number for each rank, which is the same for twins."""
+
+    @abstractmethod
+    def _choose_slot(self) -> int:
+        """The index of the slot to fill. This and `_seal` are called on the background thread."""
+
+    @abstractmethod
+    def _seal(self, index: int, step: int, size: int, *, checkpoint: bool) -> None:
+        """Make a snapshot of the slot that has been filled, and with `checkpoint`, pin it."""
+
+    def _begin(self, state: ProgramState, *, checkpoint: bool, alone: bool) -> None:
+        self.wait_until_sealed()
+        self._owes_checkpoint |= checkpoint
+        self._pinned.wait_until_at_most(0 if self._owes_checkpoint else WHOLE_SLOTS - 1)
+        parts, sharers = self._part_of_each_rank(state), []
+        # All workers must decide alike whether to share, even those that have no twin.
+        if self._may_share and not alone and len(set(parts)) < len(parts) and _is_large(state):
+            sharers = [rank for rank, part in enumerate(parts) if part == parts[self._gang.rank]]
+        copied = threading.Event()
+        sealed = self._thread.submit(self._take, state, sharers, copied)
+        sealed.add_done_callback(lambda _: copied.set())
+        self._latest = SnapshotInProgress(copied, sealed)
+
+    def _take(self, state: ProgramState, sharers: Sequence[int], copied: threading.Event) -> None:
+        """Take a snapshot, on the background thread. With no `sharers`, copy all of it here."""
+        body = self._pack(state)
+        # Choosing may take a word with the other workers, for which no accelerator should wait.
+        chosen = functools.cache(self._choose_slot)
+        pieces = twins.portion(body, sharers, self._gang.rank) if sharers else body.pieces
+        # The step that makes the arrays may still be running, and its time is no stall.
+        jax.block_until_ready([piece.array for piece in pieces])
+        began = copied_at = time.monotonic()
+
+        def on_copied() -> None:
+            nonlocal copied_at
+            copied_at = time.monotonic()
+            copied.set()
+
+        buffer = copy_pieces(pieces, lambda: self._slots[chosen()].overwrite(body.size), on_copied)
+        index = chosen()
+        if sharers and not twins.exchange(self._context, self._gang, sharers, index, body, buffer):
+            self._may_share = False  # This snapshot is dropped, and the next is due at once.
+            return
+        size = self._slots[index].write_end(body.size, [body.ending(buffer)])
+        self._seal(index, state.step, size, checkpoint=self._owes_checkpoint)
+        self._owes_checkpoint = False
+        self._next_at = self._interval.record(began, copied_at, time.monotonic())
+
+
+def _is_large(state: ProgramState) -> bool:
+    return sum(leaf.nbytes for leaf in state.manifest.leaves) >= twins.LEAST_SHARED_BYTES

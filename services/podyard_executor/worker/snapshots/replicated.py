@@ -1,13 +1,13 @@
 """Snapshots of a state that every worker has in full."""
 
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from podyard_executor.common import peers, slots
 from podyard_executor.common.slots import Damaged
 from podyard_executor.worker.snapshots import replicated_format
-from podyard_executor.worker.snapshots.base import SnapshotInProgress, Snapshotter
+from podyard_executor.worker.snapshots.base import Snapshotter
+from podyard_executor.worker.snapshots.body import Body
 from podyard_executor.worker.state.arrays import ProgramState
 from podyard_proto.hosts import Peer, Source
 
@@ -20,23 +20,21 @@ class ReplicatedSnapshotter(Snapshotter):
 
     restores_lazily = False
 
-    def _submit(self, state: ProgramState, checkpoint: bool) -> SnapshotInProgress:
-        index, step, began = self._spare_index(), state.step, time.monotonic()
-        slot = self._slots[index]
-        filled = self._thread.submit(slot.fill, replicated_format.pack(state))
+    def _pack(self, state: ProgramState) -> Body:
+        return replicated_format.pack(state)
 
-        def seal() -> None:
-            slot.seal(step, filled.result())
-            self._charge(began)
-            if checkpoint:
-                self._pinned.pin(index)
+    def _part_of_each_rank(self, state: ProgramState) -> Sequence[int]:
+        return [0] * self._gang.size
 
-        return SnapshotInProgress(filled, self._thread.submit(seal))
+    def _seal(self, index: int, step: int, size: int, *, checkpoint: bool) -> None:
+        self._slots[index].seal(step, size)
+        if checkpoint:
+            self._pinned.pin(index)
 
     def _has_snapshot(self, step: int) -> bool:
         return slots.holding(self._slots, step) is not None
 
-    def _spare_index(self) -> int:
+    def _choose_slot(self) -> int:
         """The slot to overwrite next. Waits if all are pinned."""
         self._pinned.wait_until_at_most(slots.WHOLE_SLOTS - 1)
         index = slots.spare(self._slots, self._pinned.indices)
@@ -48,7 +46,7 @@ class ReplicatedSnapshotter(Snapshotter):
     ) -> None:
         def from_storage_by_way_of_a_slot() -> ProgramState:
             state = from_storage()
-            self.begin(state)
+            self._begin(state, checkpoint=False, alone=True)
             self.wait_until_sealed()
             return state
 
@@ -83,7 +81,7 @@ class ReplicatedSnapshotter(Snapshotter):
         """A peer's snapshot of a step, or with no peer this host's, if it is there and intact."""
         try:
             if peer and peer.host != self._context.host:
-                spare = self._slots[self._spare_index()]
+                spare = self._slots[self._choose_slot()]
                 peers.fetch_snapshot(self._context, peer, spare, step, step)
             if (index := slots.holding(self._slots, step)) is None:
                 return None

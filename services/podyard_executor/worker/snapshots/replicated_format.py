@@ -1,14 +1,14 @@
 """The body of a replicated snapshot: the manifest's length, the manifest, then each array."""
 
-import itertools
 import struct
-from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from podyard_executor.worker.state.arrays import Manifest, ProgramState, raw_bytes
+from podyard_executor.worker.snapshots.body import Body
+from podyard_executor.worker.state.arrays import Manifest, ProgramState, StateArray
 
 _LENGTH = struct.Struct("<Q")
 #: Each array starts at a multiple of this. After a slot's header of 56 bytes, that is 8 bytes off
@@ -17,13 +17,20 @@ _LENGTH = struct.Struct("<Q")
 _PADDING = 16
 
 
-def pack(state: ProgramState) -> Iterator[bytes | memoryview]:
-    """The body, a buffer at a time. An array is copied off its device only when its turn comes."""
+def pack(state: ProgramState) -> Body:
+    """The body of a state's snapshot. This copies no array."""
     manifest = msgspec.json.encode(state.manifest)
-    head = memoryview(_LENGTH.pack(len(manifest)) + manifest)
-    for buffer in itertools.chain([head], map(raw_bytes, state.arrays)):
-        yield buffer
-        yield bytes(-len(buffer) % _PADDING)
+    head = np.frombuffer(_LENGTH.pack(len(manifest)) + manifest, np.uint8)
+    arrays = []
+    for array in (head, *map(_one_replica, state.arrays)):
+        arrays.append(array)
+        if gap := -array.nbytes % _PADDING:
+            arrays.append(np.zeros(gap, np.uint8))
+    return Body.of(arrays)
+
+
+def _one_replica(array: StateArray) -> StateArray:
+    return array.addressable_data(0) if isinstance(array, jax.Array) else np.asarray(array)
 
 
 def unpack(step: int, body: memoryview) -> ProgramState:

@@ -7,9 +7,7 @@ So whichever host is lost, and whenever, the others hold all the parts of one st
 
 import json
 import sys
-import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from podyard_executor.common import peers, slots
@@ -17,7 +15,8 @@ from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.snapshots import sharded_copies, sharded_format
-from podyard_executor.worker.snapshots.base import SnapshotInProgress, Snapshotter
+from podyard_executor.worker.snapshots.base import Snapshotter
+from podyard_executor.worker.snapshots.body import Body
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
 from podyard_executor.worker.state.arrays import ProgramState
 from podyard_proto.hosts import Cut, Generation, Part
@@ -36,10 +35,7 @@ class SnapshotId(NamedTuple):
 
 
 class ShardedSnapshotter(Snapshotter):
-    """A snapshotter that writes this host's part of the state, and copies some of its peers'.
-
-    The workers of a gang wait for each other in it, so all must `begin` at the same steps.
-    """
+    """A snapshotter that writes this host's part of the state, and copies some of its peers'."""
 
     restores_lazily = True
 
@@ -82,17 +78,17 @@ class ShardedSnapshotter(Snapshotter):
     def _has_snapshot(self, step: int) -> bool:
         return self._complete is not None and self._complete.step == step
 
-    def _submit(self, state: ProgramState, checkpoint: bool) -> SnapshotInProgress:
+    def _pack(self, state: ProgramState) -> Body:
+        return sharded_format.pack(state)
+
+    def _part_of_each_rank(self, state: ProgramState) -> Sequence[int]:
         if not self._own_parts:
             self._own_parts = sharded_format.part_of_each_rank(state.arrays, self._ranks)
             self._copied_parts = sharded_copies.assign(self._generation.members, self._own_parts)
-        began = time.monotonic()
-        filled = self._thread.submit(self._fill_own_part, sharded_format.pack(state))
-        sealed = self._thread.submit(self._finish_round, state.step, filled, began, checkpoint)
-        return SnapshotInProgress(filled, sealed)
+        return self._own_parts
 
-    def _fill_own_part(self, body: Iterable[bytes | memoryview]) -> int:
-        """Choose the round's slots, and write this host's part into the first."""
+    def _choose_slot(self) -> int:
+        """Choose all the round's slots. This host's own part goes in the first."""
         kept = {self._complete, *self._pinned_on_any_host()}
         spare = [
             slot
@@ -101,7 +97,7 @@ class ShardedSnapshotter(Snapshotter):
         ]
         # A slot that has been used before already has its pages of memory, so it fills faster.
         self._spare_slots = sorted(spare, key=lambda slot: slot.is_empty)
-        return self._spare_slots[0].fill(body)
+        return self._slots.index(self._spare_slots[0])
 
     def _pinned_on_any_host(self) -> list[SnapshotId]:
         """A checkpoint's writer reads parts from every host, so all must keep what one pins."""
@@ -118,23 +114,20 @@ class ShardedSnapshotter(Snapshotter):
         }
         return sorted(pinned)[-slots.MOST_PINNED :]
 
-    def _finish_round(self, step: int, filled: Future[int], began: float, checkpoint: bool) -> None:
+    def _seal(self, index: int, step: int, size: int, *, checkpoint: bool) -> None:
         """Seal this host's part, copy its peers', and wait until every worker has done so."""
-        size, gang = filled.result(), self._gang
-        spare = iter(self._spare_slots)
-        own = next(spare)
+        gang, own, spare = self._gang, self._slots[index], iter(self._spare_slots[1:])
         own.seal(step, size, part=self._part(step, self._own_parts[gang.rank]))
         if any(self._copied_parts):
             gang.barrier("sealed")
-        for index in self._copied_parts[gang.rank]:
-            self._copy(self._part(step, index), next(spare))
+        for copied in self._copied_parts[gang.rank]:
+            self._copy(self._part(step, copied), next(spare))
         for unused in spare:
             unused.free()
         gang.barrier("copied")
         self._complete = SnapshotId(step, self._generation.number)
-        self._charge(began)
         if checkpoint:
-            self._pinned.pin(self._slots.index(own), self._cut())
+            self._pinned.pin(index, self._cut())
 
     def _copy(self, part: Part, slot: Slot) -> None:
         """Fetch a peer's part. The job can run without the copy, so a failure is only logged."""

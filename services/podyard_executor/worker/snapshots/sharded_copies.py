@@ -10,14 +10,16 @@ def assign(members: Sequence[Member], parts: Sequence[int]) -> list[list[int]]:
     """The parts that each rank copies, given the part that each holds.
 
     A part's *home* is the first rank that holds it. Its copy goes as far from there as the job
-    reaches: to another slice and rack, one of the two, or at least another host. A part that some
-    rank already holds so far away needs no copy.
+    reaches. Another pod counts for most, since a cloud preempts and repairs a pod as a whole; then
+    another rack or slice; and at least another host. A part that some rank already holds so far
+    away needs no copy.
     """
 
-    def distance(a: int, b: int) -> int:
-        """In how many of host, slice and rack two ranks differ."""
+    def distance(a: int, b: int) -> tuple[bool, int]:
+        """Whether two ranks' pods differ, and how many of their hosts, slices and racks do."""
         one, other = members[a], members[b]
-        return (a != b) + (one.share.slice != other.share.slice) + (one.rack != other.rack)
+        within = (a != b) + (one.share.slice != other.share.slice) + (one.rack != other.rack)
+        return one.pod != other.pod, within
 
     count = len(members)
     copied: list[list[int]] = [[] for _ in members]

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from podyard_executor.common.slots import Damaged
+from podyard_executor.common.threads import map_in_threads
 from podyard_executor.worker.state import boxes
-from podyard_executor.worker.state.arrays import HostArray, Leaf
+from podyard_executor.worker.state.arrays import HostArray, Leaf, raw_bytes
 from podyard_executor.worker.state.boxes import Box
 
 #: A chunk must be read in full to be checked, so its size bounds the cost of a small read.
@@ -23,6 +24,8 @@ class Chunk(NamedTuple):
 
     box: Box
     read: Callable[[], HostArray]
+    #: If given, reads the chunk's bytes straight into a buffer, which saves a copy.
+    read_into: Callable[[memoryview], None] | None = None
 
 
 def chunk_boxes(box: Box, itemsize: int) -> Iterator[Box]:
@@ -42,7 +45,8 @@ class LazyArray:
 
     leaf: Leaf
     #: Lists the chunks, any two of which have the same box or do not overlap. Listing may itself
-    #: cost a request to a peer, so a read stops as soon as it has all that it needs.
+    #: cost a request to a peer, so a read stops as soon as it has all that it needs. Several
+    #: threads may then read the chunks at once.
     chunks: Callable[[], Iterable[Chunk]]
 
     @property
@@ -61,14 +65,28 @@ class LazyArray:
 
     def read(self, box: Box) -> HostArray:
         result: HostArray = np.empty(boxes.shape_of(box), self.dtype)
-        missing, seen, chunks = result.size, set(), iter(self.chunks())
+
+        def copy(chunk: Chunk) -> None:
+            common = boxes.intersection(box, chunk.box)
+            assert common is not None
+            target = result[boxes.to_slices(common, within=box)]
+            if chunk.read_into and common == chunk.box and target.flags.c_contiguous:
+                chunk.read_into(raw_bytes(target))
+            else:
+                target[...] = chunk.read()[boxes.to_slices(common, within=chunk.box)]
+
+        map_in_threads(copy, self._chunks_over(box), result.nbytes)
+        return result
+
+    def _chunks_over(self, box: Box) -> list[Chunk]:
+        """Chunks that between them hold all of a box, each part of it once."""
+        found: dict[Box, Chunk] = {}
+        missing, chunks = math.prod(boxes.shape_of(box)), iter(self.chunks())
         while missing:
             if (chunk := next(chunks, None)) is None:
                 raise Damaged(f"some of {self.leaf.name} is missing")
             common = boxes.intersection(box, chunk.box)
-            if common is not None and chunk.box not in seen:
-                seen.add(chunk.box)
-                values = chunk.read()[boxes.to_slices(common, within=chunk.box)]
-                result[boxes.to_slices(common, within=box)] = values
-                missing -= values.size
-        return result
+            if common is not None and chunk.box not in found:
+                found[chunk.box] = chunk
+                missing -= math.prod(boxes.shape_of(common))
+        return list(found.values())

@@ -6,7 +6,7 @@ import pytest
 
 from podyard_executor.common.protocol import Pinned
 from podyard_executor.common.slots import Slot
-from podyard_executor.worker.snapshots import base
+from podyard_executor.worker.snapshots import interval
 from podyard_executor.worker.snapshots.formats import new_snapshotter, read_pinned
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe
@@ -65,15 +65,11 @@ def test_ensure_takes_no_second_snapshot_of_a_step(worker):
     assert [Slot(fd).step for fd in worker.context.slots[:2]] == [1, -1]
 
 
-def test_the_next_snapshot_is_due_only_once_the_last_is_paid_for(worker, monkeypatch):
+def test_the_next_snapshot_is_due_only_once_its_interval_has_passed(worker, monkeypatch):
     assert worker.snapshotter.is_due
-    monkeypatch.setattr(base, "BUDGET", 1e-12)
-    for step in (1, 2, 3):
-        worker.snapshot(step)
+    monkeypatch.setattr(interval, "_ASSUMED_RUN_S", 1e12)
+    worker.snapshot(1)
     assert not worker.snapshotter.is_due
-    monkeypatch.setattr(base, "BUDGET", 1)
-    worker.snapshot(4)
-    assert worker.snapshotter.is_due
 
 
 def test_only_rank_0_makes_the_first_state_and_the_others_fetch_it_down_a_tree(
@@ -83,7 +79,7 @@ def test_only_rank_0_makes_the_first_state_and_the_others_fetch_it_down_a_tree(
     peers = [serve_slots(context) for context in contexts]
     store, awaited, started, made = {}, [], [], []
     for rank, context in enumerate(contexts):
-        gang = SimpleNamespace(rank=rank, peers=peers, set_key=store.__setitem__)
+        gang = SimpleNamespace(rank=rank, size=5, peers=peers, set_key=store.__setitem__)
         gang.wait_for_key = lambda key: awaited.append(key) or store[key]
         Worker(context, gang).snapshotter.restore(
             started.append, lambda rank=rank: made.append(rank) or state_at(7)

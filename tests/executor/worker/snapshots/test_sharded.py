@@ -14,6 +14,7 @@ from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
 from podyard_executor.worker.state.arrays import Leaf, Manifest, ProgramState
 from podyard_proto.hosts import Generation, Member
 from podyard_proto.inventory import Share
+from support.gangs import ThreadGang
 from support.solo import Inbox
 
 SIZE = 3
@@ -36,24 +37,6 @@ def state_on(rank, step):
     shard = SimpleNamespace(index=(slice(rank, rank + 1),), data=np.array([10 * step + rank]))
     array = SimpleNamespace(shape=(SIZE,), sharding=OneElementEach(), addressable_shards=[shard])
     return ProgramState(step, MANIFEST, [array])
-
-
-class ThreadGang:
-    """A `Gang` whose workers are threads, since a process can join only one real one."""
-
-    def __init__(self, rank, peers, barrier, store):
-        self.rank, self.peers, self.size = rank, peers, SIZE
-        self.ranks = {rank: rank for rank in range(SIZE)}
-        self._barrier, self._store = barrier, store
-
-    def barrier(self, name):
-        self._barrier.wait(timeout=30)
-
-    def set_key(self, key, value):
-        self._store[key] = value
-
-    def values_under(self, folder):
-        return [value for key, value in self._store.items() if key.startswith(f"{folder}/")]
 
 
 class Job:

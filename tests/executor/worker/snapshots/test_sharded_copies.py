@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from podyard_executor.worker.snapshots import sharded_copies
 from podyard_proto.hosts import Member, Peer
@@ -35,3 +36,11 @@ def test_no_part_is_on_one_host_alone(places):
     copied = sharded_copies.assign(members(places), range(len(places)))
     assert sorted(part for own in copied for part in own) == list(range(len(places)))
     assert all(rank not in own and len(own) <= 3 for rank, own in enumerate(copied))
+
+
+def test_another_pod_is_farther_than_another_slice_and_rack_of_the_same():
+    placed = members([("a", 0), ("b", 1), ("a", 2), ("b", 3)])
+    in_pods = [structs.replace(m, pod=pod) for m, pod in zip(placed, "ppqq", strict=True)]
+    assert sharded_copies.assign(in_pods, range(4)) == [[3], [2], [1], [0]]
+    # Twins on two slices of one pod are lost together, so their part still needs a copy.
+    assert sharded_copies.assign(in_pods, [0, 0, 1, 1]) == [[], [1], [], [0]]

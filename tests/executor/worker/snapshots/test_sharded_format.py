@@ -74,6 +74,20 @@ async def test_a_host_asks_only_for_what_it_lacks(hosts):
     assert await read(hosts, slice(None), slice(None)) == {"h1", "h2"}
 
 
+async def test_no_byte_is_fetched_twice_though_several_devices_want_its_chunk(hosts, monkeypatch):
+    fetched, really = [], peers.fetch_span
+    monkeypatch.setattr(
+        peers, "fetch_span", lambda *args: fetched.append((args[2], args[4])) or really(*args)
+    )
+
+    def read_in_strips():
+        matrix = sharded_format.PartReader(hosts.contexts[0], 7, hosts.cut).state.arrays[1]
+        return np.hstack([matrix[slice(None), slice(at, at + 32)] for at in range(0, 512, 32)])
+
+    assert np.array_equal(await asyncio.to_thread(read_in_strips), MATRIX)
+    assert len(fetched) == len(set(fetched)) > 4
+
+
 async def test_a_damaged_or_lost_part_is_read_from_its_copy(hosts):
     os.pwrite(hosts.contexts[0].slots[0], b"rot", HEADER_BYTES + 1000)
     assert await read(hosts, slice(None), slice(0, 128)) == {"h1"}
