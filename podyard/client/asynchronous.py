@@ -63,7 +63,8 @@ class AsyncClient(Connection):
         # Imported here, like the uploader, so that commands that only ask start faster.
         from podyard.job_file import load_job
 
-        spec = await self._with_checkpoint_paths(load_job(spec_or_path, params))
+        spec = load_job(spec_or_path, params)
+        await self._check_origin(spec)
         if ship and not spec.bundle:
             digest = await self._uploader.upload(spec)
             spec = msgspec.structs.replace(spec, bundle=digest, workdir=None)
@@ -76,7 +77,8 @@ class AsyncClient(Connection):
         """When the job would start if it were submitted now. Nothing is shipped or stored."""
         from podyard.job_file import load_job
 
-        spec = await self._with_checkpoint_paths(load_job(spec_or_path, params))
+        spec = load_job(spec_or_path, params)
+        await self._check_origin(spec)
         request = job_verbs.DryRun(msgspec.to_builtins(spec))
         return await self.request("estimate", request, job_verbs.Estimate)
 
@@ -277,8 +279,12 @@ class AsyncClient(Connection):
                 raise
             return True  # Its output may outlive the scheduler's memory of it.
 
-    async def _with_checkpoint_paths(self, spec: "JobSpec") -> "JobSpec":
-        """Put a job's newest checkpoint in place of its id."""
+    async def _check_origin(self, spec: "JobSpec") -> None:
+        """Refuse a `resume_from` or `init_from` that names nothing, before any code is shipped.
+
+        A job's id is sent as it is. The scheduler follows that job's checkpoints until this one
+        starts, so a job that waits for another gets its last.
+        """
         from podyard.job_file import is_bare_name
 
         for field in ("resume_from", "init_from"):
@@ -289,16 +295,11 @@ class AsyncClient(Connection):
             if not is_job_id(source):
                 raise unknown
             try:
-                path = (await self.status(source)).checkpoint
+                await self.status(source)
             except PodyardError as error:
                 if error.code != "not_found":
                     raise
                 raise unknown from None
-            if path is None:
-                raise InvalidInput(f"checkpoint.{field}: the job {source} has no checkpoint yet")
-            saving = msgspec.structs.replace(spec.checkpoint, **{field: path})
-            spec = msgspec.structs.replace(spec, checkpoint=saving)
-        return spec
 
 
 def _id(name: str, what: str = "job id") -> str:
