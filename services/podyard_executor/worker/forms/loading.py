@@ -2,8 +2,8 @@
 
 import importlib
 import inspect
-import os
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from podyard_executor.worker.forms.base import Plan
@@ -18,10 +18,14 @@ def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
     """Import the program from the current folder, call it, and trace what it returns."""
     assert spec.program is not None
     module_name, _, path = spec.program.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    _extend_import_path(module_name.partition(".")[0])
+    # A module that parses the command line as it is imported must not find Podyard's own there.
+    sys.argv = [module_name]
     try:
         target = importlib.import_module(module_name.removesuffix(".py"))
+    except SystemExit as error:
+        error.add_note("A program gets no command-line arguments; give it [params] instead.")
+        raise
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
@@ -49,6 +53,17 @@ def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
     if (plan.steps or spec.steps) is None:
         raise InvalidInput(f"a {form.__name__} job needs `steps`")
     return plan
+
+
+def _extend_import_path(package: str) -> None:
+    """Let the program import from the current folder, and from a `src` folder in it."""
+    here, src = Path.cwd(), Path.cwd() / "src"
+    if src.is_dir() and str(src) not in sys.path:
+        # Unless the program itself is there, a file in `src` must not hide an installed package.
+        holds_program = PathFinder.find_spec(package, [str(src)]) is not None
+        sys.path.insert(0 if holds_program else len(sys.path), str(src))
+    if str(here) not in sys.path:
+        sys.path.insert(0, str(here))
 
 
 def _check_params(spec: JobSpec, signature: inspect.Signature) -> None:
