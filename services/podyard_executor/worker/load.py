@@ -3,6 +3,10 @@
 import os
 from collections.abc import Iterable
 
+import jax
+import msgspec
+import numpy as np
+
 from podyard_executor.common.slots import Damaged
 from podyard_executor.worker.checkpoints.reading import matching_arrays, read_checkpoint
 from podyard_executor.worker.forms.map import result
@@ -11,6 +15,7 @@ from podyard_executor.worker.state.arrays import (
     PyTree,
     describe,
     from_arrays,
+    is_key,
     nest,
 )
 from podyard_proto.parsing import InvalidInput, suggest
@@ -66,4 +71,12 @@ def _with_types_of(like: PyTree, name: str, state: ProgramState, path: str) -> P
         for leaf, array in zip(state.manifest.leaves, state.arrays, strict=True)
         if leaf.path[0] == name
     }
-    return from_arrays(like, matching_arrays(describe({name: like}), stored, path))
+    leaves = []
+    for leaf, given in zip(describe({name: like}), jax.tree.leaves(like), strict=True):
+        # `describe` gives JAX's types, of 32 bits by default, but the result is NumPy's arrays.
+        if leaf.name in stored and not is_key(given):
+            own_dtype = np.result_type(getattr(given, "dtype", given))
+            if own_dtype == stored[leaf.name].dtype:
+                leaf = msgspec.structs.replace(leaf, dtype=own_dtype.name)
+        leaves.append(leaf)
+    return from_arrays(like, matching_arrays(leaves, stored, path))

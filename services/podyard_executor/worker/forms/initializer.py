@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from podyard_executor.worker.forms import tracing, weights
+from podyard_executor.worker.state import casts
 from podyard_executor.worker.state.arrays import PyTree
 from podyard_shared import atomic
 from podyard_shared.programs import Map, Pipeline, Step, Train
@@ -42,7 +43,12 @@ class Initializer:
     def call(self, *pretrained: PyTree) -> PyTree:
         """Call `init` as it is. `pretrained` is the weights, if the program has any."""
         assert self._program.init is not None
-        return self._program.init(jax.random.key(self._seed), *pretrained)
+        made = self._program.init(jax.random.key(self._seed), *pretrained)
+        for path, leaf in jax.tree.leaves_with_path(made):
+            # JAX is about to narrow what NumPy made, and would wrap a value that does not fit.
+            if isinstance(leaf, np.ndarray | np.number) and casts.is_numeric(leaf.dtype):
+                casts.narrow_aloud(np.asarray(leaf), f"init's result{jax.tree_util.keystr(path)}")
+        return made
 
     def _find_shapes(self, memo: Path | None) -> PyTree:
         if memo and memo.exists():

@@ -144,7 +144,9 @@ class RecordFormat:
                 field[: len(rows)] = raw.reshape(len(rows), column.row_bytes)
                 continue
             for at in range(len(field)):
-                wide = next(parts).astype(column.accumulator_dtype)
+                part = next(parts)
+                _check_range(column, part)
+                wide = part.astype(column.accumulator_dtype)
                 field[at] = _COMBINE.get(column.kind, np.add).reduce(wide, axis=0)
         return record
 
@@ -175,6 +177,7 @@ class Totals:
         if record["rows"] and not record["failed"]:
             for (index, column), total in zip(self.columns.items(), self.arrays[1:], strict=True):
                 part, combine = record[str(index)], _COMBINE.get(column.kind, np.add)
+                _check_range(column, total, part)
                 with np.errstate(all="ignore"):
                     total[...] = combine(total, part) if self.succeeded else part
         counts = self.arrays[0]
@@ -200,6 +203,21 @@ class Totals:
                     float(result[at]) if self.succeeded and np.isfinite(result[at]) else None
                 )
         return metrics
+
+
+def _check_range(column: Column, *parts: HostArray) -> None:
+    """Raises `InvalidInput` if aggregating these rows of integers would wrap around in 64 bits."""
+    if column.accumulator_dtype.kind != "i" or parts[0].itemsize < 8:
+        return
+    rows = np.concatenate(parts)
+    # A sum in floats is inexact, but a sum that has wrapped is 2**64 away from it.
+    error = rows.sum(axis=0, dtype=np.float64) - rows.sum(axis=0, dtype=np.int64)
+    wraps = column.kind not in _COMBINE and np.any(np.abs(error) > 2.0**63)
+    if wraps or np.any(rows > np.iinfo(np.int64).max):
+        raise InvalidInput(
+            f"the {column.kind} of fn's output {column.name!r} does not fit int64; "
+            "return it as floats, or gather it"
+        )
 
 
 def is_metric(column: Column) -> bool:
