@@ -13,16 +13,18 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from podyard_executor.common.protocol import Context, Launch
 from podyard_executor.common.sample_cache import SampleCache
+from podyard_executor.worker.data import fingerprint
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault, exit_for
 from podyard_executor.worker.forms.base import Ballot, Plan, StepResult
 from podyard_executor.worker.forms.loading import load_plan
-from podyard_executor.worker.forms.registry import make_runner
+from podyard_executor.worker.forms.registry import datasets_of, make_runner
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.reporting.orders import OrderListener
 from podyard_executor.worker.reporting.partitions import device_names
@@ -120,10 +122,14 @@ class WorkerLoop:
         self._checkpoint_every_s = spec.checkpoint.every or default_s
         self._checkpointed_at = time.monotonic() - launch.checkpoint_age_s
 
+        self._datasets = datasets_of(plan)
+        fingerprints = {name: batches.fingerprint for name, batches in self._datasets.items()}
+        fingerprint.compare_with_rank_0(gang, fingerprints)
         if context.cache:
             plan.use_cache(SampleCache(context.cache, spec.cache.policy))
         self.runner = make_runner(plan, spec, gang, Executables(context, gang))
-        restore(spec, plan, launch.generation.source, snapshotter, self._start_from)
+        source = launch.generation.source
+        self._restore_warnings = restore(spec, plan, source, snapshotter, self._start_from)
 
         self._tensorboard = None
         if spec.tensorboard and gang.rank == 0:
@@ -137,7 +143,7 @@ class WorkerLoop:
             step_flops=functools.cache(plan.step_flops),
             tracker=self.runner.tracker,
         )
-        progress.restored(self._step, workload, self.runner.warnings())
+        progress.restored(self._step, workload, self._with_data_warnings(self.runner.warnings()))
 
     @property
     def state(self) -> ProgramState:
@@ -198,6 +204,14 @@ class WorkerLoop:
         self._step = self._restored_step = state.step
         self.runner.start(state.arrays, range(state.step, self._final_step))
 
+    def _with_data_warnings(self, warnings: Mapping[str, str]) -> dict[str, str]:
+        of_data = {
+            f"{name}/{topic}": f"{name}: {text}"
+            for name, batches in self._datasets.items()
+            for topic, text in batches.warnings().items()
+        }
+        return self._restore_warnings | of_data | dict(warnings)
+
     def _own_ballot(self) -> Ballot:
         """Rank 0 alone asks for checkpoints, since its host writes them."""
         is_overdue = time.monotonic() - self._checkpointed_at >= self._checkpoint_every_s
@@ -221,7 +235,7 @@ class WorkerLoop:
             partition_s=computing_s if result.partition_s is None else result.partition_s,
             outcome=result.outcome,
             partitions_per_device=result.shares or all_on_each,
-            warnings=result.warnings,
+            warnings=self._with_data_warnings(result.warnings),
         )
         self._progress.stepped(report)
         if self._tensorboard:

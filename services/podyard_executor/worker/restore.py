@@ -4,6 +4,7 @@ Membership names a *source*: a step, the hosts that have a snapshot of it, and a
 back on. A generation with no source starts the job, from `resume_from`, `init_from` or `init`.
 """
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable
@@ -14,10 +15,11 @@ from podyard_executor.worker.checkpoints.reading import (
     read_checkpoint,
     read_parameters,
 )
+from podyard_executor.worker.data import order
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.snapshots.base import Snapshotter
-from podyard_executor.worker.state.arrays import ProgramState
+from podyard_executor.worker.state.arrays import Manifest, ProgramState
 from podyard_proto.hosts import Source
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
@@ -29,21 +31,26 @@ def restore(
     source: Source | None,
     snapshotter: Snapshotter,
     start: Callable[[ProgramState], None],
-) -> None:
+) -> dict[str, str]:
     """Call `start` with the state from a snapshot here, else from a peer's, else from storage.
 
-    If none can be read, raises a `Fault` that says what was wrong with each.
+    Returns warnings for the job's status, by topic. If no state can be read, raises a `Fault` that
+    says what was wrong with each.
     """
+    warnings: dict[str, str] = {}
     lazily = snapshotter.restores_lazily
 
     def check_and_start(state: ProgramState) -> None:
-        if state.manifest != plan.manifest:
+        if _without_order(state.manifest) != _without_order(plan.manifest):
             raise InvalidInput("the program's state has changed its shape since the job began")
+        warnings.update(_order_warning(state, plan))
         start(state)
 
     def from_storage() -> ProgramState:
         if source is None:
-            return _first_state(spec, plan, lazily=lazily)
+            state = _first_state(spec, plan, lazily=lazily)
+            warnings.update(_order_warning(state, plan))
+            return dataclasses.replace(state, manifest=plan.manifest)
         if not source.checkpoint:
             raise Damaged(f"no snapshot of step {source.step} is left")
         state = read_checkpoint(source.checkpoint, lazily=lazily)
@@ -56,6 +63,7 @@ def restore(
         # Membership can try an older source. A job that cannot read its first state has none.
         detail = "; ".join([*snapshotter.restore_errors, str(error)])
         raise Fault("unreadable" if source else "fatal", detail) from error
+    return warnings
 
 
 def check_origin(spec: JobSpec, plan: Plan) -> None:
@@ -70,6 +78,20 @@ def check_origin(spec: JobSpec, plan: Plan) -> None:
             read_parameters(plan.param_leaves, path, lazily=True)
     except Damaged as error:
         raise InvalidInput(str(error)) from error
+
+
+def _without_order(manifest: Manifest) -> Manifest:
+    recipe = {name: value for name, value in manifest.recipe.items() if name not in order.KEYS}
+    return Manifest(manifest.leaves, recipe)
+
+
+def _order_warning(state: ProgramState, plan: Plan) -> dict[str, str]:
+    if not (changes := order.changes(state.manifest.recipe, plan.manifest.recipe)):
+        return {}
+    return {
+        "order": f"the order of samples changed after step {state.step}, so some may be repeated "
+        f"or missed: {changes}"
+    }
 
 
 def _first_state(spec: JobSpec, plan: Plan, *, lazily: bool) -> ProgramState:
@@ -87,7 +109,7 @@ def _resumed_state(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> Pro
     names = (leaf.name for leaf in state.manifest.leaves)
     by_name = dict(zip(names, state.arrays, strict=True))
     arrays = matching_arrays(plan.manifest.leaves, by_name, path)
-    for name, value in plan.manifest.recipe.items():
+    for name, value in _without_order(plan.manifest).recipe.items():
         if (stored := state.manifest.recipe.get(name)) != value:
             raise InvalidInput(
                 f"the checkpoint {path} was trained with {name} = {stored}, not {value}; "
@@ -98,4 +120,4 @@ def _resumed_state(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> Pro
             f"the checkpoint {path} is at step {state.step}, past steps = {spec.steps}; "
             "`steps` counts from the start of the first job"
         )
-    return ProgramState(state.step, plan.manifest, arrays)
+    return ProgramState(state.step, Manifest(plan.manifest.leaves, state.manifest.recipe), arrays)

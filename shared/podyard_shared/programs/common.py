@@ -1,5 +1,6 @@
 """What the forms of program have in common."""
 
+import os
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Protocol
@@ -43,10 +44,19 @@ def check_partitions(batch_size: int, partitions: int) -> None:
 
 
 def check_data(data: Dataset) -> None:
+    kind = type(data).__name__
+    if isinstance(data, str | os.PathLike):
+        raise InvalidInput(f"data must hold the samples, not name them; open {str(data)!r:.80}")
     if not all(hasattr(data, method) for method in ("__len__", "__getitem__")):
-        kind = type(data).__name__
-        raise InvalidInput(f"data needs __len__ and __getitem__, which a {kind} lacks")
-    if len(data) == 0:
+        raise InvalidInput(
+            f"data needs __len__ and __getitem__, which a {kind} lacks; pass the dataset behind "
+            "it, before any batching or streaming, or list(data) if that fits in memory"
+        )
+    try:
+        length = len(data)
+    except TypeError as error:
+        raise InvalidInput(f"data is a {kind} with no length; pass an array of rows") from error
+    if length == 0:
         raise InvalidInput("data is empty")
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from podyard_executor.worker.data import shuffle
+from podyard_executor.worker.data import fingerprint, shuffle, sources
+from podyard_executor.worker.data.fields import Fields
 from podyard_executor.worker.data.samples import Samples
 from podyard_executor.worker.data.shuffle import SampleId
 from podyard_executor.worker.state.arrays import PyTree
-from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Map, Pipeline, Step, Train
 
 #: The stacked samples of some partitions, by the partition's number.
@@ -43,32 +43,40 @@ class Batches:
         `partitions` is the program's own number unless it is given. `name` tells a program's
         datasets apart in the sample cache.
         """
-        self._seed, self._example = seed, example
+        self.seed = seed
         self._transform, self._batch_size = program.transform, int(program.batch_size)
-        self._shuffle = getattr(program, "shuffle", False)
+        self.shuffles = getattr(program, "shuffle", False)
         self.samples = Samples(program.data, name)
+        self._may_be_columns = sources.may_be_columns(program.data, self._batch_size)
         self._rows = self._batch_size // int(partitions or getattr(program, "partitions", 1))
         #: These let `indices` answer without shuffling again, which would slow the steps down.
         self._recent = collections.deque[_RecentRead](maxlen=8)
-        self._structure: jax.tree_util.PyTreeDef
-        named, self._structure = jax.tree.flatten_with_path(self._sample(0, example))
-        self._names = [jax.tree_util.keystr(path) for path, _ in named]
-        arrays = [np.asarray(leaf) for _, leaf in named]
-        if not arrays:
-            raise InvalidInput(f"sample {example} holds no arrays")
-        for array in arrays:
-            if array.dtype.kind in "OSU":
-                raise InvalidInput(
-                    f"samples must hold numbers, but sample {example} holds {array!r:.80}"
-                )
-        self._leaves = [(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in arrays]
+        self._fields = Fields(self._sample(0, example), example)
         #: The shapes of one partition.
         self.shapes = self.shapes_of(self._rows)
+        # The fingerprint is taken as the program loads, so that a forked worker need read nothing.
+        first = self._choose(0, range(min(self._batch_size, fingerprint.STORED_SAMPLES)))
+        self.fingerprint = fingerprint.take(self.samples, [index for _, index in first])
+
+    def warnings(self) -> dict[str, str]:
+        """What the job's status should say of the samples that have been read, by topic."""
+        found = {"rounding": self._fields.rounding_warning}
+        if (index := self.fingerprint.unstable_index) is not None:
+            found["unstable"] = (
+                f"reading sample {index} twice gave different items, so hosts may repeat each "
+                "other's samples, and the result depends on the job's size and restarts; make an "
+                "index decide its item, and put randomness in `transform`"
+            )
+        if self._may_be_columns:
+            found["columns"] = (
+                f"it is a list of only {self.samples.length} samples; if those are columns, pass "
+                'them as a dict, such as {"x": x, "y": y}'
+            )
+        return {topic: text for topic, text in found.items() if text}
 
     def shapes_of(self, rows: int) -> PyTree:
         """The shapes of this many samples, stacked."""
-        leaves = [jax.ShapeDtypeStruct((rows, *shape), dtype) for shape, dtype in self._leaves]
-        return jax.tree.unflatten(self._structure, leaves)
+        return self._fields.shapes(rows)
 
     def expect_steps(self, steps: int) -> None:
         """Turn the cache off for a job that ends within its first epoch, and so rereads nothing."""
@@ -98,30 +106,13 @@ class Batches:
 
     def stack(self, chosen: Sequence[SampleId], rows: int | None = None) -> PyTree:
         """Read and stack the chosen samples. The last is repeated to make up `rows`."""
-        columns = [np.empty((rows or len(chosen), *shape), dtype) for shape, dtype in self._leaves]
-        for row, (epoch, index) in enumerate(chosen):
-            leaves, structure = jax.tree.flatten(self._sample(epoch, index))
-            if self._structure != structure:
-                raise self._differs(index, f"is a {structure}", f"is a {self._structure}")
-            for column, name, leaf in zip(columns, self._names, leaves, strict=True):
-                array = np.asarray(leaf)
-                if array.shape != column.shape[1:]:
-                    raise self._differs(
-                        index,
-                        f"has an array{name and ' ' + name} of shape {array.shape}",
-                        f"has {column.shape[1:]}; pad the samples to one shape",
-                    )
-                if array.dtype.kind in ("fcOSU" if column.dtype.kind in "biu" else "OSU"):
-                    raise self._differs(index, f"has {array.dtype}", f"has {column.dtype}")
-                column[row] = array
-        for column in columns:
-            column[len(chosen) :] = column[len(chosen) - 1]
-        return jax.tree.unflatten(self._structure, columns)
+        samples = ((index, self._sample(epoch, index)) for epoch, index in chosen)
+        return self._fields.stack(samples, rows or len(chosen))
 
     def _choose(self, step: int, rows: range) -> list[SampleId]:
         first = step * self._batch_size
         positions = range(first + rows.start, first + rows.stop)
-        return shuffle.samples(self._seed, self.samples.length, positions, shuffle=self._shuffle)
+        return shuffle.samples(self.seed, self.samples.length, positions, shuffle=self.shuffles)
 
     def _sample(self, epoch: int, index: int) -> PyTree:
         try:
@@ -130,10 +121,7 @@ class Batches:
                 return sample
             # A transform that works in place must not change what later epochs read.
             sample = jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, sample)
-            return self._transform(sample, np.random.default_rng([self._seed, epoch, index]))
+            return self._transform(sample, np.random.default_rng([self.seed, epoch, index]))
         except Exception as error:
             error.add_note(f"while reading sample {index}")
             raise
-
-    def _differs(self, index: int, found: str, expected: str) -> InvalidInput:
-        return InvalidInput(f"sample {index} {found} where sample {self._example} {expected}")

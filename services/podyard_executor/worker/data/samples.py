@@ -3,27 +3,25 @@
 import contextlib
 import pickle
 
-import jax
-import numpy as np
 import xxhash
 
 from podyard_executor.common.sample_cache import SampleCache
+from podyard_executor.worker.data import sources
 from podyard_executor.worker.state.arrays import PyTree
-from podyard_shared.programs import Dataset
 
 
 class Samples:
     """A dataset, read through the host's sample cache once it is given one."""
 
-    def __init__(self, data: Dataset, name: str) -> None:
+    def __init__(self, data: sources.Source, name: str) -> None:
         """`name` tells a program's datasets apart in the cache."""
-        # Indexing a JAX array would compile and run a program for every sample.
-        self._data: Dataset = np.asarray(data) if isinstance(data, jax.Array) else data
-        self.length = len(data)
+        self._data = sources.as_dataset(data)
+        self.length = len(self._data)
+        self.is_in_memory = sources.is_in_memory(self._data)
         self._cache: SampleCache | None = None
         self._id = xxhash.xxh32_intdigest(name.encode())
         #: False for data that is in memory already, which caching would only duplicate.
-        self.worth_caching = type(self._data) not in (list, tuple, np.ndarray)
+        self.worth_caching = not self.is_in_memory
 
     def use_cache(self, cache: SampleCache) -> None:
         self._cache = cache

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from podyard_executor.common.sample_cache import SampleCache
+from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.state.arrays import Leaf, Manifest, StateArray
@@ -111,6 +112,8 @@ class Plan(ABC):
     """A traced program: the shape of its state and the sizes that it can run at, on no device."""
 
     manifest: Manifest
+    #: The batches that its steps take.
+    batches: Batches
     #: The part of the state that `init_from` takes from a checkpoint.
     param_leaves: tuple[Leaf, ...]
     max_devices: int | None = None

@@ -30,7 +30,7 @@ class MapPlan(Plan):
     """The plan of a `Map` job. Its state is what `init` returned, then the result so far."""
 
     def __init__(self, traced: TracedMap, param_shapes: PyTree) -> None:
-        self.traced, self.steps = traced, traced.steps
+        self.traced, self.batches, self.steps = traced, traced.batches, traced.steps
         self.param_leaves = describe({"params": param_shapes})
         self.result = MapResult(traced.outputs, traced.columns, traced.length, traced.batch_size)
         recipe = {"batch_size": traced.batch_size, "samples": traced.length}
