@@ -96,7 +96,7 @@ class Hardware:
     def classify_exit(self, exit: Exit) -> Exit:
         """Returns a worker's exit, blamed on the devices if its message is one of their errors."""
         device_failed = any(error in exit.detail for error in self.device_errors)
-        is_unexplained = exit.kind in ("error", "crashed")
+        is_unexplained = exit.kind in ("error", "crashed", "collective")
         return structs.replace(exit, kind="device") if device_failed and is_unexplained else exit
 
     async def watch(self, client: Client, leave: Callable[[str], None]) -> None:

@@ -75,6 +75,9 @@ class GpuHardware(Hardware):
     device_errors = (
         "CUDA_ERROR_ECC_UNCORRECTABLE",
         "CUDA_ERROR_NVLINK_UNCORRECTABLE",
+        # NCCL and CUDA's runtime give the same two in words.
+        "uncorrectable ECC error",
+        "uncorrectable NVLink error",
         "CUDA_ERROR_NO_DEVICE",
         "CUDA_ERROR_SYSTEM_NOT_READY",
     )

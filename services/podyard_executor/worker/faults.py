@@ -1,6 +1,7 @@
 """How a worker's exception becomes the reason for its exit."""
 
 import os
+import re
 import time
 import traceback
 
@@ -12,6 +13,17 @@ from podyard_proto.parsing import InvalidInput
 #: A frame whose file name contains one of these is the executor's or the import system's.
 _OWN_CODE = os.path.dirname(podyard_executor.__file__), "<frozen importlib", "importlib/__init__.py"
 _HEADLINE_CHARS = 500
+#: XLA begins each of its messages with a status, such as `INTERNAL: `.
+_XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
+#: XLA has one type for all errors, so a failed collective is known by the library that it names,
+#: or by a status that only the network gives.
+_NETWORK = re.compile(
+    r"^(UNAVAILABLE|DEADLINE_EXCEEDED):|\b(gloo|nccl|megascale|coordination service)"
+    r"|\b(ICI|slice failure|connection (reset|closed|refused)|socket closed)\b",
+    re.IGNORECASE,
+)
+#: Running out of memory and a callback's exception are the program's own, wherever they happen.
+_PROGRAMS_OWN = re.compile(r"RESOURCE_EXHAUSTED|out of memory|Traceback", re.IGNORECASE)
 
 
 class Fault(Exception):
@@ -27,18 +39,28 @@ class Fault(Exception):
 def exit_for(error: BaseException) -> Exit:
     """The exit that reports an exception to the executor.
 
-    Anything but a `Fault` or `InvalidInput` is taken for an error in the user's program. Its
-    detail is a one-line summary, and then as much of the traceback's end as fits.
+    Anything but a `Fault`, `InvalidInput` or a failed collective is taken for an error in the
+    user's program. Its detail is a one-line summary, and then as much of the traceback's end as
+    fits. Devices run behind the host, so XLA's errors may be raised wherever a result is read.
     """
     if isinstance(error, Fault):
         return Exit(error.kind, str(error)[:REASON_CHARS], time.time(), error.hosts)
     if isinstance(error, InvalidInput):
         return Exit("fatal", str(error)[:REASON_CHARS], time.time())
+    if _is_failed_collective(error):
+        # All of the text is kept, since the executor looks in it for a fault of its own devices.
+        return Exit("collective", " ".join(str(error).split())[:REASON_CHARS], time.time())
     headline = f"{type(error).__name__}: {error}".partition("\n")[0][:_HEADLINE_CHARS]
     room = REASON_CHARS - len(headline) - 1
     detail = f"{headline}\n{_users_traceback(error)[-room:]}"
     # A program's text may hold anything, and JSON cannot carry a lone surrogate.
     return Exit("error", detail.encode(errors="replace").decode(), time.time())
+
+
+def _is_failed_collective(error: BaseException) -> bool:
+    text = str(error)
+    is_xlas = isinstance(error, RuntimeError | ValueError) and _XLA_STATUS.match(text)
+    return bool(is_xlas and _NETWORK.search(text) and not _PROGRAMS_OWN.search(text))
 
 
 def _users_traceback(error: BaseException) -> str:

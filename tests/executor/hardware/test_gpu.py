@@ -14,7 +14,7 @@ from prometheus_client import generate_latest
 
 from podyard_executor.hardware import gpu
 from podyard_proto import subjects
-from podyard_proto.hosts import Generation, Member, Peer
+from podyard_proto.hosts import Exit, Generation, Member, Peer
 from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec
 from podyard_proto.telemetry import ChipReading, Telemetry
@@ -201,3 +201,10 @@ async def test_readings_reach_the_bus_and_the_metrics(cards, discover, root, nat
     assert 'podyard_chip_memory_errors_total{chip="2",host="here"} 2.0' in page
     assert 'podyard_chip_duty_cycle_ratio{chip="0",host="here"} 0.97' in page
     assert 'podyard_chip_temperature_celsius{chip="3"' not in page
+
+
+def test_a_gpus_own_fault_inside_a_collective_is_its_hosts(cards, discover):
+    causes = "uncorrectable NVLink error", "CUDA_ERROR_ECC_UNCORRECTABLE", "remote process exited"
+    exits = [Exit("collective", f"INTERNAL: NCCL operation failed: {cause}") for cause in causes]
+    kinds = [discover().classify_exit(exit).kind for exit in exits]
+    assert kinds == ["device", "device", "collective"]

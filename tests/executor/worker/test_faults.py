@@ -29,3 +29,22 @@ def test_a_long_error_keeps_its_first_line_and_its_end():
     detail = exit_for(ValueError("\udc80first\n" + "x" * REASON_CHARS + "last")).detail
     assert detail.startswith("ValueError: ?first\n") and detail.endswith("last")
     assert len(detail) == REASON_CHARS
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("UNKNOWN: Gloo all-reduce failed: Connection reset by peer", "collective"),
+        ("INTERNAL: Buffer Definition Event: Gloo collective permute failed", "collective"),
+        ("INTERNAL: NCCL operation ncclAllReduce(...) failed: remote process exited", "collective"),
+        ("UNAVAILABLE: failed to connect to all addresses", "collective"),
+        ("INTERNAL: NCCL operation failed: Cuda failure 2 'out of memory'", "error"),
+        ("INVALID_ARGUMENT: Executable expected parameter 0 of size 8", "error"),
+        ("INTERNAL: CpuCallback error: Traceback\nConnection refused", "error"),
+        ("FAILED_PRECONDITION: the matrix is singular", "error"),
+        ("my own server says: connection refused", "error"),
+    ],
+)
+def test_only_a_failed_collective_is_blamed_on_peers(text, kind):
+    exit = exit_for(RuntimeError(text))
+    assert exit.kind == kind and text.split("\n")[0] in exit.detail

@@ -9,7 +9,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import collective
 
 
 class AllGather:
@@ -32,8 +31,7 @@ class AllGather:
         if self._gang.size == 1:
             return own
         spread = jax.make_array_from_process_local_data(like.sharding, own, like.shape)
-        with collective():
-            return np.asarray(self._run(spread).addressable_data(0))
+        return np.asarray(self._run(spread).addressable_data(0))
 
 
 class Handover:

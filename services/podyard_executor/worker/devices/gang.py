@@ -19,15 +19,11 @@ _WAIT_MS = 24 * 3600 * 1000
 
 
 @contextlib.contextmanager
-def collective() -> Iterator[None]:
-    """Wraps communication with other workers, so that a failure is not blamed on the user."""
+def _coordinating() -> Iterator[None]:
+    """Wraps a call to the gang's coordination service, in which no error is the user's."""
     try:
         yield
     except (RuntimeError, ValueError, OSError) as error:
-        # A `Step` runs the user's code in here too. Running out of memory, or a traceback from a
-        # callback, is still the program's own error.
-        if "RESOURCE_EXHAUSTED" in str(error) or "Traceback" in str(error):
-            raise
         raise Fault("collective", str(error).partition("\n")[0]) from error
 
 
@@ -51,7 +47,7 @@ class Gang:
         jax.config.update("jax_enable_preemption_service", False)
         jax.config.update("jax_enable_compilation_cache", False)
         if self.size > 1:
-            with collective():
+            with _coordinating():
                 self._join(generation.coordinator_port)
         try:
             #: All workers' devices, in the order in which they take partitions. That is by process
@@ -93,28 +89,28 @@ class Gang:
     def barrier(self, name: str, timeout_ms: int = _WAIT_MS) -> None:
         """Waits until every worker has reached the barrier of this name."""
         if self.size > 1:
-            with collective():
+            with _coordinating():
                 self._store.wait_at_barrier(f"podyard/{name}", timeout_ms)
 
     def set_key(self, key: str, value: str = "yes") -> None:
         """Sets a key in the shared store. A worker that is alone has no store, and skips it."""
         if self.size > 1:
-            with collective():
+            with _coordinating():
                 self._store.key_value_set(f"podyard/{key}", value, allow_overwrite=True)
 
     def wait_for_key(self, key: str) -> str:
         """Waits until some worker has set `key`, and returns its value."""
-        with collective():
+        with _coordinating():
             return self._store.blocking_key_value_get(f"podyard/{key}", _WAIT_MS)
 
     def values_under(self, folder: str) -> list[str]:
         """The values of the keys that have been set so far under `folder/`."""
-        with collective():
+        with _coordinating():
             return [value for _, value in self._store.key_value_dir_get(f"podyard/{folder}")]
 
     def delete_key(self, key: str) -> None:
         """Removes a key from the shared store."""
-        with collective():
+        with _coordinating():
             self._store.key_value_delete(f"podyard/{key}")
 
 

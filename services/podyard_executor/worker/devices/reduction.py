@@ -23,7 +23,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Gang, collective
+from podyard_executor.worker.devices.gang import Gang
 
 #: A partition's result, or a sum of them: a few flat arrays.
 Buckets = list[jax.Array]
@@ -119,10 +119,9 @@ class Reduction:
         padded = [(own * self._most_subtrees)[: self._most_subtrees] for own in sums]
         shape = (len(self._gang.devices) * mine.shape[1],)
         ballots = jax.make_array_from_process_local_data(self._sharding, mine.reshape(-1), shape)
-        with collective():
-            votes, totals = self._reduce(ballots, jax.tree.map(self._join, *padded))
-            jax.block_until_ready(totals)
-            counted = np.asarray(votes.addressable_data(0))
+        votes, totals = self._reduce(ballots, jax.tree.map(self._join, *padded))
+        jax.block_until_ready(totals)
+        counted = np.asarray(votes.addressable_data(0))
         shards = [{s.device: s.data for s in total.addressable_shards} for total in totals]
         return Reduced(counted, [[shard[device] for shard in shards] for device in local])
 

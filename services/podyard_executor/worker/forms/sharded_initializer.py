@@ -10,7 +10,6 @@ import numpy as np
 
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import collective
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms import weights
 from podyard_executor.worker.forms.initializer import UNTRACEABLE, Initializer
@@ -74,6 +73,5 @@ class ShardedInitializer:
             arrays = weights.read_shards(pretrained, weight_shardings)
         if not part:
             executables.gang.barrier("init")
-        with collective():
-            state: list[jax.Array] = jax.block_until_ready(compiled(arrays))
+        state: list[jax.Array] = jax.block_until_ready(compiled(arrays))
         return state

@@ -9,7 +9,7 @@ import numpy as np
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Gang, collective
+from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms.map.passes import Exchanged, Pass
 from podyard_executor.worker.forms.map.traced import TracedMap
@@ -49,9 +49,8 @@ class MeshPass(Pass):
     def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
         for partition in range(self.partitions):
             self.tracker.processing(partition)
-        with collective():
-            results = jax.block_until_ready(self._fn(self._state, self._batch.leaves))
-            outputs = [np.asarray(result.addressable_data(0)) for result in results]
+        results = jax.block_until_ready(self._fn(self._state, self._batch.leaves))
+        outputs = [np.asarray(result.addressable_data(0)) for result in results]
         # Every worker has all outputs, but knows only of the samples that it failed to read.
         message = np.array([*ballot, *self._batch.failed], np.float32).tobytes()
         received = self._all_gather([message] * len(self._gang.local), len(message)).view(

@@ -99,7 +99,8 @@ class TracedMap:
             yield
         except Exception as error:
             out_of_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-            if out_of_memory or not self.program.tolerate_failures:
+            # After a fault of the GPU itself, every later sample would be skipped too.
+            if out_of_memory or "CUDA_ERROR_" in str(error) or not self.program.tolerate_failures:
                 raise
             why = "; ".join([repr(error)[:300], *getattr(error, "__notes__", ())])
             print(f"podyard: skipped samples {samples[0]} to {samples[-1]}: {why}", file=sys.stderr)

@@ -18,9 +18,9 @@ from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.collectives import AllGather, Handover
 from podyard_executor.worker.devices.executables import Executable, Executables
-from podyard_executor.worker.devices.gang import Gang, collective
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms.base import VOTES, Runner, StepResult, finite_metrics
+from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
 from podyard_executor.worker.forms.pipeline.report import GroupReport
 from podyard_executor.worker.forms.pipeline.schedule import Schedule, Task, bubble
@@ -102,6 +102,7 @@ class PipelineRunner(Runner):
             if self._local.keys() & pair
         }
         self._connected = False
+        self._skips = Skips()
 
     @property
     def arrays(self) -> list[StateArray]:
@@ -137,18 +138,17 @@ class PipelineRunner(Runner):
             self._make_ready(step, Task(0, partition, backward=False), leaves, 0)
 
     def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
-        with collective():
-            if not self._connected:
-                self._connect()
-            began = time.monotonic()
-            for cycle in self._schedule.cycles:
-                results = self._run(step, [task for task in cycle if task.group in self._local])
-                for task in cycle:
-                    self._pass_on(step, task, results.get(task))
-            rows: dict[jax.Device, list[float]] = {}
-            for local in self._local.values():
-                row = [*ballot, *self._report(local, began).to_row()]
-                rows |= dict.fromkeys(local.group.devices, row)
+        if not self._connected:
+            self._connect()
+        began = time.monotonic()
+        for cycle in self._schedule.cycles:
+            results = self._run(step, [task for task in cycle if task.group in self._local])
+            for task in cycle:
+                self._pass_on(step, task, results.get(task))
+        rows: dict[jax.Device, list[float]] = {}
+        for local in self._local.values():
+            row = [*ballot, *self._report(local, began).to_row()]
+            rows |= dict.fromkeys(local.group.devices, row)
         gathered = self._gather([rows[device] for device in self._gang.local])
         one_of_each_group = gathered[:: len(self._groups[0].devices), VOTES:]
         self._reports = [GroupReport.from_row(row) for row in one_of_each_group.tolist()]
@@ -160,11 +160,15 @@ class PipelineRunner(Runner):
         weights[weights == 0] = 1  # The batch may be nothing but padding.
         means, scale = (totals / weights).tolist(), 1 / weights[0]
         norm = sum(report.gradient_squares for report in reports) ** 0.5 * scale
-        if not math.isfinite(means[0]) or not math.isfinite(norm):
-            what = "the gradient" if math.isfinite(means[0]) else f"the loss ({means[0]})"
-            raise Fault("diverged", f"{what} of step {step + 1} is non-finite")
-        if (most := self._plan.program.clip_norm) and norm > most:
+        if is_bad := not (math.isfinite(means[0]) and math.isfinite(norm)):
+            if math.isfinite(norm) or not (
+                self._skips.may_skip and self._optimizer_skips(means[0])
+            ):
+                raise self._skips.fault(step, means[0], "the gradient")
+            scale = math.nan  # Each stage has its own optimizer, and all must skip together.
+        elif (most := self._plan.program.clip_norm) and norm > most:
             scale *= most / norm
+        self._skips.note(step, skipped=is_bad)
         scale_and_loss = np.array([scale, means[0]], np.float32)
         for local in self._local.values():
             update = local.programs["update"]
@@ -173,7 +177,18 @@ class PipelineRunner(Runner):
         metrics["bubble"] = bubble([r.tasks for r in reports], max(r.last_cycle for r in reports))
         metrics["bubble_time"] = bubble([r.busy_s for r in reports], max(r.step_s for r in reports))
         # Stages differ in size, so a worker that takes longer than another is no straggler.
-        return StepResult(metrics, partition_s=0.0)
+        return StepResult(metrics, partition_s=0.0, warnings=self._skips.warnings)
+
+    def _optimizer_skips(self, loss: float) -> bool:
+        """Whether all stages' optimizers keep their state finite when the gradients are not."""
+        answers: dict[jax.Device, list[float]] = {}
+        for local in self._local.values():
+            if "trial" not in local.programs:
+                local.programs |= local.group.compile(self._executables, ["trial"])
+            given = np.array([math.nan, loss], np.float32)
+            answer = local.programs["trial"](local.state, local.sums, given).addressable_data(0)
+            answers |= dict.fromkeys(local.group.devices, [float(answer)] * self._row_width)
+        return bool(self._gather([answers[device] for device in self._gang.local]).all())
 
     def _place_state(
         self, group: StageGroup, params: list[StateArray], opt_state: list[StateArray]

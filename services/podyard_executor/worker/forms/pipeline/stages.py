@@ -14,7 +14,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from podyard_executor.worker.devices.executables import Executable, Executables
-from podyard_executor.worker.forms import tracing
+from podyard_executor.worker.forms import divergence, tracing
 from podyard_executor.worker.forms.pipeline.traced import TracedPipeline
 from podyard_executor.worker.state.arrays import Leaf, from_arrays, to_arrays
 
@@ -61,7 +61,9 @@ class StageGroup:
             for x in jax.tree.leaves(self._params)
         ]
 
-    def compile(self, executables: Executables) -> dict[str, Executable]:
+    def compile(
+        self, executables: Executables, names: Sequence[str] = PROGRAMS
+    ) -> dict[str, Executable]:
         return {
             name: executables.for_mesh(
                 f"{self.name}-{name}",
@@ -69,11 +71,11 @@ class StageGroup:
                 lambda name=name: self.lower(name).compile(),  # type: ignore[misc]
                 shared=False,
             )
-            for name in PROGRAMS
+            for name in names
         }
 
     def lower(self, name: str) -> jax.stages.Lowered:
-        """One of `PROGRAMS`, ready to compile."""
+        """One of `PROGRAMS`, or "trial", ready to compile."""
 
         def sharded(
             sharding: NamedSharding, arrays: Sequence[Leaf | jax.ShapeDtypeStruct]
@@ -100,10 +102,13 @@ class StageGroup:
             case "squares":
                 squares = jax.jit(_squares, out_shardings=replicated, keep_unused=True)
                 return squares.lower(sums, counter)
+        scale_and_loss = jax.ShapeDtypeStruct((2,), np.float32, sharding=replicated)
+        if name == "trial":
+            trial = jax.jit(self._trial, out_shardings=replicated, keep_unused=True)
+            return trial.lower(state, sums, scale_and_loss)
         update = jax.jit(
             self._update, donate_argnums=(0, 1), out_shardings=replicated, keep_unused=True
         )
-        scale_and_loss = jax.ShapeDtypeStruct((2,), np.float32, sharding=replicated)
         return update.lower(state, sums, scale_and_loss)
 
     def init_opt_state(self, params: list[jax.Array]) -> list[jax.Array]:
@@ -170,6 +175,12 @@ class StageGroup:
         after = to_arrays((params, opt_states))
         kept = [jnp.asarray(new, old.dtype) for new, old in zip(after, arrays, strict=True)]
         return kept, [jnp.zeros_like(total) for total in sums]
+
+    def _trial(
+        self, arrays: list[jax.Array], sums: list[jax.Array], scale_and_loss: jax.Array
+    ) -> jax.Array:
+        """Whether the state would stay finite through this update."""
+        return divergence.stays_finite(arrays, self._update(arrays, sums, scale_and_loss)[0])
 
 
 def _squares(sums: list[jax.Array], _: jax.Array) -> jax.Array:

@@ -14,6 +14,8 @@ from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Pipeline
 
 _RESERVED_METRICS = ("bubble", "bubble_time")
+#: The names of `jnp.isfinite` in a jaxpr.
+_IS_FINITE = ("isfinite", "is_finite")
 
 
 class _ForwardPass(NamedTuple):
@@ -96,6 +98,12 @@ class TracedPipeline:
             jaxpr = jax.make_jaxpr(first_update)(first, rest).jaxpr
         except Exception:
             return  # The optimizer accepts only one stage's tree, so it was written for that.
+        # It may ask whether all gradients are finite: if one is not, every stage is given NaN.
+        asks = [e for e in jaxpr.eqns if e.params.get("name", e.primitive.name) in _IS_FINITE]
+        jaxpr = jaxpr.replace(
+            eqns=[equation for equation in jaxpr.eqns if equation not in asks],
+            constvars=[*jaxpr.constvars, *(equation.outvars[0] for equation in asks)],
+        )
         # Dead-code elimination tells which inputs the first stage's update really uses.
         _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
         if any(used[len(jax.tree.leaves(first)) :]):

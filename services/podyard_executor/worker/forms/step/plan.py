@@ -15,7 +15,7 @@ from podyard_executor.worker.data import distribution
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import MeshLayout, MeshSpec
-from podyard_executor.worker.forms import evaluation, flops, tracing
+from podyard_executor.worker.forms import divergence, evaluation, flops, tracing
 from podyard_executor.worker.forms.base import VOTES, Plan
 from podyard_executor.worker.forms.sharded_initializer import ShardedInitializer
 from podyard_executor.worker.state.arrays import (
@@ -49,6 +49,7 @@ class _StepArguments(NamedTuple):
     batch: list[jax.ShapeDtypeStruct]
     step: jax.ShapeDtypeStruct
     ballots: jax.ShapeDtypeStruct
+    is_skipped: jax.ShapeDtypeStruct
 
 
 class StepPlan(Plan):
@@ -118,6 +119,27 @@ class StepPlan(Plan):
             jitted = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
             return jitted.lower(*self._arguments(layout))
 
+    def trial_executable(self, layout: MeshLayout, executables: Executables) -> Executable:
+        """The program `(state, batch, step) -> whether the user's step skips that batch`.
+
+        The step itself cannot afford to find out: it would hold the state twice until it knew.
+        """
+
+        def is_skipped(
+            state: list[jax.Array], batch: list[jax.Array], step: jax.Array
+        ) -> jax.Array:
+            after, _ = self._call(state, batch, step)
+            is_unharmed = divergence.stays_finite(state, after)
+            return is_unharmed & divergence.leaves_some_unchanged(state, after)
+
+        def build() -> jax.stages.Compiled:
+            state, batch, step, *_ = self._arguments(layout)
+            with jax.set_mesh(layout.mesh):
+                jitted = jax.jit(is_skipped, out_shardings=layout.replicated)
+                return jitted.lower(state, batch, step).compile()
+
+        return executables.for_mesh("trial", layout.mesh, build)
+
     def batch_shardings(self, layout: MeshLayout) -> list[NamedSharding]:
         return [layout.replicated if mode == "broadcast" else layout.batch for mode in self._modes]
 
@@ -140,11 +162,32 @@ class StepPlan(Plan):
             with_shardings(jax.tree.leaves(self.batches.shapes), self.batch_shardings(layout)),
             jax.ShapeDtypeStruct((), np.uint32, sharding=layout.replicated),
             self.ballots(layout),
+            jax.ShapeDtypeStruct((), bool, sharding=layout.replicated),
         )
 
     def _step(
-        self, arrays: list[jax.Array], batch: list[jax.Array], step: jax.Array, ballots: jax.Array
+        self,
+        arrays: list[jax.Array],
+        batch: list[jax.Array],
+        step: jax.Array,
+        ballots: jax.Array,
+        is_skipped: jax.Array,
     ) -> StepOutputs:
+        """A loss that is not finite leaves the state as it was, unless `is_skipped` excuses it."""
+        after, values = self._call(arrays, batch, step)
+        if "loss" in values:
+            # The old state is donated, so only here can it be kept from a step that diverges.
+            is_good = jnp.isfinite(values["loss"]) | is_skipped
+            after = [
+                new if new is old else jnp.where(is_good, new, old)
+                for new, old in zip(after, arrays, strict=True)
+            ]
+        return StepOutputs(after, values, ballots.max(axis=0, keepdims=True))
+
+    def _call(
+        self, arrays: list[jax.Array], batch: list[jax.Array], step: jax.Array
+    ) -> tuple[list[jax.Array], OrderedDict[str, jax.Array]]:
+        """Call the user's step. Returns the next state and the metrics."""
         fields = [
             jax.lax.with_sharding_constraint(field, PartitionSpec())
             if mode == "all_gather"
@@ -165,14 +208,7 @@ class StepPlan(Plan):
             (name, jnp.asarray(total) / jnp.where(weight == 0, 1, weight))
             for name, (total, weight) in tracing.means(metrics).items()
         )
-        if "loss" in values:
-            # The old state is donated, so only here can it be kept from a step that diverges.
-            finite = jnp.isfinite(values["loss"])
-            after = [
-                new if new is old else jnp.where(finite, new, old)
-                for new, old in zip(after, arrays, strict=True)
-            ]
-        return StepOutputs(after, values, ballots.max(axis=0, keepdims=True))
+        return after, values
 
     def _arrays_of(self, state: PyTree) -> list[jax.Array]:
         """Flatten the next state. Raises `InvalidInput` unless it has the shapes of the first."""

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
-from podyard_executor.worker.devices.executables import Executables
-from podyard_executor.worker.devices.gang import Gang, collective
-from podyard_executor.worker.faults import Fault
-from podyard_executor.worker.forms.base import Metrics, Runner, StepResult, finite_metrics
+from podyard_executor.worker.devices.executables import Executable, Executables
+from podyard_executor.worker.devices.gang import Gang
+from podyard_executor.worker.forms.base import VOTES, Metrics, Runner, StepResult, finite_metrics
+from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
 from podyard_executor.worker.forms.step.plan import StepPlan
@@ -49,6 +49,7 @@ class StepRunner(Runner):
         self._state: list[jax.Array] = []
         self._batch: list[jax.Array] = []
         self._metrics: dict[str, jax.Array] = {}
+        self._skips = Skips()
 
     @property
     def arrays(self) -> list[StateArray]:
@@ -69,26 +70,38 @@ class StepRunner(Runner):
 
     def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
         self.tracker.processing(0)
-        with collective():
-            self._state, self._metrics, votes = jax.block_until_ready(
-                self._run(self._state, self._batch, np.uint32(step), self._ballots(tuple(ballot)))
+        self._state, self._metrics, votes = jax.block_until_ready(
+            self._run(
+                self._state, self._batch, np.uint32(step), self._ballots(tuple(ballot)), np.False_
             )
+        )
         return np.asarray(votes.addressable_data(0))
 
     def update(self, step: int) -> StepResult:
         metrics = {
             name: float(np.asarray(x.addressable_data(0))) for name, x in self._metrics.items()
         }
-        if not math.isfinite(loss := metrics.get("loss", 0)):
-            raise Fault("diverged", f"the loss ({loss}) of step {step + 1} is non-finite")
+        if is_bad := not math.isfinite(loss := metrics.get("loss", 0)):
+            arguments = self._state, self._batch, np.uint32(step)
+            if not (self._skips.may_skip and self._trial(*arguments).addressable_data(0)):
+                raise self._skips.fault(step, loss)
+            self._state = self._run(*arguments, self._ballots((0,) * VOTES), np.True_).state
+        self._skips.note(step, skipped=is_bad)
         self.tracker.complete([0])
-        return StepResult(finite_metrics(metrics.items()))
+        return StepResult(finite_metrics(metrics.items()), warnings=self._skips.warnings)
 
     def evaluates(self, finished: int) -> bool:
         return self._evaluator.due(finished)
 
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
         return self._evaluator.run([self._state], alive)
+
+    @functools.cached_property
+    def _trial(self) -> Executable:
+        """It is compiled at first use, since most jobs never have a loss that is not finite."""
+        trial = self._plan.trial_executable(self._layout, self._executables)
+        self._executables.gang.barrier("trial")
+        return trial
 
     def _load(self, step: int) -> list[jax.Array]:
         read = functools.partial(self._plan.batches.read, step)

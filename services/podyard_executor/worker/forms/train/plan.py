@@ -20,7 +20,7 @@ from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
-from podyard_executor.worker.forms import evaluation, flops, tracing
+from podyard_executor.worker.forms import divergence, evaluation, flops, tracing
 from podyard_executor.worker.forms.base import TIMED_VOTES, Plan
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.train import mutable_state
@@ -53,10 +53,11 @@ class PartitionGradient(NamedTuple):
 class Updated(NamedTuple):
     """What the traced `update` returns."""
 
-    #: The next state if `finite` is true, and the old state if not.
+    #: The next state if `is_good`, and the old state if not.
     state: list[jax.Array]
     metrics: jax.Array
-    finite: jax.Array
+    is_good: jax.Array
+    is_skipped: jax.Array
 
 
 class _LossExtras(NamedTuple):
@@ -103,7 +104,7 @@ class TrainPlan(Plan):
         self.metric_names = list(self.gradient.out_info.metric_names)
         self.buckets = tracing.shapes_of(self.gradient.out_info.buckets)
         self.add = jax.jit(_add, donate_argnums=0).trace(self.buckets, self.buckets)
-        self.update = jax.jit(self._update, donate_argnums=0).trace(arrays, self.buckets)
+        self.update = jax.jit(self._update, donate_argnums=0).trace(arrays, self.buckets, np.True_)
         self.evaluations = evaluation.trace(program, self._init.shapes, seed)
 
     def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
@@ -193,7 +194,7 @@ class TrainPlan(Plan):
         mutable_state.check_unchanged(self._mutable, result[2])
         return result[:2], to_arrays(result[2])
 
-    def _update(self, arrays: list[jax.Array], sums: Buckets) -> Updated:
+    def _update(self, arrays: list[jax.Array], sums: Buckets, may_skip: jax.Array) -> Updated:
         """Apply the optimizer to `sums`, the buckets of all of a step's partitions added up."""
         totals, weights = sums[0][-2 * len(self.metric_names) :].reshape(-1, 2).T
         weights = jnp.where(weights == 0, 1, weights)  # The batch may be nothing but padding.
@@ -215,14 +216,23 @@ class TrainPlan(Plan):
         new = to_arrays((optax.apply_updates(params, updates), state, opt_state))
         if [np.shape(a) for a in new] != [a.shape for a in arrays]:
             raise InvalidInput("the optimizer's update changes the shape of its state")
-        finite = jnp.isfinite(means[0])
-        for index in range(len(self.param_leaves)):
-            finite &= jnp.all(jnp.isfinite(new[index]) | (new[index] == arrays[index]))
+        count, size = len(self.param_leaves), self.model_size
+        is_finite = jnp.isfinite(means[0])
+        is_skipped = (
+            ~is_finite
+            & ~divergence.all_finite(gradients)
+            & may_skip
+            & divergence.stays_finite(arrays[size:], new[size:])
+        )
+        is_good = (is_finite | is_skipped) & divergence.stays_finite(arrays[:count], new[:count])
+        # The optimizer knows nothing of mutable state, which a skipped step must not spoil either.
+        keeps = [is_good] * count + [is_good & is_finite] * (size - count)
+        keeps += [is_good] * (len(arrays) - size)
         kept = [
-            jnp.where(finite, jnp.asarray(after, before.dtype), before)
-            for after, before in zip(new, arrays, strict=True)
+            jnp.where(keep, jnp.asarray(after, before.dtype), before)
+            for keep, after, before in zip(keeps, new, arrays, strict=True)
         ]
-        return Updated(kept, means, finite)
+        return Updated(kept, means, is_good, is_skipped)
 
 
 def _add(left: Buckets, right: Buckets) -> Buckets:

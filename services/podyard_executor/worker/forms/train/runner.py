@@ -1,7 +1,6 @@
 """The steps of a `Train` program on one worker's devices."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,7 +14,6 @@ from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
-from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms.base import (
     TIMED_VOTES,
     Metrics,
@@ -23,6 +21,7 @@ from podyard_executor.worker.forms.base import (
     StepResult,
     finite_metrics,
 )
+from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.train.corruption_check import CorruptionCheck
@@ -71,6 +70,7 @@ class TrainRunner(Runner):
         self._sums: list[list[Buckets]] = []
         self._totals: list[Buckets] = []
         self._shares: list[int] = []
+        self._skips = Skips()
 
     @property
     def arrays(self) -> list[StateArray]:
@@ -101,16 +101,18 @@ class TrainRunner(Runner):
     def update(self, step: int) -> StepResult:
         totals, self._totals = self._totals, []
         results: list[Updated] = [
-            update(state, total)
+            update(state, total, np.bool_(self._skips.may_skip))
             for update, state, total in zip(self._update, self._states, totals, strict=True)
         ]
         self._states = [result.state for result in results]
-        means, finite = np.asarray(results[0].metrics).tolist(), np.asarray(results[0].finite)
-        if not finite:
-            what = "the update" if math.isfinite(means[0]) else f"the loss ({means[0]})"
-            raise Fault("diverged", f"{what} of step {step + 1} is non-finite")
+        means = np.asarray(results[0].metrics).tolist()
+        if not results[0].is_good:
+            raise self._skips.fault(step, means[0])
+        self._skips.note(step, skipped=bool(results[0].is_skipped))
         metrics = finite_metrics(zip(self._plan.metric_names, means, strict=True))
-        return StepResult(metrics, self._shares, max(self._dispatcher.costs))
+        return StepResult(
+            metrics, self._shares, max(self._dispatcher.costs), warnings=self._skips.warnings
+        )
 
     def evaluates(self, finished: int) -> bool:
         return self._evaluator.due(finished)
