@@ -5,6 +5,8 @@ MIB = 1024 * KIB
 
 #: NATS allows 1 MiB with headers, and closes a connection that goes over it.
 MESSAGE_BYTES = 1000 * KIB
+#: A heartbeat or a desired state. These grow with a host's jobs, and so may be sent in pieces.
+PIECED_MESSAGE_BYTES = 32 * MIB
 SUBJECT_CHARS = 512
 #: A request, unless it is a chunk of a bundle.
 REQUEST_BYTES = 128 * KIB
@@ -19,4 +21,12 @@ LOG_LINE_BYTES = 16 * KIB
 LOG_BURST_BYTES = 16 * MIB
 LOG_BYTES_PER_S = 256 * KIB
 REASON_CHARS = 8000
+WARNING_CHARS = 2000
+#: The metrics in a status, a heartbeat or an event: how many, and the size of all their names.
+METRICS = 500
+METRIC_NAMES_BYTES = 64 * KIB
+#: Tables and lists within each other, in a job's `params`.
+PARAMS_DEPTH = 100
+#: One report from a job's process to its executor.
+CHILD_MESSAGE_BYTES = 16 * MIB
 REQUEST_ID_SECONDS = 30 * 24 * 3600.0

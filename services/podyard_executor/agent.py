@@ -19,6 +19,7 @@ from prometheus_client.core import GaugeMetricFamily
 from podyard_executor import hardware, metrics
 from podyard_executor.common import peers, sample_cache
 from podyard_executor.common.protocol import Context
+from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
 from podyard_executor.job.outcomes import Outcomes
 from podyard_executor.processes import os_user
@@ -28,6 +29,7 @@ from podyard_proto.hosts import Desired, Heartbeat
 from podyard_proto.parsing import InvalidInput, format_duration
 from podyard_shared import bus
 from podyard_shared.bus.login import Login
+from podyard_shared.bus.pieces import Joiner
 from podyard_shared.daemon import monitoring, process
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,7 @@ class Agent:
         self._jobs: dict[str, HostedJob] = {}
         self._outcomes = Outcomes(self._root / "outcomes")
         self._desired: Desired | None = None
+        self._joiner = Joiner()
         self._client: Client | None = None
         #: Set to send a heartbeat now, without waiting for the interval.
         self._changed = asyncio.Event()
@@ -122,6 +125,7 @@ class Agent:
             await process.race(
                 self._send_heartbeats(client, server.sockets[0].getsockname()[1]),
                 self._hardware.watch(client, self.leave),
+                memory.watch(lambda: list(self._jobs.values()), self._hardware.info.memory_gb),
                 asyncio.wait_for(self._crash, None),
                 closed.wait(),
             )
@@ -186,8 +190,10 @@ class Agent:
                     await self._changed.wait()
 
     async def _on_desired(self, message: Msg) -> None:
+        if (data := self._joiner.add(message)) is None:
+            return
         try:
-            desired = msgspec.json.decode(message.data, type=Desired)
+            desired = msgspec.json.decode(data, type=Desired)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             log.warning("bad desired state", extra={"error": str(error)})
             return
@@ -236,7 +242,7 @@ class Agent:
             self._reconcile()
 
     async def _wait_for_closing_workers(self) -> None:
-        while any(job.closing and job.working for job in self._jobs.values()):
+        while any(job.closing and job.holds_chips for job in self._jobs.values()):
             await asyncio.sleep(0.01)
 
     async def _drain(self) -> None:

@@ -11,6 +11,7 @@ from podyard_proto import subjects
 from podyard_proto.hosts import Heartbeat, JobReport
 from podyard_proto.parsing import format_duration
 from podyard_proto.states import HostState
+from podyard_proto.trimming import trim_report, trim_text
 
 #: After an outage, executors reconnect a little after membership; until then absence is no proof.
 _REJOIN_S = 5.0
@@ -31,15 +32,15 @@ def on_heartbeat(context: TurnContext, name: str, beat: Heartbeat) -> set[str]:
     if joined:
         context.emit(events.HostJoined(beat.info, beat.boot, beat.peer_port))
     host = context.state.hosts[name]
-    reports = {report.job_id: report for report in beat.jobs}
+    reports = {report.job_id: trim_report(report) for report in beat.jobs}
     for job_id in host.jobs & reports.keys():
         if worker := reports[job_id].worker:
             context.observed.reached[job_id] = max(
                 worker.step, context.observed.reached.get(job_id, 0)
             )
-    fault = _AHEAD_OF_LOG if beat.version > host.version else beat.fault
+    fault = _AHEAD_OF_LOG if beat.version > host.version else trim_text(beat.fault)
     context.observed.heartbeats[name] = LastHeartbeat(
-        context.now, beat.version, reports, beat.leaving, fault
+        context.now, beat.version, reports, trim_text(beat.leaving), fault
     )
     if beat.version < host.version:
         context.state.changed.add(name)

@@ -2,20 +2,26 @@ import asyncio
 import os
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from cyclopts import Parameter
 
+from podyard import bundles
 from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
 from podyard.cli.output import note, print_json, say
-from podyard.job_file import files_of, load_job
+from podyard.job_file import files_of, is_bare_name, load_job
 from podyard_executor.common.tool_messages import CompileFor, ProgramRefused, ProgramReport
 from podyard_executor.processes.tool_process import NoAnswer, TimedOut, ToolProcess
 from podyard_executor.workspace.environments import Environment
 from podyard_proto.job import JobSpec
+from podyard_proto.job_verbs import Submit
 from podyard_proto.parsing import InvalidInput, parse_duration
+from podyard_shared.job_checks import check_size, check_spec
+from podyard_shared.job_ids import is_job_id
 
 #: How much of a failed process's output is shown.
 _OUTPUT_CHARS = 2000
@@ -47,6 +53,7 @@ def command(
     """
     spec = load_job(file, overrides=overrides or ())
     files = files_of(spec)
+    _check_as_submitted(spec, files)
     size = sum(file.size for file in files)
     question: JobSpec | CompileFor = spec
     if compile or target or slices != 1:
@@ -62,6 +69,20 @@ def command(
     say(f"  ships {len(files):,} files, {size / 1024:,.0f} KiB, from {spec.workdir}")
     if program:
         _describe(program)
+
+
+def _check_as_submitted(spec: JobSpec, files: tuple[bundles.File, ...]) -> None:
+    """Raise `InvalidInput` for whatever `submit` would refuse on any cluster."""
+    for field in ("resume_from", "init_from"):
+        source = getattr(spec.checkpoint, field)
+        if source and is_bare_name(source) and not is_job_id(source):
+            raise InvalidInput(f"checkpoint.{field}: no folder or job is {source!r}")
+    if not spec.bundle:
+        # Only packing tells whether each file can be read, and whether all of them fit.
+        bundle = bundles.pack(Path(spec.workdir or "."), files)
+        spec = msgspec.structs.replace(spec, bundle=bundle.digest, workdir=None)
+    check_spec(spec)
+    check_size(len(msgspec.json.encode(Submit(msgspec.to_builtins(spec), uuid.uuid4().hex))))
 
 
 def _describe(program: ProgramReport) -> None:

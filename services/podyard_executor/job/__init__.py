@@ -11,5 +11,5 @@
   disk, so that the job never runs again by mistake (`outcomes`).
 
 `saver` writes checkpoints, `precompile` compiles for sizes that the job may soon have, and `output`
-and `progress` publish to the bus.
+and `progress` publish to the bus. `memory` holds all of a host's jobs to their `memory_gb`.
 """

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
 import time
@@ -28,6 +29,7 @@ from podyard_executor.workspace.preparation import Workspace, gang_variables
 from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer
 from podyard_proto.output import Progress
 from podyard_proto.parsing import InvalidInput
+from podyard_proto.trimming import trim_report
 from podyard_shared import bus
 from podyard_shared.daemon import process
 
@@ -97,6 +99,10 @@ class HostedJob:
         self._allocation = 0
         #: Processes that have held the job's chips for too long.
         self._chip_holders: list[int] = []
+        #: Whether the worker is past waiting for other jobs to leave its chips.
+        self._has_chips = False
+        #: Set by `memory.watch`, once the job has used more than it asked for.
+        self.memory_warning = ""
         self._wake = asyncio.Event()
         self._closing = asyncio.Event()
         self.worker: WorkerHandle | None = None
@@ -108,6 +114,17 @@ class HostedJob:
     def working(self) -> bool:
         """Whether a worker is alive."""
         return self.worker is not None and self.worker.exit is None
+
+    @property
+    def holds_chips(self) -> bool:
+        """Whether other jobs must wait for the worker. One that is itself waiting holds none."""
+        return self.working and self._has_chips
+
+    @property
+    def root_pids(self) -> list[int]:
+        """The wardens of the job's templates and command. All its processes descend from these."""
+        owners = self._template, self._writer_template, self.worker
+        return [pid for owner in owners if owner and (pid := owner.warden_pid)]
 
     @property
     def progress(self) -> Progress | None:
@@ -159,8 +176,10 @@ class HostedJob:
                 f"recovery is slower, with a fresh process each time: the program "
                 f"{loaded.why_not_forkable}"
             )
+        if self.memory_warning:
+            warnings["memory"] = self.memory_warning
         held = [header for slot in self._slots if (header := slot.header())]
-        return JobReport(
+        report = JobReport(
             job_id=assignment.job_id,
             allocation=self._allocation,
             # Membership takes a port as the sign that this host is ready for a generation.
@@ -176,6 +195,7 @@ class HostedJob:
             save_error=self._saver.error,
             pruned=self._saver.pruned,
         )
+        return trim_report(report)
 
     async def _run_until_closed(self) -> None:
         publishing = asyncio.create_task(self._output.run())
@@ -233,10 +253,17 @@ class HostedJob:
         except InvalidInput as error:
             loaded = Loaded(failure=Exit("fatal", str(error), time.time()))
         except OSError as error:
-            loaded = Loaded(failure=Exit("device", f"cannot prepare the job: {error}", time.time()))
+            loaded = Loaded(failure=self._failure_to_start("cannot prepare the job", error))
         self._loaded = loaded
         self._host.changed()
         return loaded
+
+    def _failure_to_start(self, what: str, error: OSError) -> Exit:
+        """The host's fault, unless the job removed its own folder or gave too long a text."""
+        setup = self._workspace.setup
+        lost_workdir = setup is not None and str(error.filename) == str(setup.workdir)
+        is_own = lost_workdir or error.errno in (errno.E2BIG, errno.ENAMETOOLONG)
+        return Exit("fatal" if is_own else "device", f"{what}: {error}", time.time())
 
     async def _load(self, setup: ProcessSetup) -> Loaded:
         """Start the template. If the program makes it unsafe to fork, start one without it."""
@@ -264,12 +291,13 @@ class HostedJob:
             try:
                 exit = self._host.hardware.classify_exit(await self._run_worker(worker))
             except OSError as error:
-                exit = Exit("device", f"cannot start a process: {error}", time.time())
+                exit = self._failure_to_start("cannot start a process", error)
         await self._await_free_chips(worker)
+        exit = worker.failure or exit
         if exit.kind in OUTCOMES:
             if not self.closing:
                 ended = replace(worker.report(), exit=exit)
-                self._host.outcomes.keep(JobReport(job.job_id, worker=ended))
+                self._host.outcomes.keep(trim_report(JobReport(job.job_id, worker=ended)))
             await self._output.flush()  # The log is whole by the time the job has ended.
         if exit.kind != "stopped":
             log.info("worker exited", extra={"job_id": job.job_id, "kind": exit.kind})
@@ -277,7 +305,9 @@ class HostedJob:
         self._host.changed()
 
     async def _run_worker(self, worker: WorkerHandle) -> Exit:
+        self._has_chips = False
         await self._host.wait_for_closing_workers()
+        self._has_chips = True
         await self._await_free_chips(worker)
         loaded = self._loaded or (Loaded() if worker.ending else await self._prepare())
         if failure := loaded.failure:

@@ -8,6 +8,7 @@ from podyard_executor.common.protocol import WorkerProgress
 from podyard_proto import subjects
 from podyard_proto.hosts import Assignment
 from podyard_proto.output import Partitions, Progress
+from podyard_proto.trimming import trim_metrics
 from podyard_shared import bus
 
 _INTERVAL_S = 0.1
@@ -41,7 +42,7 @@ class ProgressPublisher:
                 steps=update.steps,
                 time=row.time,
                 generation=row.generation,
-                metrics=update.metrics,
+                metrics=trim_metrics(update.metrics),
                 partitions_completed=row.step * update.partitions,
                 partitions_total=update.steps * update.partitions,
                 step_s=update.step_s,

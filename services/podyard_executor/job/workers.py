@@ -50,6 +50,8 @@ class WorkerHandle(ABC):
         self.ending: Ending | None = None
         #: Set once no process of the worker is left.
         self.exit: Exit | None = None
+        #: Why the executor itself failed the worker. It takes the place of the worker's own exit.
+        self.failure: Exit | None = None
         #: When SIGKILL was sent.
         self.killed_at: float | None = None
         #: Whether the worker was already dead when the order to kill it came. That happens when a
@@ -78,6 +80,16 @@ class WorkerHandle(ABC):
         self.ending = "kill"
         self.killed_at = self.killed_at or time.monotonic()
         self._kill()
+
+    def fail(self, reason: str) -> None:
+        """Kill the worker now, for an error of the job's own."""
+        self.failure = self.failure or Exit("error", reason, time.time())
+        self.kill()
+
+    @property
+    def warden_pid(self) -> int | None:
+        """The pid of the worker's own warden. A program's worker is under its template's."""
+        return None
 
     @abstractmethod
     def report(self) -> WorkerReport: ...
@@ -149,6 +161,10 @@ class CommandWorker(WorkerHandle):
         return self._with_stderr(
             Exit("error", exit.detail, exit.time) if exit.kind == "crashed" else exit
         )
+
+    @property
+    def warden_pid(self) -> int | None:
+        return self._process.warden_pid if self._process else None
 
     def report(self) -> WorkerReport:
         pid = self._process.pid if self._process else None

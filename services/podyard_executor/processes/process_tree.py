@@ -14,6 +14,7 @@ from pathlib import Path
 from podyard_executor.processes import os_user, warden
 from podyard_executor.processes.pipes import Pipes
 from podyard_proto.hosts import Exit
+from podyard_proto.limits import CHILD_MESSAGE_BYTES
 
 #: A process that outlasts SIGKILL by this long is stuck in the kernel, often in a driver.
 UNKILLABLE_S = 30.0
@@ -71,7 +72,7 @@ def has_died(pid: int) -> bool:
 async def socket_pair() -> tuple[asyncio.StreamReader, asyncio.StreamWriter, socket.socket]:
     """A connection to a child process: our end as streams, and the child's end as a socket."""
     ours, theirs = socket.socketpair()
-    return *await asyncio.open_unix_connection(sock=ours, limit=2**24), theirs
+    return *await asyncio.open_unix_connection(sock=ours, limit=CHILD_MESSAGE_BYTES), theirs
 
 
 class ProcessTree:
@@ -112,6 +113,11 @@ class ProcessTree:
             raise
         return tree
 
+    @property
+    def warden_pid(self) -> int | None:
+        """The pid from which the whole tree descends, until that process has ended."""
+        return self._warden.pid if self._warden.returncode is None else None
+
     async def exit_code(self) -> int:
         """Wait for the command itself to exit."""
         code = await self._read_number()
@@ -129,7 +135,7 @@ class ProcessTree:
     async def wait_until_gone(self) -> None:
         """Wait until nothing that the command started is left."""
         if await self._warden.wait() and self.pid:
-            with contextlib.suppress(OSError):  # The warden itself was killed.
+            with contextlib.suppress(OSError):  # Both wardens may have been killed.
                 os.killpg(self.pid, signal.SIGKILL)
         self._writer.close()
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -29,6 +30,11 @@ from podyard_executor.processes.process_tree import (
     socket_pair,
 )
 from podyard_proto.hosts import Exit
+from podyard_proto.limits import CHILD_MESSAGE_BYTES, MIB
+
+_TOO_LARGE = (
+    f"its report is over {CHILD_MESSAGE_BYTES // MIB} MiB; give fewer metrics, or shorter names"
+)
 
 
 class ForkedChild:
@@ -68,6 +74,8 @@ class ForkedChild:
                             self.signal(number)
                     case WorkerEnded():
                         self.reported_exit = self.reported_exit or item.exit
+                        if item.exit.detail == _TOO_LARGE:
+                            self.signal(signal.SIGKILL)
                     case Exited():
                         self.code, self.is_orphan = item.code, False
                         break
@@ -108,6 +116,10 @@ class Template:
             raise
         return template
 
+    @property
+    def warden_pid(self) -> int | None:
+        return self._process.warden_pid
+
     async def fork(self, pipes: Pipes) -> ForkedChild:
         """Fork a child that prints to `pipes`. The child then waits for its order."""
         reader, writer, theirs = await socket_pair()
@@ -121,11 +133,15 @@ class Template:
         await asyncio.wait([self.ended], timeout=UNKILLABLE_S)
 
     async def _load(self, order: LoadProgram) -> None:
-        reader, writer = await asyncio.open_unix_connection(sock=self._control.dup())
+        reader, writer = await asyncio.open_unix_connection(
+            sock=self._control.dup(), limit=CHILD_MESSAGE_BYTES
+        )
         with contextlib.closing(writer):
             writer.write(protocol.encode(order))
             answer = await anext(_read(reader), None)
-        if not isinstance(answer, Loaded):
+        if isinstance(answer, WorkerEnded):
+            answer = Loaded(failure=answer.exit)
+        elif not isinstance(answer, Loaded):
             exit = exit_by_code(await asyncio.shield(self.ended))
             kind = "error" if exit.kind == "finished" else exit.kind
             answer = Loaded(failure=Exit(kind, f"{exit.detail} as its program loaded", exit.time))
@@ -140,11 +156,17 @@ class Template:
 
 
 async def _read(reader: asyncio.StreamReader) -> AsyncIterator[ChildMessage]:
+    """A process's messages. One that is too large becomes the reason for the process to end."""
     with contextlib.suppress(OSError):
-        async for line in reader:
+        while not reader.at_eof():
+            try:
+                line = await reader.readline()
+            except ValueError:
+                yield WorkerEnded(Exit("fatal", _TOO_LARGE, time.time()))
+                continue
             try:
                 item = protocol.decode_child_message(line)
-            except msgspec.DecodeError:
+            except (msgspec.DecodeError, UnicodeDecodeError):
                 # The line is blank, or its writer was killed in the middle of it.
                 continue
             yield item

@@ -7,6 +7,9 @@ exit code; a byte from the executor asks for SIGTERM. When the command exits, or
 as it does however the executor ends, the warden kills every descendant, those that left their
 session too, and only then exits itself.
 
+The warden is two processes, a guard and its child, so that either may be killed: the other then
+kills every descendant.
+
 It runs under `python -IS`, so that it starts in milliseconds; hence the standard library only.
 """
 
@@ -91,10 +94,23 @@ def _become(command: list[str]) -> None:
 
 def main(lifeline: int, command: list[str]) -> None:
     os.set_inheritable(lifeline, False)
-    adopt_orphans()
-    ended = watch_children()
     # A service manager signals every process; it is for the executor to end the job.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    guard_gone, held_by_guard = os.pipe()
+    adopt_orphans()
+    if (child := os.fork()) == 0:
+        os.close(held_by_guard)
+        os.setpgid(0, 0)  # One signal to a group must not reach both.
+        _run(lifeline, guard_gone, command)
+        os._exit(0)
+    if os.waitpid(child, 0)[1]:
+        sweep(child, set())
+
+
+def _run(lifeline: int, guard_gone: int, command: list[str]) -> None:
+    """Start the command, watch it, and kill what is left of it."""
+    adopt_orphans()
+    ended = watch_children()
     started, closed_by_exec = os.pipe()
     if (pid := os.fork()) == 0:
         _become(command)
@@ -104,19 +120,21 @@ def main(lifeline: int, command: list[str]) -> None:
     os.read(started, 1)
     try:
         os.write(lifeline, b"%d\n" % pid)
-        _watch(pid, lifeline, ended)
+        _watch(pid, lifeline, ended, guard_gone)
     except OSError:
         pass  # The executor is gone.
     finally:
         sweep(pid, set())
 
 
-def _watch(pid: int, lifeline: int, ended: int) -> None:
+def _watch(pid: int, lifeline: int, ended: int, guard_gone: int) -> None:
     """Pass on requests for SIGTERM and the exit code. Returns when it is time to kill the rest."""
     running, asked = True, False
     # A shell dies of SIGTERM at once; the program under it still gets its grace.
     while running or (asked and _signal_group(pid, 0)):
-        ready = select.select([lifeline, ended], [], [], None if running else 0.05)[0]
+        ready = select.select([lifeline, ended, guard_gone], [], [], None if running else 0.05)[0]
+        if guard_gone in ready:
+            return
         if lifeline in ready:
             if not os.read(lifeline, 1):
                 return

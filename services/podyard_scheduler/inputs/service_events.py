@@ -1,7 +1,6 @@
 """What the scheduler does on hearing from layout, from membership and from workers."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any, cast
 
 import msgspec
@@ -9,19 +8,15 @@ import msgspec
 from podyard_proto import layout, membership
 from podyard_proto import scheduler as events
 from podyard_proto.base import Message
-from podyard_proto.limits import REASON_CHARS
+from podyard_proto.limits import WARNING_CHARS
 from podyard_proto.output import Progress
 from podyard_proto.states import ENDED
+from podyard_proto.trimming import trim_metrics, trim_text
 from podyard_scheduler.inputs import lifecycle
 from podyard_scheduler.planning.context import SchedulingContext
 from podyard_scheduler.state.apply import AboutAJob
 from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.live_job import LiveJob, Remaining
-
-# These keep a status within one message.
-_METRICS = 500
-_METRIC_NAME_CHARS = 100
-_WARNING_CHARS = 2000
 
 
 def handle(context: SchedulingContext, event: Message) -> None:
@@ -48,15 +43,11 @@ def note_progress(index: JobIndex, progress: Progress) -> None:
     newest = job.generation if job.generation_workers else job.generation + 1
     if progress.generation < max(newest, live.progress.generation if live.progress else 0):
         return
-    live.progress = msgspec.structs.replace(progress, metrics=_bounded(progress.metrics))
+    live.progress = msgspec.structs.replace(progress, metrics=trim_metrics(progress.metrics))
     if progress.step_s > 0 and progress.steps:
         index.dirty |= live.remaining is None
         left = max(0, progress.steps - progress.step) * progress.step_s
         live.remaining = Remaining(left, job.run_time(max(job.since, progress.time)))
-
-
-def _bounded(metrics: dict[str, float | None]) -> dict[str, float | None]:
-    return {name[:_METRIC_NAME_CHARS]: value for name, value in islice(metrics.items(), _METRICS)}
 
 
 def _answer(
@@ -161,7 +152,7 @@ def _log_progress(
         if progress.step > step or not metrics:
             step, metrics = max(step, progress.step), progress.metrics
     steps = progress.steps if progress else job.steps
-    metrics = _bounded(metrics) or job.metrics
+    metrics = trim_metrics(metrics) or job.metrics
     context.emit(events.ProgressNoted(job.job_id, step or job.step, metrics, steps))
 
 
@@ -193,7 +184,7 @@ def _finished(context: SchedulingContext, live: LiveJob, event: membership.Finis
         if live.progress and event.step:
             live.progress = msgspec.structs.replace(live.progress, step=event.step)
         _log_progress(context, live, event.step, event.metrics)
-    lifecycle.end(context, live, event.state, event.reason[:REASON_CHARS])
+    lifecycle.end(context, live, event.state, trim_text(event.reason))
 
 
 def _resize_requested(
@@ -221,7 +212,9 @@ def _source_discarded(
 
 
 def _warned(context: SchedulingContext, live: LiveJob, event: membership.Warned) -> None:
-    context.emit(events.WarningNoted(event.job_id, event.topic, event.text[:_WARNING_CHARS]))
+    context.emit(
+        events.WarningNoted(event.job_id, event.topic, trim_text(event.text, WARNING_CHARS))
+    )
 
 
 #: Each handler takes the type of event that it stands under.

@@ -16,7 +16,7 @@ from podyard_scheduler.state.live_job import LiveJob
 from podyard_scheduler.state.model import EndedJob
 from podyard_scheduler.wording import workers
 from podyard_shared import job_ids
-from podyard_shared.fleet import Need
+from podyard_shared.job_checks import check_spec
 
 #: The most queues in a cluster whose settings list none, so that any name makes a queue.
 _QUEUES = 256
@@ -41,13 +41,7 @@ def look_up(index: JobIndex, user: str, job_id: str) -> Job | EndedJob:
 def check(index: JobIndex, user: str, spec: JobSpec) -> None:
     """Raise `InvalidInput` or `Refusal` unless the job may be submitted. It changes nothing."""
     settings = index.state.settings
-    if spec.workdir and not spec.bundle and not spec.workdir.startswith("/"):
-        raise InvalidInput(
-            f"workdir: with no bundle it must be an absolute path on the hosts, "
-            f"not {spec.workdir[:80]!r}"
-        )
-    if refusal := Need.of(spec).refusal():
-        raise InvalidInput(f"resources: {refusal}")
+    check_spec(spec)
     if settings.queues and spec.queue not in (known := {*settings.queues, "default"}):
         raise InvalidInput(f"queue: there is no queue {spec.queue!r}; {suggest(spec.queue, known)}")
     if _is_one_queue_too_many(index, spec.queue):

@@ -14,6 +14,9 @@ from nats.errors import Error as NatsError
 
 from podyard_proto import limits, subjects
 from podyard_proto.base import Message
+from podyard_proto.hosts import Desired, Heartbeat
+from podyard_proto.replies import Refused
+from podyard_shared.bus import pieces
 from podyard_shared.bus.login import Login
 from podyard_shared.bus.login import redact as redact
 
@@ -25,6 +28,8 @@ encode = msgspec.json.Encoder().encode
 
 #: Everything that a call to the bus may raise while the bus is in trouble.
 BUS_ERRORS = (NatsError, TimeoutError, OSError)
+#: How the subject of any reply begins.
+INBOXES = ("_INBOX.", "_R_.")
 
 _DENIED = re.compile(r'permissions violation for publish to "(.*?)"')
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
@@ -133,15 +138,24 @@ def _explain(error: Exception, login: Login) -> str:
 
 
 async def send(client: Client, subject: str, message: Message) -> bool:
-    """Publish if possible. Nothing is buffered in an outage, since it would arrive stale."""
+    """Publish if possible. Nothing is buffered in an outage, since it would arrive stale.
+
+    A message that is too large is logged, and whoever waits for it as a reply is told so.
+    """
     data = encode(message)
-    if len(data) > limits.MESSAGE_BYTES:
+    may_split = isinstance(message, Desired | Heartbeat)
+    most = limits.PIECED_MESSAGE_BYTES if may_split else limits.MESSAGE_BYTES
+    if len(data) > most:
         log.error("message too large", extra={"subject": subject, "bytes": len(data)})
+        if subject.startswith(INBOXES):
+            why = f"the reply is too large: {len(data):,} bytes, of {most:,}"
+            await send(client, subject, Refused("limit", why))
         return False
     if not client.is_connected:
         return False
     try:
-        await client.publish(subject, data)
+        for piece, headers in pieces.split(data):
+            await client.publish(subject, piece, headers=headers)
     except BUS_ERRORS:
         return False
     return True

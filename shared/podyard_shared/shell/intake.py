@@ -14,6 +14,8 @@ from podyard_proto.base import Message
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_proto.replies import Refused
 from podyard_shared import bus
+from podyard_shared.bus.connection import INBOXES
+from podyard_shared.bus.pieces import Joiner
 from podyard_shared.shell.core import Command, Input, Report
 from podyard_shared.shell.service import Handler, Service
 
@@ -31,7 +33,7 @@ def reply_address(message: Msg) -> str:
     The server checks no permission on a reply subject, so any other could be used to forge a
     message.
     """
-    is_inbox = message.reply.startswith(("_INBOX.", "_R_."))
+    is_inbox = message.reply.startswith(INBOXES)
     return message.reply if is_inbox and len(message.reply) < limits.SUBJECT_CHARS else ""
 
 
@@ -45,6 +47,7 @@ class Intake:
         self._client = client
         self._service = service
         self._enqueue = enqueue
+        self._joiner = Joiner()
         self._answering: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
@@ -64,8 +67,10 @@ class Intake:
         await bus.cancel(*self._answering)
 
     async def _on_report(self, decoder: msgspec.json.Decoder[Message], message: Msg) -> None:
+        if (data := self._joiner.add(message)) is None:
+            return
         try:
-            self._enqueue(Report(message.subject.rpartition(".")[2], decoder.decode(message.data)))
+            self._enqueue(Report(message.subject.rpartition(".")[2], decoder.decode(data)))
         except MALFORMED as error:
             log.warning("bad report", extra={"subject": message.subject, "error": str(error)})
 
