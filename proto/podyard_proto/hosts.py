@@ -159,6 +159,8 @@ class WorkerReport(Value, frozen=True, omit_defaults=True):
     #: Set once no process of the worker is left.
     exit: Exit | None = None
     spent: Spent | None = None
+    #: How long it has been waiting for the job's own data; 0 if it is not.
+    data_wait_s: float = 0
 
 
 class JobReport(Value, frozen=True, omit_defaults=True):

@@ -25,7 +25,9 @@ def _assignment(job: Job, host: str) -> Assignment:
         ending=stopping.ending if stopping else None,
         # If a hang has no suspect, every worker prints its stack.
         dump=stopping is not None
-        and (host in stopping.hosts or (stopping.cause == "hung" and not stopping.hosts)),
+        and (
+            host in stopping.hosts or (stopping.cause in ("hung", "fatal") and not stopping.hosts)
+        ),
         mirror=job.keepers.get(host),
         save=job.order.save if job.order and job.order.host == host else None,
         kept=tuple(job.checkpoints) if job.pruner == host else (),

@@ -135,14 +135,20 @@ def on_absent(context: TurnContext, name: str) -> set[str]:
     return set(host.jobs)
 
 
-def quarantine_if_failing(context: TurnContext, host: Host) -> None:
-    """Quarantine a host on which too many different jobs have died in a row."""
-    settings = context.settings
-    if len(host.failed) < settings.quarantine_after or host.held:
+def quarantine_if_failing(context: TurnContext, host: Host, dying: str = "") -> None:
+    """Quarantine a host that has failed too many different jobs in a row.
+
+    `dying` is a job that has just died on it. That may be its own doing, so it only ever counts as
+    the last of a row.
+    """
+    settings, failed = context.settings, list(host.failed)
+    if failed and dying and dying not in failed:
+        failed.append(dying)
+    if len(failed) < settings.quarantine_after or host.held:
         return
     # With no other host to try, the jobs are as likely to be at fault.
     if any(other.state == "ready" and other is not host for other in context.state.hosts.values()):
-        reason = f"it failed {len(host.failed)} jobs in a row: {', '.join(host.failed)}"
+        reason = f"it failed {len(failed)} jobs in a row: {', '.join(failed)}"
         quarantine(context, host, reason, context.now + settings.quarantine_for)
 
 

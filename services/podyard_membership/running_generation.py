@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from podyard_membership import liveness, worker_health
+from msgspec.structs import replace
+
+from podyard_membership import liveness, loader_health, worker_health
 from podyard_membership.context import TurnContext
 from podyard_membership.state import DEATHS, Job
 from podyard_proto import membership as events
@@ -124,6 +126,12 @@ def _check_health(context: TurnContext, job: Job, workers: dict[str, WorkerRepor
     oldest = min(context.observed.heartbeats[host].time for host in workers)
     if context.now - oldest > 3 * settings.heartbeat_interval:
         return
+    if loader := loader_health.find_hung_loader(job, workers, settings):
+        _stop(context, job, "kill", loader.reason, "fatal" if loader.is_final else "hung")
+        return
+    if any(worker.data_wait_s > worker.silent_s for worker in workers.values()):
+        # Its peers are held up by that wait, which has a deadline of its own.
+        workers = {host: replace(w, phase_s=w.silent_s) for host, w in workers.items()}
     timeout = job.placed.spec.progress_timeout or settings.progress_timeout
     if hung := worker_health.find_hung(workers, timeout, settings.startup_timeout):
         _stop(context, job, "kill", hung.reason, "hung", hung.hosts)
@@ -180,8 +188,8 @@ def _diagnose(
     if gone and not (first and first.kind in ("fatal", "corrupt", "diverged")):
         return _Diagnosis("lost", _loss_reason(context, gone), tuple(gone))
     stopping = job.stopping
-    if stopping and stopping.cause == "hung":
-        return _Diagnosis("hung", stopping.reason, stopping.hosts)
+    if stopping and stopping.cause in ("hung", "fatal"):
+        return _Diagnosis(stopping.cause, stopping.reason, stopping.hosts)
     stopped = [host for host, exit in exits.items() if exit.kind == "stopped"]
     was_planned = stopping is not None and (stopping.ending == "stop" or job.is_over)
     if first is None or (stopped and _is_caused_by_stop(job, exits, first)):
@@ -213,7 +221,7 @@ def _end(
     cause, reason, hosts = _diagnose(context, job, exits, gone)
     furthest = max(workers.values(), key=lambda w: w.step, default=WorkerReport(job.number))
     members, source = list(job.members), job.generation and job.generation.source
-    last = job.last
+    last, suspects = job.last, sorted(job.suspects)
     # A generation that took no step has nothing newer to say.
     metrics = furthest.metrics or (last.metrics if last else {})
     step = max(furthest.step, source.step if source else 0)
@@ -246,11 +254,14 @@ def _end(
         )
     if cause in ("hung", "unreadable", "corrupt"):
         context.warn(job, cause, reason)
+    for host in suspects:
+        if host in context.state.hosts and job.job_id in context.state.hosts[host].failed:
+            liveness.quarantine_if_failing(context, context.state.hosts[host])
     for host in hosts:
         if cause == "corrupt":
             liveness.quarantine(context, context.state.hosts[host], reason)
         elif cause in DEATHS:
-            liveness.quarantine_if_failing(context, context.state.hosts[host])
+            liveness.quarantine_if_failing(context, context.state.hosts[host], job.job_id)
             # Once may be chance, but a host that cannot open its devices will not next time.
             is_suspect = cause == "device" or job.blamed.get(host, 0) > 1
             if is_suspect and host not in job.avoided:

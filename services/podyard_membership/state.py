@@ -101,6 +101,8 @@ class Job:
     ran_s: float = 0
     #: For each host, how many of the job's stalls and hangs were that host's alone.
     blamed: dict[str, int] = field(default_factory=dict)
+    #: Hosts on which alone it has died, while it may yet be the job that kills itself.
+    suspects: set[str] = field(default_factory=set)
     #: Hosts that the scheduler has been asked to replace.
     avoided: set[str] = field(default_factory=set)
     warnings: dict[str, str] = field(default_factory=dict)
@@ -270,6 +272,7 @@ class State:
     def _end_generation(self, job: Job, event: GenerationEnded) -> None:
         self._mark_changed(job.members)
         lasted = not job.is_program and event.time - job.started_at >= _COMMAND_PROGRESS_S
+        self._judge_suspects(job, event, lasted=lasted)
         if event.cause == "stopped" and (event.stepped or lasted):
             for name in job.members.keys() & self.hosts.keys():
                 self.hosts[name].failed.clear()
@@ -289,8 +292,25 @@ class State:
             # One kill while the job makes progress says little about a host.
             if job.stalls or event.cause == "hung":
                 job.blamed[name] = job.blamed.get(name, 0) + 1
-            if job.job_id not in self.hosts[name].failed:
-                self.hosts[name].failed.append(job.job_id)
+            if event.cause == "device":
+                self._note_failure(name, job)
+            else:
+                job.suspects.add(name)
+
+    def _judge_suspects(self, job: Job, event: GenerationEnded, *, lasted: bool) -> None:
+        """Count a job's deaths against a host once the job has run well on another."""
+        ran_well = event.cause == "finished" or (
+            event.cause == "stopped" and (event.stepped or lasted or job.stalls <= 1)
+        )
+        if ran_well:
+            # A job that has died on several hosts says nothing of any.
+            if len(job.suspects) == 1 and job.members.keys() - job.suspects:
+                self._note_failure(min(job.suspects), job)
+            job.suspects.clear()
+
+    def _note_failure(self, name: str, job: Job) -> None:
+        if (host := self.hosts.get(name)) and job.job_id not in host.failed:
+            host.failed.append(job.job_id)
 
     def _commit(self, job: Job, event: events.CheckpointCommitted) -> None:
         checkpoint = event.checkpoint

@@ -1,15 +1,18 @@
 """One seed's cluster: its users, its faults, and the calm in which everything must finish."""
 
+import msgspec
+
 from fault_simulation.hosts import Executor
 from fault_simulation.judge import Judge, require
 from fault_simulation.services import FOLLOWS, Log, Replica, comparable
 from fault_simulation.world import Party, World
 from podyard_layout.emulation import emulate
-from podyard_proto import job_verbs
+from podyard_proto import job_verbs, limits
 from podyard_proto.host_verbs import Drain, Undrain
 from podyard_proto.hosts import Desired
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import parse
+from podyard_proto.replies import Refused
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.shell.core import Absent, Command, Report
 
@@ -18,6 +21,8 @@ CALM_S = 600.0
 FAILURE_TIMEOUT_S = 4.0
 #: A report that a host is absent may wait for as long as a service can be held up.
 _LONGEST_FAULT_S = 8.0
+#: No request brings a larger spec, but stored numbers can be longer than those that were sent.
+_TOO_LARGE = {"command": ["finished", "1"], "params": {"numbers": [1e15] * 20_000}}
 
 
 class Cluster:
@@ -25,6 +30,8 @@ class Cluster:
         """What is not given follows from the seed. With `calm`, faults are left to the caller."""
         world = self.world = World(seed, trace)
         world.stormy = not calm
+        #: Whether specs are as large as is allowed, and hosts say far more than is.
+        self.oversize = seed % 25 == 7
         pick = world.random.choice
         self.settings = parse(
             ClusterSettings,
@@ -58,6 +65,9 @@ class Cluster:
         for _ in range(world.random.randint(3, 7) if jobs is None else jobs):
             delay_s = 2 if at_once else world.random.uniform(0, STORM_S / 2)
             world.after(delay_s, self.submit, self._job())
+        if self.oversize:
+            too_large = Command("eve", job_verbs.Submit(_TOO_LARGE), "too large")
+            world.after(STORM_S / 2, self._tell, self._user, "scheduler", too_large)
         if calm:
             return
         for _ in range(world.random.randint(4, 14)):
@@ -105,6 +115,7 @@ class Cluster:
         for event in events:
             self.events += 1
             self.world.say(replica.name, event)
+            self._require_fit(event, limits.RECORD_BYTES)
             self.judge.stored(event)
         for service, followed in FOLLOWS.items():
             for follower in self.replicas[service] if replica.service in followed else ():
@@ -113,7 +124,13 @@ class Cluster:
 
     def route(self, replica, turn):
         for subject, message in turn.sends:
-            if isinstance(message, Desired):
+            is_pieced = isinstance(message, Desired)
+            self._require_fit(
+                message, limits.PIECED_MESSAGE_BYTES if is_pieced else limits.MESSAGE_BYTES
+            )
+            if subject == "too large":
+                require(isinstance(message, Refused), "an oversize job is refused", message)
+            elif isinstance(message, Desired):
                 host = self.hosts[subject.split(".")[-2]]
                 self.world.send(replica, host, host.obey, message)
             elif subject in self._unanswered or subject in self._accepted:
@@ -121,6 +138,10 @@ class Cluster:
         for subject in sorted(turn.probes):
             if not self.hosts[subject.split(".")[-2]].is_up:
                 self.world.send(replica, replica, replica.offer, Absent(subject))
+
+    def _require_fit(self, message, most):
+        size = len(msgspec.json.encode(message)) if self.oversize else 0
+        require(size <= most, "every message fits", f"{type(message).__name__} of {size} bytes")
 
     def hear(self, host, beat):
         self._tell(host, "membership", Report(host.name, beat))
@@ -148,6 +169,8 @@ class Cluster:
         else:
             job |= {"program": "a:b", "steps": random.randint(4, 16)}
             job["checkpoint"] = {"every_steps": random.choice([3, 100])}
+        if self.oversize:
+            job["params"] = {"text": "x" * (limits.REQUEST_BYTES - limits.KIB)}
         if self._has_grid:
             job["resources"] = {}
         if "program" in job and random.random() < 0.5:

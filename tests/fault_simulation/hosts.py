@@ -16,6 +16,9 @@ from podyard_proto.hosts import (
 from podyard_proto.inventory import Share
 
 STEP_S = 0.5
+#: What a host says in an oversize seed. Either alone is more than one message can carry.
+_LONG_TEXT = "x" * 2**20
+_MANY_METRICS = {f"{n:010000}": 1.0 for n in range(110)}
 
 
 @dataclass
@@ -90,7 +93,7 @@ class Executor(Party):
 
     def end(self, job, worker, kind):
         if worker.exit is None and self.jobs.get(job.assignment.job_id) is job:
-            worker.exit = Exit(kind, time=self.world.now)
+            worker.exit = Exit(kind, _LONG_TEXT if self.cluster.oversize else "", self.world.now)
             self.world.say(self.name, f"{job.assignment.job_id} {kind} at step {worker.step}")
             if kind in OUTCOMES:
                 self.disk.setdefault(job.assignment.job_id, Kept()).worker = self._tell(worker)
@@ -204,6 +207,7 @@ class Executor(Party):
             job.allocation,
             port=1 if job.is_loaded else None,
             worker=self._tell(worker) if worker else kept.worker,
+            warnings={"data": _LONG_TEXT} if self.cluster.oversize else {},
             snapshots=job.snapshots,
             written=kept.written,
             pruned=assignment.kept[-1].path if assignment.kept else "",
@@ -216,6 +220,7 @@ class Executor(Party):
             phase="computing" if worker.steps_taken else "starting",
             step=worker.step,
             steps_taken=worker.steps_taken,
+            metrics=_MANY_METRICS if self.cluster.oversize and worker.exit else {},
             step_s=STEP_S,
             phase_s=self.world.now - worker.moved_at,
             exit=worker.exit,

@@ -81,6 +81,10 @@ def disbelieve_a_restarted_executor(patch):
     patch.setattr(running_generation, "_is_gone", lambda at, job, host: host in job.gone)
 
 
+def believe_any_size(patch):
+    patch.setattr("podyard_membership.liveness.trim_report", lambda report: report)
+
+
 @pytest.mark.parametrize(
     ("plant", "invariant"),
     [
@@ -90,6 +94,7 @@ def disbelieve_a_restarted_executor(patch):
         (count_silence_while_deaf, "no false failure"),
         (free_devices_unconfirmed, "no device held twice"),
         (disbelieve_a_restarted_executor, "no job runs again after its end"),
+        (believe_any_size, "every message fits"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, invariant):

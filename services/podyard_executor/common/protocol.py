@@ -125,6 +125,8 @@ class WorkerProgress(Message, frozen=True):
     step_flops: float = 0
     spent: Spent | None = None
     stages: list[Stage] = []
+    #: How long the worker has been waiting for the job's data; 0 if it is not.
+    data_wait_s: float = 0
 
 
 class Pinned(Message, frozen=True):

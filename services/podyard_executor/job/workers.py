@@ -253,6 +253,7 @@ class ProgramWorker(WorkerHandle):
             silent_s,
             self.exit,
             spent=progress.spent,
+            data_wait_s=progress.data_wait_s,
         )
 
     def _died_unasked(self) -> bool:

@@ -1,21 +1,25 @@
 """One job on one host, with real processes and a real bus. The test plays membership."""
 
 import asyncio
+import dataclasses
 import os
+import sys
 from types import SimpleNamespace
 
 import msgspec
+import psutil
 import pytest
 from msgspec.structs import replace
 
 from podyard_executor import hardware
+from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
 from podyard_executor.job.outcomes import Outcomes
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto import subjects
 from podyard_proto.hosts import Assignment, Generation, Member, Peer
 from podyard_proto.inventory import Share
-from podyard_proto.job import JobSpec
+from podyard_proto.job import JobSpec, Resources
 from podyard_proto.output import Lines
 from podyard_shared import bus
 from podyard_shared.bus import streams
@@ -126,3 +130,46 @@ async def test_a_closed_job_leaves_no_process_and_no_files(host):
     await job.task
     assert is_gone(pid) and is_gone(int(escaped))
     assert os.listdir(host.root / "jobs") == []
+
+
+@pytest.mark.parametrize("which", [0, 1])
+async def test_no_daemon_outlives_either_process_of_a_warden(host, which):
+    job = await host.prepare("env -i setsid sh -c 'echo $$; exec sleep 600' & wait")
+    start(job)
+    pid = await worker_has(job, "pid")
+    (daemon,) = await eventually(host.log)
+    psutil.Process(pid).parents()[which].kill()
+    assert (await worker_has(job, "exit")).kind == "killed"
+    assert is_gone(int(daemon))
+
+
+async def test_a_job_that_is_closed_as_it_starts_does_not_wait_for_itself(host):
+    job, others_left = await host.prepare("sleep 600"), asyncio.Event()
+    job._host = dataclasses.replace(job._host, wait_for_closing_workers=others_left.wait)
+    start(job)
+    await eventually(lambda: job.working)
+    job.close()
+    holds_chips = job.holds_chips
+    others_left.set()
+    assert not holds_chips
+
+
+async def test_a_job_over_its_memory_is_warned_and_then_stopped_when_the_host_is_short(host):
+    code = "import time; held = b'x' * 2**27; print('full'); time.sleep(600)"
+    job = await host.prepare(f'{sys.executable} -c "{code}"', resources=Resources(memory_gb=0.05))
+    start(job)
+    await eventually(host.log)
+    await memory.check([job], offered_gb=1)
+    assert "used 0.13 GB, and asked for memory_gb = 0.05" in job.report().warnings["memory"]
+    assert job.worker.ending is None
+    await memory.check([job], offered_gb=0.1)
+    exit = await worker_has(job, "exit")
+    assert exit.kind == "error" and "its host ran short of memory: it used 0.13 GB" in exit.detail
+
+
+async def test_a_job_that_removes_its_own_folder_is_not_the_hosts_fault(host):
+    job = await host.prepare('rmdir "$PWD"; exit 1')
+    start(job)
+    await worker_has(job, "exit")
+    start(job, 2)
+    assert (await worker_has(job, "exit", 2)).kind == "fatal"

@@ -1,5 +1,7 @@
 """`podyard check` on programs that misbehave as they load."""
 
+import json
+
 import pytest
 
 from podyard.cli import main
@@ -37,3 +39,20 @@ def test_a_program_has_its_streams_and_its_exit_to_itself(check, tmp_path):
     code, error = check(source)
     assert code == 2 and "ValueError: the input was ''" in error
     assert {path.name for path in tmp_path.iterdir()} == {"odd.py", "job.toml", "tidied"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"params": {"a": "x" * 200_000}}, "the job is too large"),
+        ({"params": {"a": json.loads("[" * 120 + "]" * 120)}}, "nested more than 100 deep"),
+        ({"resources": {"accelerator": "v5e", "topology": "3x7"}}, "has no topology 3x7"),
+        ({"resources": {"device_percent": 50}, "reservation": "exclusive"}, "no device_percent"),
+        ({"after": ["yesterday"]}, "there is no job yesterday"),
+        ({"checkpoint": {"init_from": "nowhere"}}, "no folder or job is 'nowhere'"),
+    ],
+)
+def test_what_any_cluster_would_refuse_is_refused(tmp_path, capsys, fields, cause):
+    (tmp_path / "job.json").write_text(json.dumps({"command": ["true"]} | fields))
+    assert main(["check", str(tmp_path / "job.json")]) == 2
+    assert cause in capsys.readouterr().err

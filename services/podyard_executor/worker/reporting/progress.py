@@ -164,6 +164,7 @@ class ProgressReporter:
                     batch_size=self._workload.batch_size,
                     step_flops=flops,
                     spent=self._spent,
+                    data_wait_s=stopwatch.time_in("data"),
                     stages=list(tracker.stages.values()) if tracker and tracked else [],
                 )
             )

@@ -32,7 +32,7 @@ class Stopwatch:
         if threading.get_ident() == self._thread:
             now = time.monotonic()
             self._seconds[self._activity] += now - self._since
-            self._activity, self._since = activity, now
+            self._since, self._activity = now, activity
 
     @contextlib.contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
@@ -43,6 +43,10 @@ class Stopwatch:
             yield
         finally:
             self.switch(before)
+
+    def time_in(self, activity: Activity) -> float:
+        """How long the main thread has now been at `activity`; 0 if it is not. For any thread."""
+        return time.monotonic() - self._since if self._activity == activity else 0.0
 
     def read(self) -> Spent:
         self.switch(self._activity)
