@@ -27,6 +27,9 @@ from podyard_shared.settings.scheduling import QueueSettings
 from podyard_shared.shell.core import Configured, Input
 
 _FOR_LAYOUT = (scheduler.Allocated, scheduler.Revoked, scheduler.Blocked)
+#: A job's arrival and its end take an instant each. Time slices take more, and there is no end to
+#: them if jobs are far longer than a slice.
+_SPARE_INSTANTS, _INSTANTS_PER_JOB = 5_000, 2_000
 _is_name = re.compile(NAME_PATTERN).match
 
 
@@ -115,11 +118,15 @@ class _Replay:
     def run(self, eta: bool, on_progress: Callable[[int], None] | None) -> Result:
         core, result, reported = self._scheduler, self._result, 0
         forecaster = ReplayForecaster(core)
+        allowed = _SPARE_INSTANTS + len(self._outages)
         while self._ended < len(result.outcomes):
+            if (allowed := allowed - 1) < 0:
+                raise self._endless()
             self._now = max(self._now, self._next_instant())
             # Jobs end, then jobs arrive, and only then is there a pass, which sees them all.
             self._exchange(self._finishes(), self._host_changes(), plan=False)
             arrived = self._submit()
+            allowed += _INSTANTS_PER_JOB * len(arrived)
             self._exchange([], [], plan=True)
             for job_id, outcome in arrived if eta else ():
                 seconds, low, high = forecaster.wait(job_id, self._now)
@@ -131,6 +138,14 @@ class _Replay:
                 on_progress(reported := self._ended)
         result.preemptions, result.migrations = core.state.preemptions, core.state.moves
         return result
+
+    def _endless(self) -> InvalidInput:
+        job = max((run.outcome.job for run in self._runs.values()), key=lambda job: job.runtime_s)
+        return InvalidInput(
+            f"{_place(job)} runs for {job.runtime_s:g} s, and the replay needs more than "
+            f"{_INSTANTS_PER_JOB:,} passes for each job; check that the times are in seconds, "
+            "or make the time slices longer"
+        )
 
     def _next_instant(self) -> float:
         while self._ends and not self._is_current(*self._ends[0]):

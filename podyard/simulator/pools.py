@@ -17,6 +17,7 @@ from podyard_shared.topology.accelerators import parse_shape
 #: In a flat pool, a fault takes this many devices: one server's worth.
 NODE_DEVICES = 8
 _MOST_DEVICES = 1_000_000
+_MOST_HOSTS = 50_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +42,12 @@ class Pool:
         A flat pool is one host, unless parts of it are to fail: then each device is a host.
         """
         if self.pod:
+            _require_few_hosts(len(emulation.emulate(self.pod, 1)) * self.pods)
             return [[host] for host in emulation.emulate(self.pod, self.pods)]
         assert self.devices
         if not divided:
             return [[HostInfo("pool", self.devices)]]
+        _require_few_hosts(self.devices)
         hosts = [HostInfo(f"device-{number}", 1) for number in range(self.devices)]
         return [hosts[at : at + NODE_DEVICES] for at in range(0, len(hosts), NODE_DEVICES)]
 
@@ -59,6 +62,11 @@ class Pool:
         if self.pod:
             return emulation.round_up(self.pod, job.devices)
         return Resources(job.devices) if divided else Resources(1, job.devices), job.devices
+
+
+def _require_few_hosts(count: int) -> None:
+    if count > _MOST_HOSTS:
+        raise InvalidInput(f"that pool takes {count:,} simulated hosts, of at most {_MOST_HOSTS:,}")
 
 
 class HostChange(NamedTuple):

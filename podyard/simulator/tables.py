@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import io
 import json
 import math
 import re
@@ -14,13 +13,22 @@ from typing import NamedTuple
 
 from bs4 import UnicodeDammit
 
+from podyard_proto.limits import MIB
 from podyard_proto.parsing import InvalidInput, parse_duration
+
+#: A file's limits, once it is unpacked.
+MAX_BYTES = 64 * MIB
+MAX_LINES = 1_000_000
+_LINE_CHARS = 100_000
+_NUMBER_CHARS = 64
+#: Beyond this, a float cannot tell one millisecond from the next.
+_MAX_SECONDS = 4e12
 
 #: What a file is read as if it is not Unicode. Excel's plain CSV is Windows-1252. Latin-1 fits
 #: anything, so nothing is ever left to a statistical guess.
 _LEGACY_ENCODINGS = ("windows-1252", "latin-1")
-_DELIMITERS = ",;\t|"
-_TITLE_LINES = 50
+DELIMITERS = ",;\t|"
+TITLE_LINES = 50
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+({1}\d*)?"
@@ -29,11 +37,14 @@ _GROUPED = r"[-+]?[1-9]\d{{0,2}}({0}\d{{3}})+({1}\d*)?"
 def read_text(path: Path) -> str:
     """The text of a file, which may be gzipped."""
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
+        with path.open("rb") as file:
+            is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
+            data = (gzip.GzipFile(fileobj=file) if is_gzipped else file).read(MAX_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise InvalidInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > MAX_BYTES or max(map(data.count, (b"\n", b"\r"))) > MAX_LINES:
+        limit = f"{MAX_BYTES // MIB} MiB and {MAX_LINES:,} lines"
+        raise InvalidInput(f"{path}: it is too large: the limits are {limit}; replay a part of it")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidInput(f"{path}: this is a workbook or an archive; save the sheet as CSV")
     encodings = json.detect_encoding(data), *_LEGACY_ENCODINGS
@@ -41,6 +52,12 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise InvalidInput(f"{path}: it holds NUL bytes, so it is not text; save it as UTF-8")
     return text.lstrip("\ufeff").rstrip("\x1a")  # Some tools add a second BOM, or end with Ctrl-Z.
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """The lines, one at a time, each ending in a plain newline whatever it ended in."""
+    for line in re.finditer(r"(?!\Z)([^\r\n]*)(?:\r\n?|\n)?", text):
+        yield line[1] + "\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +84,8 @@ class TableRow:
         text = self.text(column)
         if text.isascii() and text.isdigit() and len(text) < 16:
             return int(text)
+        if len(text) > _NUMBER_CHARS:
+            raise self.error(column, expected)
         text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))", "", text.lower())
         if self.decimal is None and re.fullmatch(_GROUPED.format("[.,]", "x"), text):
             raise self.error(column, "a number without a thousands mark, as it may be a fraction")
@@ -78,7 +97,19 @@ class TableRow:
             raise self.error(column, expected)
         return float(text)
 
+    def count(self, column: str) -> int:
+        expected = "a whole number, 1 or more"
+        count = self.number(column, expected)
+        if count < 1 or count != int(count):
+            raise self.error(column, expected)
+        return int(count)
+
     def seconds(self, column: str) -> float:
+        if (seconds := self._duration(column)) > _MAX_SECONDS:
+            raise self.error(column, f"at most {_MAX_SECONDS:g} seconds")
+        return seconds
+
+    def _duration(self, column: str) -> float:
         if re.search(r"\d\s*[a-df-z]", self.text(column).lower()):
             try:
                 return parse_duration(self.text(column))
@@ -102,15 +133,24 @@ def read_rows(
 
     The `numeric` columns tell whether the file's decimal mark is a point or a comma.
     """
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = list(lines_of(text))
+    if long := next((n for n, line in enumerate(lines, start=1) if len(line) > _LINE_CHARS), 0):
+        raise InvalidInput(f"{path}, line {long}: it has over {_LINE_CHARS:,} characters")
     start, delimiter, header = _find_header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
     records, line = [], start + 2
     try:
         for record in reader:
             cells = [cell.strip() for cell in record]
-            if any(cells) and not cells[0].startswith("#") and _columns(cells[:1]) != header[:1]:
-                records.append((line, cells))
+            if (
+                any(cells)
+                and not cells[0].startswith("#")
+                and column_names(cells[:1]) != header[:1]
+            ):
+                if any(cells[len(header) :]):
+                    fields = f"{len(cells)} fields, but the header has {len(header)}"
+                    raise InvalidInput(f"{path}, line {line}: {fields}")
+                records.append((line, cells[: len(header)]))
             line = start + 2 + reader.line_num
     except csv.Error as error:
         raise InvalidInput(f"{path}, line {line}: {error}") from None
@@ -118,18 +158,15 @@ def read_rows(
     numbers = (cells[i] for _, cells in records for i in columns if i < len(cells))
     decimal = _decimal_mark(numbers) or ("." if delimiter == "," else None)
     for line, cells in records:
-        where = f"{path}, line {line}"
-        if any(cells[len(header) :]):
-            raise InvalidInput(f"{where}: {len(cells)} fields, but the header has {len(header)}")
-        yield TableRow(where, dict(zip(header, cells, strict=False)), decimal)
+        yield TableRow(f"{path}, line {line}", dict(zip(header, cells, strict=False)), decimal)
 
 
 def _find_header(path: Path, lines: list[str], required: Collection[str]) -> _HeaderLine:
     """The first line that names all the required columns. A title may stand above it."""
     best: list[str] = []
-    for index, line in enumerate(lines[:_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
-            header = _columns(line[:10_000].split(delimiter))
+    for index, line in enumerate(lines[:TITLE_LINES]):
+        for delimiter in DELIMITERS:
+            header = column_names(line[:10_000].split(delimiter))
             found = [name for name in required if name in header]
             if len(found) == len(required):
                 if twice := [name for name in header if name and header.count(name) > 1]:
@@ -140,14 +177,14 @@ def _find_header(path: Path, lines: list[str], required: Collection[str]) -> _He
     raise InvalidInput(f"{path}: found no header line with the columns {missing}")
 
 
-def _columns(cells: list[str]) -> list[str]:
+def column_names(cells: list[str]) -> list[str]:
     return ["_".join(re.findall(r"[a-z0-9]+", cell.lower())) for cell in cells]
 
 
 def _decimal_mark(numbers: Iterator[str]) -> str | None:
     """The decimal mark of the first number that can be read in only one way."""
     for text in numbers:
-        if text.isdigit():
+        if text.isdigit() or len(text) > _NUMBER_CHARS:
             continue
         for mark, group in (",.", ".,"):
             # A mark that cannot be a thousands mark, or a repeated one that can be nothing else.

@@ -1,4 +1,4 @@
-"""Job traces, as CSV, Standard Workload Format or a cluster's own history; and fault traces."""
+"""Job traces, as CSV, a workload log or a cluster's own history; and fault traces."""
 
 import re
 from collections.abc import Iterable
@@ -8,35 +8,20 @@ from typing import get_args
 
 import msgspec
 
-from podyard.simulator.tables import TableRow, read_rows, read_text
+from podyard.simulator import workload_logs
+from podyard.simulator.tables import read_rows, read_text
+from podyard.simulator.trace_job import TraceJob
+from podyard.simulator.workload_logs import Skipped
 from podyard_proto.job import Priority
 from podyard_proto.job_verbs import JobStatus
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.states import ENDED
 
+__all__ = ["Fault", "TraceJob", "from_history", "read_faults", "read_trace"]
+
 _PRIORITIES: tuple[Priority, ...] = get_args(Priority)
-_SWF_FIELDS = 18
 #: A row that a spreadsheet adds below the data.
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
-
-
-@dataclass(frozen=True, slots=True)
-class TraceJob:
-    """One job of a trace. Its times are in seconds."""
-
-    job_id: str
-    submit_s: float
-    runtime_s: float
-    devices: int
-    user: str = ""
-    queue: str = ""
-    priority: Priority = "normal"
-    estimate_s: float | None = None
-    name: str = ""
-    #: On a pod, the shape of its slice; by default any that has enough devices.
-    topology: str | None = None
-    #: Its file and line, for errors.
-    where: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,24 +33,28 @@ class Fault:
     end_s: float
 
 
-def read_trace(path: Path) -> list[TraceJob]:
-    """The jobs in order of submission. The file's content, not its name, gives its format."""
-    text = read_text(path)
-    rows = (line.split() for line in text.splitlines() if not line.lstrip().startswith(";"))
-    first = next(filter(None, rows), [""])
-    if first[0].startswith("["):
+def read_trace(path: Path, skipped: Skipped | None = None) -> list[TraceJob]:
+    """The jobs in order of submission. The file's content, not its name, gives its format.
+
+    The records of a workload log that are left out are counted in `skipped`.
+    """
+    text, skipped = read_text(path), skipped or Skipped()
+    if re.match(r"\s*\[", text):
         try:
             jobs = from_history(msgspec.json.decode(text, type=list[JobStatus]))
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise InvalidInput(
                 f"{path}: not the output of `podyard jobs --json`: {error}"
             ) from None
-    elif ".swf" in path.name.lower() or (len(first) == _SWF_FIELDS and first[1].isdigit()):
-        jobs = _from_swf(path, text)
+    elif workload_logs.is_swf(path, text):
+        jobs = workload_logs.read_swf(path, text, skipped)
+    elif workload_logs.is_sacct(text):
+        jobs = workload_logs.read_sacct(path, text, skipped)
     else:
         jobs = _from_csv(path, text)
     if not jobs:
-        raise InvalidInput(f"{path}: there is no job in it")
+        why = f": {skipped.describe()}" if skipped.total else ""
+        raise InvalidInput(f"{path}: there is no job in it{why}")
     return sorted(jobs, key=lambda job: job.submit_s)
 
 
@@ -116,7 +105,7 @@ def _from_csv(path: Path, text: str) -> list[TraceJob]:
             job_id=job_id or str(len(jobs) + 1),
             submit_s=row.seconds("submit_s"),
             runtime_s=row.seconds("runtime_s"),
-            devices=_devices(row, "devices"),
+            devices=row.count("devices"),
             user=row.text("user"),
             queue=row.text("queue"),
             priority=next((name for name in _PRIORITIES if name == priority), "normal"),
@@ -131,43 +120,3 @@ def _from_csv(path: Path, text: str) -> list[TraceJob]:
     for index, rank in ranks.items():
         jobs[index] = replace(jobs[index], priority=levels[rank])
     return jobs
-
-
-def _from_swf(path: Path, text: str) -> list[TraceJob]:
-    """The jobs of a Standard Workload Format file that ran. There, -1 means "not known"."""
-    columns = {"submit time": 1, "run time": 3, "processors": 4, "requested processors": 7}
-    columns |= {"requested time": 8, "user": 11, "executable": 13, "queue": 14}
-    jobs = []
-    for number, line in enumerate(text.splitlines(), start=1):
-        fields = line.partition(";")[0].split()
-        if not fields:
-            continue
-        where = f"{path}, line {number}"
-        if len(fields) < _SWF_FIELDS:
-            raise InvalidInput(f"{where}: {len(fields)} fields, but the format has {_SWF_FIELDS}")
-        known = {name: fields[i] for name, i in columns.items() if fields[i].split(".")[0] != "-1"}
-        row = TableRow(where, known, ".")
-        size = "processors" if "processors" in known else "requested processors"
-        if not all(name in known and row.number(name) for name in ("run time", size)):
-            continue
-        job = TraceJob(
-            job_id=fields[0],
-            submit_s=row.number("submit time"),
-            runtime_s=row.number("run time"),
-            devices=_devices(row, size),
-            user=row.text("user"),
-            queue=row.text("queue"),
-            estimate_s=row.number("requested time") or None if "requested time" in known else None,
-            name=row.text("executable"),
-            where=where,
-        )
-        jobs.append(job)
-    return jobs
-
-
-def _devices(row: TableRow, column: str) -> int:
-    expected = "a whole number, 1 or more"
-    devices = row.number(column, expected)
-    if devices < 1 or devices != int(devices):
-        raise row.error(column, expected)
-    return int(devices)

@@ -9,11 +9,12 @@ from cyclopts import Parameter
 from msgspec.structs import replace
 
 from podyard.cli.options import Json, Url
-from podyard.cli.output import console, print_json, print_table
+from podyard.cli.output import console, note, print_json, print_table
 from podyard_proto.job_verbs import JobStatus
 from podyard_proto.parsing import InvalidInput, parse, parse_duration
 from podyard_shared.settings import load_settings
 from podyard_shared.settings.scheduling import SchedulingSettings, Strategy
+from podyard_shared.wording import counted
 
 Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 
@@ -43,7 +44,8 @@ def command(
     Parameters
     ----------
     trace
-        A CSV or Standard Workload Format file, or the saved output of `podyard jobs --json`.
+        A CSV or Standard Workload Format file, or the saved output of `sacct --parsable2` or
+        `podyard jobs --json`.
     devices
         A flat pool of this many devices.
     pod
@@ -109,7 +111,13 @@ def command(
             raise InvalidInput(f"{output}: that would overwrite the trace")
     if plot:
         plots.check(plot)
-    jobs = simulator.read_trace(trace) if trace else simulator.from_history(asyncio.run(_jobs(url)))
+    skipped = simulator.Skipped()
+    if trace:
+        jobs = simulator.read_trace(trace, skipped)
+    else:
+        jobs = simulator.from_history(asyncio.run(_jobs(url)))
+    if skipped.total:
+        note(f"Skipped {counted(skipped.total, 'record')}: {skipped.describe()}.")
     if not jobs:
         raise InvalidInput("no job of this cluster has run and ended yet")
     outages = simulator.read_faults(faults) if faults else ()
@@ -131,7 +139,8 @@ def command(
             results[name].write_jobs(jobs_out)
     if plot:
         plots.draw(results, plot)
-    summaries = {name: result.summary() for name, result in results.items()}
+    counts = {"skipped_records": skipped.total} if skipped.total else {}
+    summaries = {name: result.summary() | counts for name, result in results.items()}
     if json:
         rows = [{"strategy": name, **summary} for name, summary in summaries.items()]
         print_json(rows if len(rows) > 1 else rows[0])

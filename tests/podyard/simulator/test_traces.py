@@ -4,8 +4,9 @@ import gzip
 
 import pytest
 
-from podyard.simulator import read_trace
+from podyard.simulator import Pool, TraceJob, engine, read_trace, simulate
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.settings import ClusterSettings
 
 PLAIN = "job_id,submit_s,runtime_s,devices,user\n1,0,1200.5,8,zoë\n2,3000,60,1,\n"
 
@@ -61,3 +62,26 @@ def test_standard_workload_format_drops_jobs_that_never_ran(tmp_path):
 def test_faults_are_named(tmp_path, data, message):
     with pytest.raises(InvalidInput, match=message):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: gzip.compress(bytes(2**20)) * 1000, "limits are 64 MiB"),
+        (lambda: gzip.compress(b"\n" * 2**20), "1,000,000 lines"),
+        (lambda: PLAIN + "," * 200_000, "line 4: it has over 100,000 characters"),
+        (lambda: PLAIN + "3,1," + "1" * 90_000 + "?,1\n", "line 4: runtime_s is '111"),
+        (lambda: PLAIN + "3,1,1e308,1\n", "line 4: runtime_s is '1e308'; expected at most"),
+    ],
+)
+def test_a_file_that_would_blow_up_is_refused(tmp_path, make, message):
+    with pytest.raises(InvalidInput, match=message):
+        read(tmp_path, make())
+
+
+def test_a_replay_that_would_not_end_is_refused(monkeypatch):
+    monkeypatch.setattr(engine, "_SPARE_INSTANTS", 10)
+    monkeypatch.setattr(engine, "_INSTANTS_PER_JOB", 10)
+    jobs = [TraceJob(name, 0, 1e12, 8, user=name) for name in "ab"]
+    with pytest.raises(InvalidInput, match=r"job a runs for 1e\+12 s"):
+        simulate(jobs, Pool(8), ClusterSettings(strategy="least_served"))
