@@ -176,3 +176,28 @@ def test_what_is_hard_to_see_is_named(write, suffix, text, message):
     with pytest.raises(InvalidInput) as refusal:
         load_settings(write(suffix, codecs.BOM_UTF8 + text.encode()))
     assert message in str(refusal.value)
+
+
+WIDE = "a: &a {" + ",".join(f"k{n}: 1" for n in range(1500)) + "}\n"
+EXPLOSIVE = {
+    "text.yaml": (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 200}]", "16,000,000 characters"),
+    "merges.yaml": (WIDE + f"b: {{<<: [{'*a,' * 1000}]}}", "1,000,000 values"),
+    "dotted.toml": ("a." * 100_000 + "a = 1", "nested too deeply"),
+    "inline.toml": ("b = {" + '"a" .' * 100_000 + "a = 1}", "nested too deeply"),
+    "digits.toml": ("a = 0x" + "f" * 100_000, "too many digits"),
+    "large.json": (" " * 3_000_000, "larger than 2 MiB"),
+}
+
+
+@pytest.mark.parametrize("name", EXPLOSIVE)
+def test_a_file_that_would_blow_up_is_refused(tmp_path, name):
+    text, message = EXPLOSIVE[name]
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InvalidInput, match=message):
+        read_document(tmp_path / name)
+
+
+def test_a_long_word_that_is_nearly_a_number_is_text(tmp_path):
+    word = "1" * 200_000 + "x"
+    (tmp_path / "a.yaml").write_text(f"a: {word}")
+    assert read_document(tmp_path / "a.yaml") == {"a": word}
