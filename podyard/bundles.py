@@ -7,10 +7,12 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import stat
+import subprocess
 import tarfile
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,9 @@ from podyard_proto.parsing import InvalidInput
 #: In each folder, later files overrule earlier ones.
 IGNORE_FILES = (".gitignore", ".podyardignore")
 NEVER_SHIPPED = frozenset({".git", "__pycache__", ".ipynb_checkpoints", ".DS_Store"})
+#: Matching a pattern can take the length of a name to the power of its wildcards.
+_MOST_WILDCARDS = 6
+_GIT_TIMEOUT_S = 60
 
 
 class File(NamedTuple):
@@ -40,8 +45,49 @@ class Bundle(NamedTuple):
     data: bytes
 
 
-#: Ignore patterns, and the folder that they are relative to.
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+class _IgnoreFile(NamedTuple):
+    """The patterns of one ignore file. They are relative to its folder."""
+
+    path: Path
+    patterns: GitIgnoreSpec
+
+    def verdict(self, path: Path, is_folder: bool) -> bool | None:
+        """Whether it ignores `path`; `None` if no pattern matches."""
+        name = path.relative_to(self.path.parent).as_posix() + ("/" if is_folder else "")
+        return self.patterns.check_file(name).include
+
+
+class _Rules(NamedTuple):
+    """What decides whether the entries of one folder are shipped."""
+
+    #: Later files overrule earlier ones.
+    files: tuple[_IgnoreFile, ...] = ()
+    #: What git tracks, and the folders on the way there. A `.gitignore` has no say over these.
+    tracked: frozenset[Path] = frozenset()
+    #: Whether the folder is ignored itself, and was entered only for its tracked files.
+    only_tracked: bool = False
+
+    @classmethod
+    def at_top(cls, folder: Path) -> "_Rules":
+        return cls((*_inherited_files(folder), *_ignore_files(folder)), _tracked(folder))
+
+    def inside(self, folder: Path) -> "_Rules":
+        """The rules for a subfolder that is entered. It may be a repository of its own."""
+        tracked = self.tracked | _tracked(folder) if (folder / ".git").exists() else self.tracked
+        return _Rules((*self.files, *_ignore_files(folder)), tracked, self._matches(folder, True))
+
+    def ignores(self, path: Path, is_folder: bool) -> bool:
+        if path in self.tracked:
+            own = tuple(file for file in self.files if file.path.name != ".gitignore")
+            return _Rules(own)._matches(path, is_folder)
+        return self._matches(path, is_folder)
+
+    def _matches(self, path: Path, is_folder: bool) -> bool:
+        for file in reversed(self.files):
+            if (verdict := file.verdict(path, is_folder)) is not None:
+                # Git lets no `!` bring back a file of an ignored folder.
+                return verdict or (self.only_tracked and file.path.name == ".gitignore")
+        return self.only_tracked
 
 
 def scan(folder: Path, leave_out: Collection[Path] = ()) -> tuple[File, ...]:
@@ -49,9 +95,14 @@ def scan(folder: Path, leave_out: Collection[Path] = ()) -> tuple[File, ...]:
     if not folder.is_dir():
         raise InvalidInput(f"workdir: {folder} is not a folder")
     files: list[File] = []
-    total = 0
+    total = folders = 0
     try:
-        for path, info in _walk(folder, _inherited_rules(folder), {folder.resolve(), *leave_out}):
+        for path, info in _walk(folder, _Rules.at_top(folder), {folder.resolve(), *leave_out}):
+            if stat.S_ISDIR(info.st_mode):
+                # A few links can lead to the same folders in countless ways.
+                if (folders := folders + 1) > limits.BUNDLE_FILES:
+                    raise _too_large(folder, files, f"{limits.BUNDLE_FILES:,} folders")
+                continue
             name = path.relative_to(folder).as_posix()
             files.append(File(name, info.st_size, bool(info.st_mode & 0o100), info.st_ctime_ns))
             total += info.st_size
@@ -63,6 +114,27 @@ def scan(folder: Path, leave_out: Collection[Path] = ()) -> tuple[File, ...]:
     except OSError as error:
         raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
     return tuple(files)
+
+
+def ignored_among(folder: Path, names: Iterable[str]) -> list[str]:
+    """Those of these relative paths that exist in the folder, but that an ignore file drops."""
+    present = [
+        name
+        for name in dict.fromkeys(map(os.path.normpath, names))
+        if not name.startswith(("/", "..")) and os.path.exists(folder / name)
+    ]
+    top = _Rules.at_top(folder) if present else _Rules()
+
+    def is_ignored(name: str) -> bool:
+        path, rules = folder, top
+        for part in Path(name).parts:
+            path /= part
+            if rules.ignores(path, path.is_dir()):
+                return True
+            rules = rules.inside(path)
+        return False
+
+    return list(filter(is_ignored, present))
 
 
 def pack(folder: Path, files: Sequence[File]) -> Bundle:
@@ -90,8 +162,7 @@ def pack(folder: Path, files: Sequence[File]) -> Bundle:
 
 
 def _walk(folder: Path, rules: _Rules, skip: set[Path]) -> Iterator[tuple[Path, os.stat_result]]:
-    """Each file that is not ignored. `skip` gains each folder entered, to end cycles of links."""
-    rules = rules + _rules_in(folder)
+    """Each file and folder that is not ignored. `skip` gains those entered, to end cycles."""
     for path in sorted(folder.iterdir()):
         if path.name in NEVER_SHIPPED:
             continue
@@ -101,47 +172,68 @@ def _walk(folder: Path, rules: _Rules, skip: set[Path]) -> Iterator[tuple[Path, 
             if path.is_symlink() or not os.path.lexists(path):
                 continue  # A dangling link, or a file that has just gone.
             raise
-        if _ignored(path, stat.S_ISDIR(info.st_mode), rules):
+        if rules.ignores(path, stat.S_ISDIR(info.st_mode)):
             continue
         if stat.S_ISREG(info.st_mode):
             yield path, info
         elif stat.S_ISDIR(info.st_mode) and path.resolve() not in skip and not _is_venv(path):
-            yield from _walk(path, rules, skip | {path.resolve()})
+            yield path, info
+            yield from _walk(path, rules.inside(path), skip | {path.resolve()})
 
 
 def _is_venv(folder: Path) -> bool:
     return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
 
 
-def _rules_in(folder: Path) -> _Rules:
-    rules = []
+def _ignore_files(folder: Path) -> list[_IgnoreFile]:
+    files = []
     for path in (folder / name for name in IGNORE_FILES):
         if path.is_file():
             lines = path.read_text("utf-8-sig", errors="replace").splitlines()
             try:
-                rules.append((folder, GitIgnoreSpec.from_lines(lines)))
+                files.append(_IgnoreFile(path, GitIgnoreSpec.from_lines(map(_checked, lines))))
             except ValueError as error:
                 raise InvalidInput(f"{path}: {error}") from None
-    return rules
+    return files
 
 
-def _inherited_rules(folder: Path) -> _Rules:
-    """The ignore rules of the repository around the folder, unless they ignore all of it."""
-    rules: _Rules = []
+def _checked(pattern: str) -> str:
+    if pattern.startswith("#"):
+        return pattern
+    pattern = re.sub(r"\*{3,}", "**", pattern)  # A longer run of stars matches no more.
+    if any(len(re.findall(r"\*+", part)) > _MOST_WILDCARDS for part in pattern.split("/")):
+        raise ValueError(f"{pattern[:80]!r} has more than {_MOST_WILDCARDS} wildcards in one name")
+    return pattern
+
+
+def _inherited_files(folder: Path) -> list[_IgnoreFile]:
+    """The ignore files of the repository around the folder, unless they ignore all of it."""
+    files: list[_IgnoreFile] = []
     for above in (folder, *folder.parents):
         if above != folder:
-            rules = _rules_in(above) + rules
+            files = _ignore_files(above) + files
         if (above / ".git").exists():
-            return [rule for rule in rules if not _ignored(folder, True, [rule])]
+            return [file for file in files if not file.verdict(folder, True)]
     return []
 
 
-def _ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    for base, spec in reversed(rules):
-        name = path.relative_to(base).as_posix() + ("/" if is_folder else "")
-        if (verdict := spec.check_file(name).include) is not None:
-            return verdict
-    return False
+def _tracked(folder: Path) -> frozenset[Path]:
+    """What git tracks under the folder, and the folders between. Without git, nothing."""
+    try:
+        listed = subprocess.run(
+            ["git", "ls-files", "-z"],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_TIMEOUT_S,
+        ).stdout
+    except FileNotFoundError:
+        return frozenset()
+    except subprocess.TimeoutExpired:
+        raise InvalidInput(f"git did not list the files of {folder} in time") from None
+    names = {Path(os.fsdecode(name)) for name in listed.split(b"\0") if name}
+    names |= {above for name in names for above in name.parents}
+    return frozenset(folder / name for name in names)
 
 
 def _too_large(folder: Path, files: Sequence[File], limit: str) -> InvalidInput:
@@ -151,7 +243,8 @@ def _too_large(folder: Path, files: Sequence[File], limit: str) -> InvalidInput:
     largest = ", ".join(name for name, _ in sizes.most_common(3))
     return InvalidInput(
         f"workdir {folder} is too large to ship: the limit is {limit}. Most of it is in {largest}. "
-        "List what the job does not need in .gitignore or .podyardignore"
+        "List what the job does not need in .gitignore or .podyardignore; "
+        "only the latter leaves out files that git tracks"
     )
 
 

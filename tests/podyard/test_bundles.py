@@ -1,5 +1,6 @@
 import io
 import os
+import subprocess
 
 import pytest
 
@@ -69,3 +70,28 @@ def test_a_folder_over_the_limit_names_its_largest_part(tmp_path, monkeypatch, l
     (tmp_path / "weights/large").write_bytes(os.urandom(2 * limits.MIB))
     with pytest.raises(InvalidInput, match=r"the limit is 1 MiB.*Most of it is in weights"):
         pack(tmp_path)
+
+
+def test_what_git_tracks_is_shipped_unless_podyardignore_matches_it(tmp_path):
+    tracked = ["logs.py", "data/loader.py", "data/deep/é.py", "weights.bin", "inner/logic.py"]
+    others = ["log.txt", "data/large.npy", "data/deep/large.npy", "data/other/x"]
+    job = write_files(tmp_path / "job", dict.fromkeys(tracked + others, ""))
+    for repository, added in {job / "inner": tracked[4:], tmp_path: tracked[:4]}.items():
+        subprocess.run(["git", "init", "--quiet"], cwd=repository, check=True)
+        subprocess.run(["git", "add", "-f", *(job / n for n in added)], cwd=repository, check=True)
+    write_files(tmp_path, {".gitignore": "log*\ndata/\n", "job/.podyardignore": "*.bin\n"})
+    assert set(names(job)) == {".podyardignore", *tracked} - {"weights.bin"}
+    assert bundles.ignored_among(job, [*tracked, *others, "absent"]) == ["weights.bin", *others]
+
+
+def test_links_and_patterns_that_would_take_for_ever_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "BUNDLE_FILES", 100)
+    for level in range(30):
+        (tmp_path / str(level)).mkdir()
+        for name in "ab":
+            (tmp_path / str(level) / name).symlink_to(f"../{level + 1}")
+    with pytest.raises(InvalidInput, match="100 folders"):
+        names(tmp_path)
+    (tmp_path / ".gitignore").write_text("*a" * 20)
+    with pytest.raises(InvalidInput, match="more than 6 wildcards"):
+        names(tmp_path)

@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 from podyard.cli.describe import exit_code
 from podyard.cli.follow import follow, print_outcome
+from podyard.cli.left_out import note_left_out
 from podyard.cli.options import Json, Overrides, Ship, Url
 from podyard.cli.output import INTERRUPTED, note
 from podyard.client import AsyncClient
@@ -84,6 +85,8 @@ async def _run(url: str, spec: JobSpec, ship: bool, json: bool) -> int:
         note(f"Submitted {job_id} ({spec.name}).")
         status = await follow(client, job_id, sys.stderr if json else sys.stdout)
         print_outcome(status, json)
+        if ship:
+            note_left_out(status, Path(spec.workdir or "."))
         return INTERRUPTED if interrupted and status.state == "cancelled" else exit_code(status)
 
     async def cancel() -> None:

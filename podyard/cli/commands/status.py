@@ -1,4 +1,7 @@
+from pathlib import Path
+
 from podyard.cli.describe import print_status
+from podyard.cli.left_out import note_left_out
 from podyard.cli.options import JobId, Json, Url
 from podyard.client import AsyncClient
 
@@ -6,4 +9,6 @@ from podyard.client import AsyncClient
 async def command(job: JobId, /, *, url: Url = None, json: Json = False) -> None:
     """Show a job's state, progress and workers."""
     async with AsyncClient(url) as client:
-        print_status(await client.status(job), json)
+        status = await client.status(job)
+    print_status(status, json)
+    note_left_out(status, Path.cwd())

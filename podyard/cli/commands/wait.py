@@ -1,4 +1,7 @@
+from pathlib import Path
+
 from podyard.cli.describe import exit_code, print_status
+from podyard.cli.left_out import note_left_out
 from podyard.cli.options import JobId, Json, Url
 from podyard.cli.output import print_json, say
 from podyard.client import AsyncClient
@@ -27,4 +30,6 @@ async def command(
             if index:
                 say("")
             print_status(status, json=False)
+    for status in statuses:
+        note_left_out(status, Path.cwd())
     return exit_code(*statuses)
