@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 import socket
 from pathlib import Path
@@ -10,6 +11,7 @@ from podyard.cli.options import Json, Url
 from podyard.client.address import require_url
 from podyard.local.folder import data_home
 from podyard_executor import agent
+from podyard_executor.processes import proxies
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto import subjects
 
@@ -29,4 +31,5 @@ def command(
     """Offer this host's devices to a cluster. SIGTERM drains it; SIGINT stops it at once."""
     flags = flags or Flags()
     folder = flags.dir or data_home() / "hosts" / subjects.token(flags.name, "host name")
+    os.environ.update(proxies.exemptions(os.environ))
     return agent.run(dataclasses.replace(flags, url=require_url(flags.url), dir=folder))

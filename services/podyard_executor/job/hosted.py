@@ -23,6 +23,7 @@ from podyard_executor.job.precompile import Precompiler
 from podyard_executor.job.progress import ProgressPublisher
 from podyard_executor.job.saver import Saver
 from podyard_executor.job.workers import CommandWorker, ProgramWorker, WorkerHandle
+from podyard_executor.processes import proxies
 from podyard_executor.processes.process_tree import UNKILLABLE_S, ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_executor.workspace.preparation import Workspace, gang_variables
@@ -316,7 +317,9 @@ class HostedJob:
         if worker.ending:
             return Exit("stopped", time=time.time())
         generation, rank = worker.generation, worker.rank
+        addresses = (member.peer.address for member in generation.members)
         variables = gang_variables(generation, rank)
+        variables |= proxies.exemptions(self._workspace.environment, addresses)
         variables |= self._host.hardware.environment(generation, rank, self.assignment.spec)
         if isinstance(worker, CommandWorker):
             assert self._workspace.setup is not None

@@ -29,12 +29,24 @@ def _add_cluster(module: ModuleType) -> None:
 
 def _bind_gloo(module: ModuleType) -> None:
     """Make Gloo listen on the host's address, and not on whatever its name resolves to."""
-    if make := getattr(module._jax, "make_gloo_tcp_collectives", None):
+    # In older releases, such as 0.5, jaxlib's extension module has another name.
+    jaxlib = getattr(module, "_jax", None) or module.xla_extension
+    if make := getattr(jaxlib, "make_gloo_tcp_collectives", None):
         address = os.environ.get("PODYARD_ADDRESS")
-        module._jax.make_gloo_tcp_collectives = functools.partial(make, hostname=address)
+        jaxlib.make_gloo_tcp_collectives = functools.partial(make, hostname=address)
 
 
-_PATCHES = {"jax._src.clusters.cluster": _add_cluster, "jax._src.distributed": _bind_gloo}
+#: For each module, its patch, and what a job is told if its JAX is too different for that.
+_PATCHES = {
+    "jax._src.clusters.cluster": (
+        _add_cluster,
+        "pass PODYARD_WORLD_SIZE and PODYARD_RANK to jax.distributed.initialize() yourself",
+    ),
+    "jax._src.distributed": (
+        _bind_gloo,
+        "collectives between CPU hosts need each host's name to resolve to its address",
+    ),
+}
 
 
 class _PatchingFinder:
@@ -52,10 +64,11 @@ class _PatchingFinder:
 
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
+                patch, otherwise = _PATCHES[name]
                 try:
-                    _PATCHES[name](module)
-                except AttributeError as error:
-                    print(f"podyard: this JAX is not supported: {error}", file=sys.stderr)
+                    patch(module)
+                except AttributeError:
+                    print(f"podyard: with this version of JAX, {otherwise}", file=sys.stderr)
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
