@@ -16,6 +16,7 @@ from nats.aio.client import Client as Bus
 from podyard.client.address import find_url
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
+from podyard.local.nats_server import MAINTAINED, OLDEST
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.tool_messages import SelftestReport
 from podyard_executor.hardware import Hardware
@@ -24,6 +25,7 @@ from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
 from podyard_executor.workspace.preparation import gang_variables
 from podyard_proto import subjects
 from podyard_proto.base import Value
+from podyard_proto.bundle_reads import ReadBundle
 from podyard_proto.host_verbs import HostList, Hosts
 from podyard_proto.hosts import Generation, Member, Peer
 from podyard_proto.inventory import Geometry, HostInfo, Share
@@ -85,8 +87,10 @@ async def check_cluster(url: str | None) -> list[Finding]:
         return [Finding("bus", "skipped", "no cluster: give --url or PODYARD_URL"), no_clock]
     try:
         async with Connection(url, timeout=_BUS_TIMEOUT_S) as connection:
+            version = (await connection.bus()).connected_server_version
             return [
                 await _check_services(connection, url),
+                check_version(version.major, version.minor, version.patch),
                 await _check_clock(await connection.bus()),
             ]
     except (PodyardError, *bus.BUS_ERRORS) as error:
@@ -103,9 +107,33 @@ async def _check_services(connection: Connection, url: str) -> Finding:
         connection.request("hosts", Hosts(), HostList),
         return_exceptions=True,
     )
+    if all(isinstance(reply, PodyardError) and reply.code == "forbidden" for reply in replies):
+        return await _check_as_host(client, connection.user, found)
     if troubles := [str(reply) for reply in replies if isinstance(reply, BaseException)]:
         return Finding("bus", "failed", "\n".join([found, *troubles]))
     return Finding("bus", "ok", f"{found}, and so do all three services")
+
+
+async def _check_as_host(client: Bus, host: str, found: str) -> Finding:
+    """A host's key may ask for nothing but a bundle. Any answer shows that membership hears it."""
+    request = bus.encode(ReadBundle(host, "0" * 64))
+    try:
+        await client.request(subjects.bundle(host), request, timeout=_BUS_TIMEOUT_S)
+    except bus.BUS_ERRORS:
+        cause = f"the membership service is not running, or this is not the key of {host}"
+        return Finding("bus", "failed", f"{found}\n{cause}")
+    return Finding("bus", "ok", f"{found}, and so does membership, to the key of host {host}")
+
+
+def check_version(major: int, minor: int, patch: int) -> Finding:
+    """Judges the version of the NATS server."""
+    found, wanted = f"nats-server {major}.{minor}.{patch}", "{}.{} or newer".format(*MAINTAINED)
+    if (major, minor) < OLDEST:
+        return Finding("nats", "failed", f"{found} cannot sync each write; upgrade to {wanted}")
+    if (major, minor) < MAINTAINED:
+        advice = f"is no longer supported by its makers, and gets no fixes; deploy {wanted}"
+        return Finding("nats", "warning", f"{found} {advice}")
+    return Finding("nats", "ok", found)
 
 
 async def _check_clock(client: Bus) -> Finding:

@@ -5,8 +5,9 @@ import os
 import pytest
 
 from podyard import doctor
-from support import podyard
+from support import podyard, write_files
 from support.hardware import add_tpus
+from support.secured import Secured
 
 pytestmark = pytest.mark.usefixtures("no_real_cloud")
 
@@ -35,3 +36,20 @@ def test_a_slow_answer_is_not_taken_for_a_wrong_clock(theirs, status, words):
     finding = doctor.compare_clocks(100, theirs, 102)
     assert finding.status == status
     assert words in finding.detail
+
+
+@pytest.mark.parametrize(("minor", "status"), [(9, "failed"), (10, "warning"), (14, "ok")])
+def test_a_server_that_gets_no_fixes_is_a_warning(minor, status):
+    assert doctor.check_version(2, minor, 27).status == status
+
+
+@pytest.mark.slow
+def test_on_a_host_the_bus_is_tried_with_the_executors_settings(root, tmp_path):
+    nodes = add_tpus(root, "v4")
+    with Secured(tmp_path, host=["h0"]) as cluster, nodes[0].open():
+        cluster.start("membership")
+        url, key = cluster.access.read().url, cluster.credentials("h0")
+        write_files(root, {"etc/podyard/podyard.env": f'PODYARD_URL="{url}"\nPODYARD_CREDS={key}'})
+        flags = "--sysroot", root, "--metadata-address", "off", "--storage", tmp_path / "saved"
+        done = podyard("doctor", *flags)
+    assert "and so does membership, to the key of host h0" in done.stdout, done.stdout + done.stderr
