@@ -49,6 +49,8 @@ class Workspace:
         # JAX 0.12's collectives hang on CPU if the paths in the ranks' programs differ.
         local = f"^(.*/site-packages|{re.escape(os.path.realpath(self._root))})/"
         usual = {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": local}
+        # With a random seed, each process would go through a set of strings in another order.
+        usual["PYTHONHASHSEED"] = "0"
         return job_environment(os.environ, usual | job.spec.env | own)
 
     async def prepare(self, client: Client, on_line: OnLine) -> ProcessSetup:

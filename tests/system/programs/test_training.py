@@ -67,8 +67,8 @@ def test_a_masked_loss_matches_too_and_a_job_can_resume_from_another(cluster):
     spec = {"program": "regression:program", "params": {"masked": True}}
     files = {"regression.py": PROGRAM}
     first = cluster.submit(spec | {"steps": 12, "resources": {"workers": 2}}, files)
-    cluster.completed(first)
-    second = cluster.submit(spec | {"steps": 20, "checkpoint": {"resume_from": first}}, files)
+    follows = {"after": [first], "checkpoint": {"resume_from": first}}
+    second = cluster.submit(spec | {"steps": 20} | follows, files)
     checkpoint = cluster.completed(second).checkpoint
     losses = assert_matches_an_ordinary_loop(checkpoint, seed=0, steps=20, masked=True)
     history = cluster.client.history(first) + cluster.client.history(second)
@@ -189,3 +189,26 @@ def test_the_demo_ends_with_the_same_bits():
     done = subprocess.run([sys.executable, EXAMPLES / "demo.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.search(r"\b(\d+) of \1 arrays", done.stdout)
+
+
+HOSTS_OWN_DATA = """
+import os
+import podyard
+
+def program(by_host):
+    labels = [hash(name) % 1000 for name in {f"class{i}" for i in range(8)}]
+    data = [*labels, hash(os.environ["PODYARD_HOST"]) % 10**6 * by_host]
+    return podyard.Map(fn=lambda _, batch: batch, data=data, batch_size=4)
+"""
+
+
+@pytest.mark.slow
+def test_hosts_agree_on_a_set_and_a_job_fails_if_their_data_differs(cluster):
+    spec, files = (
+        {"program": "own:program", "resources": {"workers": 2}},
+        {"own.py": HOSTS_OWN_DATA},
+    )
+    cluster.completed(cluster.submit(spec | {"params": {"by_host": False}}, files))
+    status = cluster.client.wait(cluster.submit(spec | {"params": {"by_host": True}}, files), 120)
+    assert (status.state, status.step) == ("failed", 0)
+    assert "data differs between" in status.reason
