@@ -31,6 +31,14 @@ def mutable(result):
     )
 
 
+def counter(first, advance):
+    return train(
+        mutable=True,
+        init=lambda key: (jnp.zeros(3), first),
+        loss=lambda params, state, batch, key: (params.sum(), {}, advance(state)),
+    )
+
+
 def mapping(**options):
     usual = {"fn": lambda _, batch: {"y": batch["y"]}, "data": DATA, "batch_size": 16}
     return Map(**usual | options)
@@ -65,6 +73,13 @@ MISTAKES = {
     ),
     "state['new'] is missing in what init returns": lambda: mutable(
         lambda loss, state: (loss, {}, state | {"new": loss})
+    ),
+    "state starts as int32 but becomes float32": lambda: counter(0, lambda n: n + 0.5),
+    "state starts as int8 but becomes int32": lambda: counter(
+        np.int8(0), lambda n: n + np.int32(1)
+    ),
+    "opt_state starts as int32 but becomes float32": lambda: train(
+        optimizer=optax.GradientTransformation(lambda _: 0, lambda g, n, _: (g, n + g.sum()))
     ),
     "fn must return one row for each sample, but for 2 samples its output has shape ()": (
         lambda: mapping(fn=lambda _, batch: batch["y"].sum())

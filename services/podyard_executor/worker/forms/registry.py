@@ -1,12 +1,10 @@
 """The list of forms: which plan a program gets, and which runner a plan gets."""
 
-import dataclasses
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from podyard_executor.worker.data import order, sources
+from podyard_executor.worker.data import order
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
@@ -28,7 +26,7 @@ Program = Train | Map | Step | Pipeline
 
 def make_plan(program: Program, seed: int, memo: Path | None = None) -> Plan:
     """Trace a program. `memo` is a file that spares later processes the tracing of `init`."""
-    plan = _trace(_by_sample(program), seed, memo)
+    plan = _trace(program, seed, memo)
     recipe = plan.manifest.recipe | order.recipe(plan.batches)
     plan.manifest = msgspec.structs.replace(plan.manifest, recipe=recipe)
     return plan
@@ -38,14 +36,6 @@ def datasets_of(plan: Plan) -> dict[str, Batches]:
     """All the data that a plan reads, each by the name that the program gave it."""
     evaluations = plan.evaluations if isinstance(plan, TrainPlan | StepPlan) else ()
     return {"data": plan.batches} | {f"evaluate[{e.name!r}].data": e.batches for e in evaluations}
-
-
-def _by_sample(program: Program) -> Program:
-    """The program with each source of data as a dataset, whose length is its number of samples."""
-    changes: dict[str, Any] = {"data": sources.as_dataset(program.data)}
-    if isinstance(program, Train | Step) and program.evaluate:
-        changes["evaluate"] = {name: _by_sample(each) for name, each in program.evaluate.items()}
-    return dataclasses.replace(program, **changes)
 
 
 def _trace(program: Program, seed: int, memo: Path | None) -> Plan:

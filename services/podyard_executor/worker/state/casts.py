@@ -9,9 +9,9 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from podyard_executor.worker.state.arrays import HostArray
+from podyard_executor.worker.state.arrays import HostArray, Leaf
 from podyard_proto.parsing import InvalidInput
 
 _ADVICE = 'scale it, cast it yourself, or set JAX_ENABLE_X64 = "1" under [env]'
@@ -48,6 +48,27 @@ def narrow_aloud(array: HostArray, name: str) -> HostArray:
     if message := rounding_warning(array, narrowed, name):
         warnings.warn(message, stacklevel=1)
     return narrowed
+
+
+def check_fits(new: ArrayLike, leaf: Leaf) -> None:
+    """Raises `InvalidInput` if a cast to a leaf's type could truncate or wrap its next value.
+
+    Only types are compared, so the value may be traced. A float may be rounded.
+    """
+    found, dtype = jnp.asarray(new), jnp.dtype(leaf.dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        fits = jnp.issubdtype(dtype, jnp.complexfloating) or not jnp.iscomplexobj(found)
+    elif jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(found.dtype, jnp.integer):
+        # A weak type is that of a plain number, which JAX itself gives the type of its context.
+        wanted, given = jnp.iinfo(dtype), jnp.iinfo(found.dtype)
+        fits = jax.typeof(found).weak_type or wanted.min <= given.min <= given.max <= wanted.max
+    else:
+        fits = found.dtype == bool
+    if not fits:
+        raise InvalidInput(
+            f"{leaf.name} starts as {dtype} but becomes {found.dtype}, which that cannot "
+            "hold; start it in the wider type, or cast it back yourself"
+        )
 
 
 def rounding_warning(array: HostArray, narrowed: HostArray, name: str) -> str:

@@ -11,6 +11,7 @@ import jax
 
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.data.shuffle import SampleId
+from podyard_executor.worker.data.sources import as_dataset
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import MeshLayout
 from podyard_executor.worker.forms import tracing
@@ -45,7 +46,7 @@ class TracedMap:
     ) -> None:
         """Only an evaluation has a `name`. A sharded state comes with an abstract `layout`."""
         self.program, self.name, self._state_shapes = program, name, state_shapes
-        self.length, self.batch_size = len(program.data), int(program.batch_size)
+        self.length, self.batch_size = len(as_dataset(program.data)), int(program.batch_size)
         self.steps = -(-self.length // self.batch_size)
         if self.steps > _MOST_STEPS:
             raise InvalidInput(

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.forms import divergence, tracing
 from podyard_executor.worker.forms.pipeline.traced import TracedPipeline
+from podyard_executor.worker.state import casts
 from podyard_executor.worker.state.arrays import Leaf, from_arrays, to_arrays
 
 #: The executables of a group. "squares" sums the squares of its gradients, for the global norm.
@@ -173,6 +174,8 @@ class StageGroup:
             )
             params[i] = optax.apply_updates(params[i], updates)
         after = to_arrays((params, opt_states))
+        for new, index in zip(after, self.state_indices, strict=True):
+            casts.check_fits(new, self._traced.manifest.leaves[index])
         kept = [jnp.asarray(new, old.dtype) for new, old in zip(after, arrays, strict=True)]
         return kept, [jnp.zeros_like(total) for total in sums]
 

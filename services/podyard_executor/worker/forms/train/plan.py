@@ -25,6 +25,7 @@ from podyard_executor.worker.forms.base import TIMED_VOTES, Plan
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.train import mutable_state
 from podyard_executor.worker.forms.train.full_batch_fields import FullBatchFields
+from podyard_executor.worker.state import casts
 from podyard_executor.worker.state.arrays import (
     Manifest,
     PyTree,
@@ -192,7 +193,11 @@ class TrainPlan(Plan):
         if not isinstance(result, tuple) or len(result) != 3:
             raise InvalidInput("with mutable=True, the loss must return (loss, metrics, state)")
         mutable_state.check_unchanged(self._mutable, result[2])
-        return result[:2], to_arrays(result[2])
+        leaves = self.manifest.leaves[len(self.param_leaves) : self.model_size]
+        new = to_arrays(result[2])
+        for array, leaf in zip(new, leaves, strict=True):
+            casts.check_fits(array, leaf)
+        return result[:2], new
 
     def _update(self, arrays: list[jax.Array], sums: Buckets, may_skip: jax.Array) -> Updated:
         """Apply the optimizer to `sums`, the buckets of all of a step's partitions added up."""
@@ -216,6 +221,8 @@ class TrainPlan(Plan):
         new = to_arrays((optax.apply_updates(params, updates), state, opt_state))
         if [np.shape(a) for a in new] != [a.shape for a in arrays]:
             raise InvalidInput("the optimizer's update changes the shape of its state")
+        for array, leaf in zip(new, self.manifest.leaves, strict=True):
+            casts.check_fits(array, leaf)
         count, size = len(self.param_leaves), self.model_size
         is_finite = jnp.isfinite(means[0])
         is_skipped = (
