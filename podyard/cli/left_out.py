@@ -22,7 +22,8 @@ def note_left_out(status: JobStatus, folder: Path) -> None:
         for path in left_out(status.reason, folder):
             note(
                 f"podyard: {path} exists, but is left out of the job's bundle: a .gitignore or "
-                ".podyardignore matches it. To ship it, name it after a `!` in .podyardignore."
+                ".podyardignore matches it. To ship it, name it (or its ignored folder) after a "
+                "`!` in .podyardignore."
             )
 
 
