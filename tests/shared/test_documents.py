@@ -201,3 +201,17 @@ def test_a_long_word_that_is_nearly_a_number_is_text(tmp_path):
     word = "1" * 200_000 + "x"
     (tmp_path / "a.yaml").write_text(f"a: {word}")
     assert read_document(tmp_path / "a.yaml") == {"a": word}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "hint"),
+    [
+        ("a.json", '// mine\n{"a": 1}', "JSON has no comments"),
+        ("a.json", '{"a": 1,\n}', "comma"),
+        ("a.yaml", "a:\n\tb: 1", "spaces, not tabs"),
+    ],
+)
+def test_a_habit_from_another_format_is_named(tmp_path, name, text, hint):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InvalidInput, match=hint):
+        read_document(tmp_path / name)
