@@ -1,11 +1,14 @@
 """Printing, and exit codes. Text from jobs and other users never acts on the terminal."""
 
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
+
+from podyard_shared.printable import printable as printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -14,14 +17,6 @@ FAILED = 1
 BAD_INPUT = 2
 TIMED_OUT = 124
 INTERRUPTED = 130
-
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """The text without its colours, and with every other control character spelt out."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], _COLOURS.sub("", text))
 
 
 def say(text: str) -> None:
@@ -32,6 +27,11 @@ def say(text: str) -> None:
 def note(text: str) -> None:
     """Print a remark, on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def export_line(name: str, value: object) -> str:
+    """A line that sets a variable when it is pasted into a shell, whatever the value holds."""
+    return f"export {name}={shlex.quote(str(value))}"
 
 
 def print_json(value: object) -> None:

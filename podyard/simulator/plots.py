@@ -7,6 +7,7 @@ from pathlib import Path
 
 from podyard.simulator.results import Result
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.printable import printable
 
 _FORMATS = (".png", ".svg", ".pdf")
 _BUCKETS = 200
@@ -25,7 +26,11 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
 
     figure = Figure(figsize=(11, 4), layout="constrained")
     waits, use = figure.subplots(1, 2)
-    for name, result in results.items():
+    for title, result in results.items():
+        # Matplotlib reads text between dollar signs as a formula, and hides a label that starts
+        # with an underscore.
+        name = printable(title).replace("$", r"\$")
+        name = f" {name}" if name.startswith("_") else name
         lines = waits.ecdf([job.wait_s for job in result.outcomes], label=name)
         if result.preemptions or result.migrations or result.interruptions:
             delays = [job.delay_s for job in result.outcomes]

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from podyard.simulator.traces import TraceJob
+from podyard_shared.printable import cell
 
 
 class WaitForecast(NamedTuple):
@@ -91,4 +92,4 @@ class Result:
             for job in self.outcomes:
                 times = job.start_s, job.finish_s, *(job.forecast or ())
                 cells = (f"{time:.3f}".rstrip("0").rstrip(".") for time in times)
-                writer.writerow((job.job.job_id, *cells))
+                writer.writerow((cell(job.job.job_id), *cells))

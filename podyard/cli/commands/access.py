@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 from podyard.access.roles import Role
 from podyard.access.roster import Roster, Server
 from podyard.cli.options import Json
-from podyard.cli.output import FAILED, note, print_json, print_table, say
+from podyard.cli.output import FAILED, export_line, note, print_json, print_table, say
 from podyard_proto import subjects
 
 if TYPE_CHECKING:
@@ -71,8 +71,8 @@ def init(
     for server, home in zip(roster.servers, homes, strict=True):
         say(f"On {server.host}:\n  cd {home} && nats-server -c nats.conf")
     say(f"The services' credentials are in {folder.path / 'services'}. To connect as admin:")
-    say(f"  export PODYARD_URL={roster.url}")
-    say(f"  export PODYARD_CREDS={folder.credentials('admin', subjects.ADMIN)}")
+    say(f"  {export_line('PODYARD_URL', roster.url)}")
+    say(f"  {export_line('PODYARD_CREDS', folder.credentials('admin', subjects.ADMIN))}")
 
 
 @command.command
@@ -92,7 +92,8 @@ async def add(
         for name in names:
             say(f"Give {name} the folder {folder.credentials(role, name).parent}")
         key = folder.credentials(role, names[0]) if len(names) == 1 else "FOLDER/NAME.nk"
-        say(f"To connect:\n  export PODYARD_URL={roster.url}\n  export PODYARD_CREDS={key}")
+        say(f"To connect:\n  {export_line('PODYARD_URL', roster.url)}")
+        say(f"  {export_line('PODYARD_CREDS', key)}")
     return await _apply(folder, roster, names, reload, json)
 
 

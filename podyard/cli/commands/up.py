@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from podyard.cli.options import Dir, Json
-from podyard.cli.output import note, print_json, say
+from podyard.cli.output import export_line, note, print_json, say
 from podyard.local.cluster import LocalCluster, Ready
 
 
@@ -60,6 +60,6 @@ def _describe(cluster: LocalCluster, ready: Ready, dir: Path | None, detach: boo
     for name, pid in ready.processes.items():
         say(f"  {name:<12}pid {pid}")
     if dir:
-        say(f"To use it: export PODYARD_URL={ready.url}")
+        say(f"To use it: {export_line('PODYARD_URL', ready.url)}")
     down = f"podyard down --dir {dir}" if dir else "podyard down"
     say(f"To stop it: {down if detach else 'Ctrl-C'}")

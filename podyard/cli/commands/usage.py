@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from podyard.cli.options import Json, Url
-from podyard.cli.output import note, print_json, print_table, printable, say
+from podyard.cli.output import note, print_json, print_table, say
 from podyard.client import AsyncClient
 from podyard_proto.accounting import UsageRow
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.printable import cell
 
 _AMOUNTS = ("device_hours", "cost", "unpriced_device_hours")
 
@@ -44,12 +45,6 @@ async def command(
         _print_table(keys, totals)
     else:
         say("No job has held a device" + (" on those days." if first or last else "."))
-
-
-def cell(text: str) -> str:
-    """Text as a CSV cell. One that starts like a formula is quoted, or a spreadsheet runs it."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _day(text: str | None, flag: str) -> date | None:

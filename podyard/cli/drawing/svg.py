@@ -92,12 +92,12 @@ class _Canvas:
     def _tile(self, tile: Tile, x: int, y: int, side: int, across: int) -> None:
         group = SubElement(self.root, "g")
         if tile.name:
-            SubElement(group, "title").text = _safe(f"{tile.name}: {tile.about}")
+            SubElement(group, "title").text = printable(f"{tile.name}: {tile.about}")
         for number, mark in enumerate(tile.chips):
             self.chip(group, mark, x + number % across * side, y + number // across * side, side)
 
     def _label(self, words: str, x: int, y: int, **style: object) -> None:
-        SubElement(self.root, "text", _text(x=x, y=y + 13, **style)).text = _safe(words)
+        SubElement(self.root, "text", _text(x=x, y=y + 13, **style)).text = printable(words)
         self.right = max(self.right, x + len(words) * _CHARACTER)
 
 
@@ -106,8 +106,3 @@ def _text(**attributes: object) -> dict[str, str]:
         name.replace("_", "-"): f"{value:g}" if isinstance(value, float) else str(value)
         for name, value in attributes.items()
     }
-
-
-def _safe(words: str) -> str:
-    """ElementTree escapes markup, but lets through characters that XML forbids."""
-    return printable(words).translate({0xFFFE: None, 0xFFFF: None})
