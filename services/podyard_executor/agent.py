@@ -264,7 +264,7 @@ class Agent:
 
     def _context_of(self, job_id: str) -> Context | None:
         job = self._jobs.get(job_id)
-        return job.context if job and not job.closing else None
+        return job.lend() if job and not job.closing else None
 
     def _health_problem(self) -> str:
         """Why /healthz fails; empty if the executor is healthy."""

@@ -129,6 +129,12 @@ class WorkerProgress(Message, frozen=True):
     data_wait_s: float = 0
 
 
+class Stepped(Message, frozen=True):
+    """The steps that a worker has finished since it last sent this, for the job's history."""
+
+    rows: list[Row]
+
+
 class Pinned(Message, frozen=True):
     """A worker asks for a slot to be written as a checkpoint, and leaves it alone until `Unpin`."""
 
@@ -149,7 +155,7 @@ class Exited(Message, frozen=True):
 
 
 Order = LoadProgram | Launch | Write | Compile | Stop | Unpin
-ChildMessage = Loaded | Started | WorkerProgress | Pinned | WorkerEnded | Exited
+ChildMessage = Loaded | Started | WorkerProgress | Stepped | Pinned | WorkerEnded | Exited
 
 decode_order = msgspec.json.Decoder(Order).decode
 decode_child_message = msgspec.json.Decoder(ChildMessage).decode

@@ -17,6 +17,7 @@ from podyard_executor.common import peers, sample_cache, slots
 from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProgress
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.hardware import Hardware
+from podyard_executor.job.masking import masked
 from podyard_executor.job.outcomes import Outcomes
 from podyard_executor.job.output import OutputPublisher
 from podyard_executor.job.precompile import Precompiler
@@ -156,6 +157,14 @@ class HostedJob:
             self.worker.kill()
         self._closing.set()
 
+    def lend(self) -> Context:
+        """The job's context, for a peer that asks for a snapshot.
+
+        The snapshot may then outlive this host, so the history up to it is stored at once.
+        """
+        self._output.hurry()
+        return self.context
+
     def fault(self) -> str:
         """Why processes that the job left make the host unfit for work; empty if none do."""
         job_id, worker = self.assignment.job_id, self.worker
@@ -188,12 +197,12 @@ class HostedJob:
             max_devices=loaded.max_devices if loaded else None,
             device_counts=loaded.device_counts if loaded else (),
             folder_mark=self._workspace.folder_mark,
-            warnings=warnings,
+            warnings={topic: masked(text, assignment.spec.env) for topic, text in warnings.items()},
             worker=worker.report() if worker else None,
             snapshots=tuple(sorted({header.step for header in held if not header.part})),
             parts=tuple(header.part for header in held if header.part),
             written=tuple(self._saver.written),
-            save_error=self._saver.error,
+            save_error=self._saver.error and masked(self._saver.error, assignment.spec.env),
             pruned=self._saver.pruned,
         )
         return trim_report(report)
@@ -295,6 +304,7 @@ class HostedJob:
                 exit = self._failure_to_start("cannot start a process", error)
         await self._await_free_chips(worker)
         exit = worker.failure or exit
+        exit = replace(exit, detail=masked(exit.detail, job.spec.env))
         if exit.kind in OUTCOMES:
             if not self.closing:
                 ended = replace(worker.report(), exit=exit)
@@ -380,8 +390,6 @@ class HostedJob:
         assert self.worker is not None
         hit_rate = sample_cache.usage(self.cache_fd).hit_rate if self.cache_fd else None
         self._progress.note(update, self.worker.generation.number, hit_rate)
-        if update.rows:
-            self._output.rows(update.rows)
         if update.steps_taken and self._template and self._loaded:
             self._precompiler.consider(self.worker, self._template, self._loaded)
 

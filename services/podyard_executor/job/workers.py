@@ -7,9 +7,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
-from msgspec.structs import replace
-
-from podyard_executor.common.protocol import Launch, Pinned, Started, Stop, Unpin, WorkerProgress
+from podyard_executor.common.protocol import (
+    Launch,
+    Pinned,
+    Started,
+    Stepped,
+    Stop,
+    Unpin,
+    WorkerProgress,
+)
+from podyard_executor.job.masking import masked
 from podyard_executor.job.output import OutputPublisher
 from podyard_executor.processes.pipes import Pipes, Stream
 from podyard_executor.processes.process_tree import (
@@ -28,9 +35,6 @@ _GRACE_AFTER_FAILURE_S = 3.0
 _LEAST_GRACE_S = 10.0
 # How long a hung program gets to print its stack before it is killed.
 _DUMP_S = 0.2
-#: Values in `env` of this length or more are masked. A shorter one is a switch such as "1" or
-#: "cpu", and may stand in any text by chance.
-_SECRET_CHARS = 8
 
 
 class WorkerHandle(ABC):
@@ -71,7 +75,7 @@ class WorkerHandle(ABC):
 
     def finish(self, exit: Exit) -> None:
         """Record the exit, which the next heartbeat reports."""
-        self.exit = replace(exit, detail=self._masked(exit.detail))
+        self.exit = exit
         for timer in self._timers:
             timer.cancel()
 
@@ -109,22 +113,7 @@ class WorkerHandle(ABC):
     def _on_line(self, text: str, stream: Stream) -> None:
         self._output.line(text, stream, self.rank, self.generation.number)
         if stream == "stderr":
-            self._stderr_tail.append(self._masked(text)[:300])
-
-    def _masked(self, text: str) -> str:
-        """Replace the values of the job's `env`, which may be secrets, with their names.
-
-        A worker's exit is quoted in the job's status, in events and in the services' logs.
-        """
-        secrets = [
-            (line.strip(), name)
-            for name, value in self._spec.env.items()
-            for line in value.splitlines()
-            if len(line.strip()) >= _SECRET_CHARS
-        ]
-        for secret, name in sorted(secrets, key=lambda pair: -len(pair[0])):
-            text = text.replace(secret, f"${name}")
-        return text
+            self._stderr_tail.append(masked(text, self._spec.env)[:300])
 
     def _with_stderr(self, exit: Exit) -> Exit:
         """Add the end of standard error to the exit of a process that gave no reason itself."""
@@ -211,7 +200,10 @@ class ProgramWorker(WorkerHandle):
             async for message in child.messages():
                 self._heard_at = time.monotonic()
                 if isinstance(message, Pinned):
+                    self._output.hurry()
                     on_pinned(message)
+                elif isinstance(message, Stepped):
+                    self._output.rows(message.rows, self.rank)
                 elif isinstance(message, Started):
                     self._changed()
                 elif isinstance(message, WorkerProgress):
@@ -222,6 +214,7 @@ class ProgramWorker(WorkerHandle):
                         self._changed()
         finally:
             child.signal(signal.SIGKILL)
+            self._output.store_spare_rows()
             await pipes.drain()
         if child.is_orphan:
             # The template is dying. Wait for that, or the next generation might be forked from it.

@@ -1,9 +1,9 @@
 """Reading what a process prints, a line at a time."""
 
 import asyncio
+import codecs
 import contextlib
 import os
-import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -14,17 +14,25 @@ Stream = Literal["stdout", "stderr", "podyard"]
 #: Called with each line, without its line break.
 OnLine = Callable[[str, Stream], None]
 
-#: A lone carriage return ends a line too, so that progress bars reach the log.
-_BREAK = re.compile(rb"\r\n?|\n")
+#: A progress bar that is still being redrawn gets a line of the log this often.
+_REDRAW_S = 5.0
 
 
 class LinePipe:
-    """A pipe whose lines go to a callback. Pass `fd` to a process, then close it."""
+    """A pipe whose lines go to a callback. Pass `fd` to a process, then close it.
+
+    Text after a carriage return replaces the line so far, which is how a progress bar redraws.
+    """
 
     def __init__(self, on_line: Callable[[str], None]) -> None:
         self._source, self.fd = os.pipe()
         self._on_line = on_line
-        self._rest = b""
+        # A read may end in the middle of a character.
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        #: The unfinished line, and how it looked when it was last passed on as a progress bar.
+        self._rest = ""
+        self._shown: str | None = None
+        self._redraw: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self.closed = asyncio.Event()
         self._loop.add_reader(self._source, self._read)
@@ -34,23 +42,50 @@ class LinePipe:
             self.closed.set()
             self._loop.remove_reader(self._source)
             os.close(self._source)
-            if self._rest:
-                self._emit(self._rest)
+            if rest := self._rest + self._decoder.decode(b"", final=True):
+                self._end_line(rest)
 
     def _read(self) -> None:
         if not (data := os.read(self._source, 65536)):
             self.close()
             return
-        *lines, self._rest = _BREAK.split(self._rest + data)
-        if len(self._rest) >= limits.LOG_LINE_BYTES:
-            lines.append(self._rest)
-            self._rest = b""
+        *lines, rest = (self._rest + self._decoder.decode(data)).split("\n")
         for line in lines:
-            self._emit(line)
+            self._end_line(line)
+        *whole, self._rest = _pieces(_last_drawn(rest))
+        for piece in whole:
+            self._on_line(piece)
+        if rest.endswith("\r"):
+            self._rest += "\r"
+        if "\r" in rest and self._redraw is None:
+            self._redraw = self._loop.call_later(_REDRAW_S, self._show_bar)
 
-    def _emit(self, line: bytes) -> None:
-        for at in range(0, len(line) or 1, limits.LOG_LINE_BYTES):
-            self._on_line(line[at : at + limits.LOG_LINE_BYTES].decode(errors="replace"))
+    def _show_bar(self) -> None:
+        self._redraw = None
+        if (text := _last_drawn(self._rest)) and text != self._shown:
+            self._shown = text
+            self._on_line(text)
+
+    def _end_line(self, line: str) -> None:
+        if self._redraw:
+            self._redraw.cancel()
+        if (text := _last_drawn(line)) != self._shown:
+            for piece in _pieces(text):
+                self._on_line(piece)
+        self._shown = self._redraw = None
+
+
+def _last_drawn(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]
+
+
+def _pieces(text: str) -> list[str]:
+    """The text in pieces that each fit a line of the log, cut between characters."""
+    pieces = []
+    while len(data := text.encode()) > limits.LOG_LINE_BYTES:
+        pieces.append(data[: limits.LOG_LINE_BYTES].decode(errors="ignore"))
+        text = text[len(pieces[-1]) :]
+    return [*pieces, text]
 
 
 class Pipes:

@@ -5,7 +5,7 @@ import msgspec
 
 from podyard_executor.job.output import OutputPublisher
 from podyard_proto import limits, subjects
-from podyard_proto.output import Lines
+from podyard_proto.output import Lines, Row, Rows
 from podyard_shared import bus
 from podyard_shared.bus import streams
 
@@ -33,5 +33,30 @@ async def test_a_flood_is_cut_to_the_rate_says_so_and_keeps_its_end(nats_server,
     assert int(kept[-1]) == 19_999
     assert len(kept) + sum(int(note.split()[0]) for note in notes) == 20_000
     assert "256 KiB a second" in notes[0]
+    await bus.cancel(publishing)
+    await bus.close(client)
+
+
+async def test_rows_of_any_size_and_spare_rows_reach_the_history(nats_server):
+    client = await bus.connect(nats_server.url, name="host")
+    await streams.ensure_streams(client.jetstream())
+    output = OutputPublisher(client, "host", "alice", "j-1")
+    publishing = asyncio.create_task(output.run())
+    sizes = {1: 1, 2: 400_000, 3: 400_000, 4: 400_000, 5: 2_000_000}
+    output.rows([Row(step, 0, 1, {"m" * size: 1.0}) for step, size in sizes.items()])
+    for step in range(6, 106):
+        output.rows([Row(step, step, 1, {})], rank=10)
+    output.store_spare_rows()
+    output.line("[Gloo] Rank 0 is connected to 1 peer ranks.", "stdout")
+    output.line("mine: [Gloo] Rank 0 is slow", "stdout")
+    await output.flush(60)
+
+    stored = [one async for some in streams.scan(client, subjects.OUTPUT_STREAM, 0) for one in some]
+    batches = [msgspec.json.decode(one.data, type=Lines | Rows) for one in stored]
+    steps = [row.step for batch in batches for row in getattr(batch, "rows", ())]
+    assert steps == [*sizes, 102, 103, 104, 105]
+    mine, note = (line.text for batch in batches for line in getattr(batch, "lines", ()))
+    assert mine == "mine: [Gloo] Rank 0 is slow"
+    assert "lacks the metrics of step 5" in note
     await bus.cancel(publishing)
     await bus.close(client)

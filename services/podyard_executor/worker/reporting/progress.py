@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from podyard_executor.common.protocol import Launch, WorkerEnded, WorkerProgress
+from podyard_executor.common.protocol import Launch, Stepped, WorkerEnded, WorkerProgress
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.reporting.stopwatch import stopwatch
@@ -66,7 +66,7 @@ class ProgressReporter:
 
     def __init__(self, channel: Channel, launch: Launch) -> None:
         self._channel, self._generation = channel, launch.generation
-        #: All ranks have the same metrics, so rank 0 alone sends the job's history.
+        #: All ranks have the same metrics, so rank 0 alone reports the job's progress.
         self._is_rank_0 = launch.rank == 0
         self._lock = threading.Lock()
         self._workload = Workload()
@@ -81,6 +81,7 @@ class ProgressReporter:
         #: The stopwatch as of the last finished step. Time in a step that fails is not in it.
         self._spent: Spent | None = None
         self._unsent_rows: list[Row] = []
+        self._unsent_history: list[Row] = []
         #: How many steps since the last report had each `partitions_per_device`. The report adds
         #: them to `_partitions_by_device`, so that no step has to loop over all devices.
         self._unsent_splits: collections.Counter[tuple[int, ...]] = collections.Counter()
@@ -98,6 +99,8 @@ class ProgressReporter:
         self._phase = _CurrentPhase(phase, now)
         if phase == "saving":
             stopwatch.switch("saving")
+            # No step before a snapshot is taken again, so their rows must outlive this process.
+            self._send_history()
         elif phase != "starting":
             is_repeat = self._step < self._generation.reached
             stopwatch.switch("repeated" if is_repeat else "productive")
@@ -117,9 +120,10 @@ class ProgressReporter:
             self._metrics = self._metrics | report.metrics
             self._warnings = report.warnings
             self._recent.append(report)
+            number = self._generation.number
+            row = Row(self._step, time.time(), number, report.metrics, report.outcome)
+            self._unsent_history.append(row)
             if self._is_rank_0:
-                number = self._generation.number
-                row = Row(self._step, time.time(), number, report.metrics, report.outcome)
                 self._unsent_rows.append(row)
                 self._unsent_splits[tuple(report.partitions_per_device)] += 1
         if self._steps_taken == 1:
@@ -135,6 +139,7 @@ class ProgressReporter:
 
     def send(self) -> None:
         """Send a report now."""
+        self._send_history()
         workload, tracker = self._workload, self._workload.tracker
         flops = workload.step_flops() if self._steps_taken > 1 and self._is_rank_0 else 0
         tracked = self._partitions_if_due()
@@ -168,6 +173,12 @@ class ProgressReporter:
                     stages=list(tracker.stages.values()) if tracker and tracked else [],
                 )
             )
+
+    def _send_history(self) -> None:
+        with self._lock:
+            if rows := self._unsent_history:
+                self._unsent_history = []
+                self._channel.send(Stepped(rows))
 
     def _partitions_if_due(self) -> list[Partition]:
         tracker = self._workload.tracker
