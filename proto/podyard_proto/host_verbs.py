@@ -28,6 +28,8 @@ class HostStatus(Message, frozen=True):
     info: HostInfo
     #: The jobs that hold chips on it. A draining host with none can be switched off.
     jobs: tuple[Name, ...]
+    #: Those of them that are commands and not `resumable`, and so start over if they are moved.
+    not_resumable: tuple[Name, ...] = ()
 
 
 class HostList(Message, frozen=True):

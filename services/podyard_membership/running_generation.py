@@ -252,6 +252,11 @@ def _end(
         context.emit(
             events.SourceDiscarded(job.job_id, source.step, source.checkpoint, newest, reason)
         )
+    starts_over = cause in ("stopped", "lost") and not (job.placed.spec.can_resume or job.is_over)
+    if starts_over and not job.warnings.get("restart"):
+        context.warn(
+            job, "restart", f"this command is not `resumable`, so it starts over: {reason}"
+        )
     if cause in ("hung", "unreadable", "corrupt"):
         context.warn(job, cause, reason)
     for host in suspects:

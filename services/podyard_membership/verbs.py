@@ -29,6 +29,9 @@ def answer(context: TurnContext, command: Command) -> Message:
         # A drain replaces a quarantine, which might otherwise end by itself and free the host.
         if not (host.held and host.held.hold == "draining"):
             context.emit(events.HostHeld(request.host, "draining", f"drained by {command.user}"))
+        for job_id in _status(state, request.host).not_resumable:
+            text = f"{request.host} was drained; this command is not `resumable`, so it starts over"
+            context.warn(state.jobs[job_id], "restart", text)
     elif host.held:
         context.emit(events.HostHeld(request.host, None, f"undrained by {command.user}"))
     liveness.update_state(context, host)
@@ -39,4 +42,5 @@ def _status(state: State, name: str) -> HostStatus:
     host = state.hosts[name]
     # A host that only copies another's snapshots is doing nothing that it must finish.
     jobs = sorted(job_id for job_id in host.jobs if not state.jobs[job_id].keepers.get(name))
-    return HostStatus(name, host.state, host.reason, host.info, tuple(jobs))
+    not_resumable = tuple(j for j in jobs if not state.jobs[j].placed.spec.can_resume)
+    return HostStatus(name, host.state, host.reason, host.info, tuple(jobs), not_resumable)
