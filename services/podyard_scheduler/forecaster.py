@@ -22,6 +22,7 @@ from podyard_scheduler.forecast.estimator import Estimator, Wait, wait_by_rule_o
 from podyard_scheduler.forecast.predictions import forecast
 from podyard_scheduler.inputs import user_requests
 from podyard_scheduler.reports.dry_run import dry_run
+from podyard_shared import bus
 from podyard_shared.shell.core import Input
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,9 @@ _REST_S = 0.003
 _POLL_S = 0.05
 #: A forecast is made again at this age, even if nothing has been submitted, started or ended.
 _STALE_S = 5.0
+_DRY_RUNS = 64
+#: No client repeats a request sooner than this, or pauses for longer between two tries.
+_REPEAT_S = 0.9
 
 
 class BackgroundForecaster:
@@ -40,6 +44,8 @@ class BackgroundForecaster:
     def __init__(self, core: Scheduler, estimator: Estimator) -> None:
         self._core, self._estimator = core, estimator
         self._one_dry_run = asyncio.Lock()
+        #: The dry runs under way, by user and request.
+        self._dry_runs: dict[tuple[str, bytes], asyncio.Task[Estimate | Refused]] = {}
 
     async def keep_forecasting(self, _: Client, _offer: Callable[[Input], None]) -> None:
         """Keep the forecast fresh while jobs wait, resting for as long as each one took."""
@@ -62,8 +68,24 @@ class BackgroundForecaster:
                 await asyncio.sleep(time.monotonic() - began)
 
     async def estimate(self, _: Client, user: str, request: DryRun) -> Estimate | Refused:
-        """Answer a dry run."""
-        spec = parse(JobSpec, request.job)
+        """Answer a dry run. A client repeats a slow request, and its repeats share one run."""
+        key = user, bus.encode(request)
+        if key not in self._dry_runs:
+            if len(self._dry_runs) >= _DRY_RUNS:
+                return Refused("unavailable", "too many dry runs are under way; try again")
+            loop, began = asyncio.get_running_loop(), time.monotonic()
+
+            def forget(_: object) -> None:
+                if time.monotonic() - began < _REPEAT_S:
+                    del self._dry_runs[key]
+                else:  # The client may be between two tries, and must not start it all again.
+                    loop.call_later(_REPEAT_S, self._dry_runs.pop, key)
+
+            self._dry_runs[key] = loop.create_task(self._dry_run(user, parse(JobSpec, request.job)))
+            self._dry_runs[key].add_done_callback(forget)
+        return await asyncio.shield(self._dry_runs[key])
+
+    async def _dry_run(self, user: str, spec: JobSpec) -> Estimate | Refused:
         async with self._one_dry_run:
             core = self._core
             try:
