@@ -1,4 +1,4 @@
-"""A cluster's stored state as one file: logs, snapshots, bundles and jobs' output.
+"""A cluster's stored state as one file: logs, snapshots, bundles, ended jobs and output.
 
 The file is gzipped lines of JSON: a header, one line for each stored message, and an end mark.
 """
@@ -128,11 +128,20 @@ async def _copy(client: Client, write: Callable[[Message], object]) -> None:
                 write(Copy(stored.subject, stored.sequence, stored.data))
         if needed != end or floor > end:
             raise _PurgedMeanwhile
-    for stream in (BUNDLE_STREAM, OUTPUT_STREAM):
+    # A cluster whose services are of an earlier release has no archive.
+    for stream in (BUNDLE_STREAM, OUTPUT_STREAM, *await _archive_if_any(client)):
         end = (await client.jetstream().stream_info(stream)).state.last_seq
         async for stored in _up_to(client, stream, end):
             write(Copy(stored.subject, stored.sequence, stored.data))
     write(End())
+
+
+async def _archive_if_any(client: Client) -> list[str]:
+    try:
+        await client.jetstream().stream_info(subjects.ARCHIVE_STREAM)
+    except NotFoundError:
+        return []
+    return [subjects.ARCHIVE_STREAM]
 
 
 async def _up_to(client: Client, stream: str, end: int) -> AsyncIterator[streams.Stored]:
@@ -239,7 +248,7 @@ def survey(path: Path) -> Contents:
             bundles += line.subject.startswith(f"{bundle_store.META}.")
         elif line.subject.startswith(f"{subjects.ROOT}.output."):
             output_messages += 1
-        else:
+        elif not line.subject.startswith(f"{subjects.ROOT}.archive."):
             raise UnreadableLog(f"{path} is damaged: {line.subject[:80]!r} is in no stream")
     summary = Summary(made_at, sum(map(len, kept.values())), bundles, output_messages)
     return Contents(path, summary, kept)

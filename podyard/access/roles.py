@@ -22,7 +22,7 @@ SYSTEM = "system"
 
 #: What one service alone may publish, besides its own log, lease and snapshots.
 _SENT_BY = {
-    "scheduler": [f"{ROOT}.job.>", f"{bundle_store.PREFIX}.>"],
+    "scheduler": [f"{ROOT}.job.>", f"{ROOT}.archive.>", f"{bundle_store.PREFIX}.>"],
     "layout": [],
     "membership": [f"{ROOT}.host.>", *(f"{ROOT}.{kind}.>" for kind in subjects.RELAYED)],
 }

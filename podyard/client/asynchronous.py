@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import date
@@ -109,9 +110,9 @@ class AsyncClient(Connection):
     async def jobs(self) -> list[JobStatus]:
         """The user's jobs, oldest first."""
         found = pages(self, "jobs", job_verbs.Jobs(0), job_verbs.JobList)
-        return [
-            JobStatus(**msgspec.structs.asdict(job)) async for page in found for job in page.jobs
-        ]
+        jobs = {job.job_id: job async for page in found for job in page.jobs}
+        in_order = sorted(jobs.values(), key=lambda job: job.submitted_at)
+        return [JobStatus(**msgspec.structs.asdict(job)) for job in in_order]
 
     async def hosts(self) -> list[HostStatus]:
         found = pages(self, "hosts", host_verbs.Hosts(0), host_verbs.HostList)
@@ -182,14 +183,19 @@ class AsyncClient(Connection):
 
     async def logs(self, job_id: str, follow: bool = False) -> AsyncIterator[Line]:
         """What the job has printed; with `follow`, until it ends."""
+        async for lines in self.log_pages(job_id, follow):
+            for line in lines:
+                yield line
+
+    async def log_pages(self, job_id: str, follow: bool = False) -> AsyncIterator[tuple[Line, ...]]:
+        """The same lines as `logs` gives, many at a time."""
         cursor = 0
         patience = OUTAGE_S if follow else None
         while True:
             ended = not follow or await self._has_ended(job_id)
             request = storage_verbs.Logs(_id(job_id), cursor)
             async for page in pages(self, "logs", request, storage_verbs.LogPage, timeout=patience):
-                for line in page.lines:
-                    yield line
+                yield page.lines
                 cursor = page.cursor
             if ended:
                 if cursor == 0:
@@ -246,7 +252,18 @@ class AsyncClient(Connection):
     async def events(
         self, job_id: str | None = None, follow: bool = False
     ) -> AsyncIterator[dict[str, Any]]:
-        """What happened to hosts and to the user's jobs, or to one job, oldest first."""
+        """What happened to hosts and to the user's jobs, or to one job, oldest first.
+
+        A reader that falls behind what the cluster keeps gets an event of the type `EventsMissed`.
+        """
+        async for events in self.event_pages(job_id, follow):
+            for event in events:
+                yield event
+
+    async def event_pages(
+        self, job_id: str | None = None, follow: bool = False
+    ) -> AsyncIterator[list[dict[str, Any]]]:
+        """The same events as `events` gives, many at a time."""
         if job_id:
             await self.status(job_id)
         request = storage_verbs.Events(job_id)
@@ -254,9 +271,11 @@ class AsyncClient(Connection):
         while True:
             found = pages(self, "events", request, storage_verbs.EventPage, timeout=patience)
             async for page in found:
-                for group in page.groups:
-                    for event in group.events:
-                        yield {"time": group.time, "service": group.service, **event}
+                yield [_missed(service) for service in page.missed] + [
+                    {"time": group.time, "service": group.service, **event}
+                    for group in page.groups
+                    for event in group.events
+                ]
                 request = storage_verbs.Events(job_id, page.cursor)
             if not follow:
                 return
@@ -300,6 +319,11 @@ class AsyncClient(Connection):
                 if error.code != "not_found":
                     raise
                 raise unknown from None
+
+
+def _missed(service: str) -> dict[str, Any]:
+    reason = f"the {service} log no longer reaches back to the last event that was read"
+    return {"time": time.time(), "service": service, "type": "EventsMissed", "reason": reason}
 
 
 def _id(name: str, what: str = "job id") -> str:

@@ -134,10 +134,13 @@ class Client:
         return self._iterate(self._client.watch(job_id, interval))
 
     def logs(self, job_id: str, follow: bool = False) -> Iterator[Line]:
-        return self._iterate(self._client.logs(job_id, follow))
+        # Crossing threads costs far more than reading a line, so a whole page crosses at once.
+        pages = self._iterate(self._client.log_pages(job_id, follow))
+        return (line for page in pages for line in page)
 
     def events(self, job_id: str | None = None, follow: bool = False) -> Iterator[dict[str, Any]]:
-        return self._iterate(self._client.events(job_id, follow))
+        pages = self._iterate(self._client.event_pages(job_id, follow))
+        return (event for page in pages for event in page)
 
     def _run(self, call: Coroutine[Any, Any, T]) -> T:
         if not self._stop.alive:

@@ -46,7 +46,10 @@ class Scale(Message, frozen=True):
 
 
 class Jobs(Message, frozen=True):
-    """Answered by a `JobList`, oldest first, a page at a time."""
+    """Answered by a `JobList`, a page at a time: recent jobs oldest first, then archived ones.
+
+    A job that leaves the scheduler's memory between two pages may come twice.
+    """
 
     cursor: Count = 0
     #: Only jobs in these states; by default all.

@@ -20,6 +20,20 @@ class Submitted(Message, frozen=True):
     request_id: str | None = None
 
 
+class Archived(Message, frozen=True):
+    """These ended jobs are in the archive, so the scheduler may forget them."""
+
+    job_ids: tuple[Name, ...]
+
+
+class Recalled(Message, frozen=True):
+    """An ended job is read back from the archive, because a request names it."""
+
+    #: The job's id, and what the scheduler keeps of an ended job.
+    name: Name
+    ended: dict[str, Any]
+
+
 class Allocated(Message, frozen=True):
     """The job should hold exactly these shares, in place of whatever it held.
 
@@ -231,6 +245,8 @@ class WarningNoted(Message, frozen=True):
 
 Event = (
     Submitted
+    | Archived
+    | Recalled
     | Allocated
     | Revoked
     | Scaled

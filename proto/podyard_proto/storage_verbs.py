@@ -77,3 +77,6 @@ class EventPage(Message, frozen=True):
     groups: tuple[EventGroup, ...]
     cursor: dict[Service, Cursor]
     more: bool
+    #: The logs that no longer reach back to the request's cursor. The page goes on from their
+    #: oldest records, so events may have been missed.
+    missed: tuple[Service, ...] = ()

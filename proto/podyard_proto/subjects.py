@@ -11,6 +11,7 @@ SERVICES: tuple[Service, ...] = ("scheduler", "layout", "membership")
 
 ROOT = "podyard.v1"
 OUTPUT_STREAM = "PODYARD_OUTPUT"
+ARCHIVE_STREAM = "PODYARD_ARCHIVE"
 STATE_STREAM = "PODYARD_STATE"
 BUNDLE_BUCKET = "podyard_bundles"
 BUNDLE_STREAM = f"OBJ_{BUNDLE_BUCKET}"
@@ -86,6 +87,11 @@ def output(host: str, user: str, job_id: str, kind: Literal["lines", "metrics"] 
     """What a job's workers printed or measured; stored in `OUTPUT_STREAM`."""
     names = token(host, "host name"), token(user, "user name"), token(job_id, "job id")
     return f"{ROOT}.output.{'.'.join(names)}.{kind}"
+
+
+def archived(user: str, job_id: str) -> str:
+    """What is kept of a job that has ended; stored in `ARCHIVE_STREAM`."""
+    return f"{ROOT}.archive.{token(user, 'user name')}.{token(job_id, 'job id')}"
 
 
 def log(service: Service) -> str:

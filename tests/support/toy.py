@@ -69,6 +69,5 @@ class Toys:
         assert digest(status.checkpoint) == digest(calm.checkpoint)
         expected = {row["step"]: row["metrics"] for row in self.client.history(calm.job_id)}
         seen = {row["step"]: row["metrics"] for row in self.client.history(status.job_id)}
-        # A host that is killed takes its last few rows with it.
-        assert len(seen) > steps / 2
+        assert seen.keys() >= expected.keys()
         assert all(metrics == expected[step] for step, metrics in seen.items() if step <= steps)

@@ -5,7 +5,7 @@ from cyclopts import Parameter
 
 from podyard.cli.headlines import headline
 from podyard.cli.options import Follow, Json, Url
-from podyard.cli.output import print_json, say
+from podyard.cli.output import note, print_json, say
 from podyard.client import AsyncClient
 
 
@@ -34,6 +34,8 @@ async def command(
         async for event in events:
             if json:
                 print_json(event)
+            elif event["type"] == "EventsMissed":
+                note(f"podyard: events may be missing: {event['reason']}")
             elif all:
                 say(_line(event))
             elif text := headline(event):

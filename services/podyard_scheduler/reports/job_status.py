@@ -58,13 +58,14 @@ def list_jobs(
     cursor: int,
     states: Collection[str],
 ) -> JobList:
-    """One page of the user's jobs, oldest first. The cursor is a submission number."""
+    """One page of the user's recent jobs, oldest first. The cursor is a submission number."""
     records: Iterable[tuple[str, Job | EndedJob]] = chain(state.jobs.items(), state.ended.items())
     visible = (
         (record.number, job_id)
         for job_id, record in records
         if record.number > cursor
         and record.state in states
+        and not (isinstance(record, EndedJob) and record.recalled)
         and user in (record.user, subjects.ADMIN)
     )
     statuses = (

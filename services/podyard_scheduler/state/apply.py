@@ -47,6 +47,12 @@ def apply(index: JobIndex, event: Message, in_rollout: bool = False) -> None:
     """
     if type(event) is events.Submitted:
         _submitted(index, event)
+    elif type(event) is events.Archived:
+        _archived(index.state, event)
+    elif type(event) is events.Recalled:
+        # Room is made first, so that the request that wants this job still finds it.
+        _forget_oldest(index.state)
+        _remember(index.state, event.name, msgspec.convert(event.ended, EndedJob))
     elif type(event) is events.HostNoted:
         mapped = msgspec.convert(event.mapped, HostMapped)
         index.state.hosts[mapped.info.name] = mapped
@@ -288,14 +294,37 @@ def _retire(index: JobIndex, job: Job) -> None:
     del state.jobs[job.job_id]
     goodput.close(state, job)
     status = msgspec.json.encode(stored_status(job))
-    state.ended[job.job_id] = EndedJob(
+    ended = EndedJob(
         job.number, job.user, job.state, job.started_at, job.checkpoint, status, job.hosts
     )
-    state.ended_bytes += state.ended[job.job_id].size
-    if len(state.ended) > ENDED_JOBS or state.ended_bytes > ENDED_BYTES:
+    _remember(state, job.job_id, ended)
+    if state.unarchived is None:
+        _forget_oldest(state)
+    else:
+        state.unarchived[job.job_id] = job.spec
+
+
+def _archived(state: State, event: events.Archived) -> None:
+    if state.unarchived is not None:
+        for job_id in event.job_ids:
+            state.unarchived.pop(job_id, None)
+    _forget_oldest(state)
+
+
+def _remember(state: State, job_id: str, ended: EndedJob) -> None:
+    state.ended[job_id] = ended
+    state.ended_bytes += ended.size
+
+
+def _forget_oldest(state: State) -> None:
+    """Keep the ended jobs in memory within their limits, as far as they are archived."""
+    while len(state.ended) > ENDED_JOBS or state.ended_bytes > ENDED_BYTES:
         # A tenth go together, because a dict is slow to find its first key after many deletions.
         for job_id in list(state.ended)[: len(state.ended) // 10 + 1]:
+            if job_id in (state.unarchived or ()):
+                return
             state.ended_bytes -= state.ended.pop(job_id).size
+            state.forgotten += 1
 
 
 def _stopped(index: JobIndex, job: Job, event: events.Stopped) -> None:

@@ -5,6 +5,7 @@ import math
 from msgspec import Struct, field
 
 from podyard_proto.accounting import Goodput
+from podyard_proto.job import JobSpec
 from podyard_proto.layout import HostMapped
 from podyard_proto.states import JobState
 from podyard_scheduler.state.job import Job
@@ -13,7 +14,7 @@ from podyard_scheduler.state.run_times import RunTimeHistory
 from podyard_scheduler.state.time_accounts import DeviceUsage
 from podyard_shared.settings.scheduling import SchedulingSettings
 
-#: The most ended jobs that are remembered, by count and by size.
+#: The most ended jobs that stay in memory, by count and by size. The archive has the rest.
 ENDED_JOBS = 10_000
 ENDED_BYTES = 16 * 2**20
 #: The typical wait is a moving mean over about this many jobs.
@@ -66,6 +67,8 @@ class EndedJob(Struct, frozen=True, gc=False):
     #: Its last `JobStatus`, encoded.
     status: bytes
     hosts: tuple[str, ...] = ()
+    #: Whether it had left memory, and was read back from the archive.
+    recalled: bool = False
 
     @property
     def size(self) -> int:
@@ -97,3 +100,8 @@ class State(Struct):
     usage: dict[int, dict[str, DeviceUsage]] = {}
     #: The goodput of all jobs in device-seconds, as far as their time accounts are settled.
     device_seconds: Goodput = Goodput()
+    #: The ended jobs that are not yet in the archive, and so must stay in `ended`, with their specs
+    #: where known. It is `None` where there is no archive, as in a simulation.
+    unarchived: dict[str, JobSpec | None] | None = None
+    #: How many ended jobs have left memory.
+    forgotten: int = 0

@@ -1,6 +1,6 @@
 """A user's view of the three services' logs, merged by time."""
 
-from collections.abc import Callable
+import time
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,11 +9,13 @@ from nats.aio.client import Client
 from podyard_proto import limits, subjects
 from podyard_proto.records import Record, decode_record
 from podyard_proto.storage_verbs import EventGroup, EventPage, Events
+from podyard_scheduler.storage.archive import Archive
 from podyard_shared.bus.eventlog import is_stray
 from podyard_shared.bus.streams import last_stored, next_stored
 
-#: A page ends after this many records, so that no request takes long.
+#: A page ends after this many records or seconds, so that no request takes long.
 _PAGE_RECORDS = 500
+_PAGE_S = 0.5
 
 
 class _Head(NamedTuple):
@@ -24,32 +26,44 @@ class _Head(NamedTuple):
     record: Record
 
 
-async def read_events(
-    owner_of: Callable[[str], str | None], client: Client, user: str, request: Events
-) -> EventPage:
-    def visible(event: dict[str, Any]) -> bool:
+async def read_events(archive: Archive, client: Client, user: str, request: Events) -> EventPage:
+    owned: dict[str, bool] = {}
+
+    async def may_see(job_id: str) -> bool:
+        if job_id not in owned:
+            owned[job_id] = user == subjects.ADMIN or bool(await archive.find(client, user, job_id))
+        return owned[job_id]
+
+    async def visible(event: dict[str, Any]) -> bool:
         job_id = event.get("job_id") or event.get("placement", {}).get("job_id")
         if job_id:
-            return request.job_id in (None, job_id) and user in (owner_of(job_id), subjects.ADMIN)
+            return request.job_id in (None, job_id) and await may_see(job_id)
         return request.job_id is None and ("host" in event or "info" in event)
 
     cursor = dict.fromkeys(subjects.SERVICES, 0) | request.cursor
     for name in subjects.SERVICES if request.recent is not None else ():
         if last := await last_stored(client, subjects.log_stream(name), subjects.log(name)):
             cursor[name] = max(cursor[name], last.sequence - (request.recent or 0))
+    missed = set()
+    for name in subjects.SERVICES if request.recent is None else ():
+        if cursor[name] and not await _reaches(client, name, cursor[name]):
+            missed.add(name)
+            cursor[name] = 0
     heads = {
         service: head
         for service in subjects.SERVICES
         if (head := await _next_record(client, service, cursor[service]))
     }
+    # Renewals of the lease are purged early. A cursor is moved past them, or it would seem behind.
+    cursor |= {service: head.sequence - 1 for service, head in heads.items()}
     groups: list[EventGroup] = []
-    size = 0
+    size, deadline = 0, time.monotonic() + _PAGE_S
     for _ in range(_PAGE_RECORDS):
-        if not heads:
+        if not heads or time.monotonic() > deadline:
             break
         service = min(heads, key=lambda name: heads[name].record.time)
         head = heads[service]
-        if events := tuple(filter(visible, map(msgspec.json.decode, head.record.events))):
+        if events := [e for e in map(msgspec.json.decode, head.record.events) if await visible(e)]:
             size += head.size
             if groups and size > limits.CHUNK_BYTES:
                 break
@@ -59,7 +73,13 @@ async def read_events(
             heads[service] = following
         else:
             del heads[service]
-    return EventPage(tuple(groups), cursor, bool(heads))
+    return EventPage(tuple(groups), cursor, bool(heads), tuple(sorted(missed)))
+
+
+async def _reaches(client: Client, service: subjects.Service, cursor: int) -> bool:
+    """Whether the log goes on from the cursor. One past its end is from before a restore."""
+    state = (await client.jetstream().stream_info(subjects.log_stream(service))).state
+    return state.first_seq - 1 <= cursor <= state.last_seq
 
 
 async def _next_record(client: Client, service: subjects.Service, after: int) -> _Head | None:

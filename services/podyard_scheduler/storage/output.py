@@ -1,7 +1,6 @@
 """What a job's workers printed and measured."""
 
 import logging
-from collections.abc import Callable, Collection
 from typing import Literal, TypeVar
 
 import msgspec
@@ -10,6 +9,7 @@ from nats.aio.client import Client
 from podyard_proto import limits, subjects
 from podyard_proto.output import Lines, Rows
 from podyard_proto.storage_verbs import History, HistoryPage, LogPage, Logs
+from podyard_scheduler.storage.archive import Archive
 from podyard_shared.bus.streams import next_stored
 
 log = logging.getLogger(__name__)
@@ -17,24 +17,21 @@ T = TypeVar("T", Lines, Rows)
 #: A page ends after this many stored messages, so that no request takes long.
 _PAGE_MESSAGES = 500
 
-#: All hosts that a job has had, or `None` for a job that the scheduler no longer knows.
-HostsOf = Callable[[str], Collection[str] | None]
 
-
-async def read_logs(hosts_of: HostsOf, client: Client, user: str, request: Logs) -> LogPage:
-    batches, cursor, more = await _page(hosts_of, client, user, request, "lines", Lines)
+async def read_logs(archive: Archive, client: Client, user: str, request: Logs) -> LogPage:
+    batches, cursor, more = await _page(archive, client, user, request, "lines", Lines)
     return LogPage(tuple(line for batch in batches for line in batch.lines), cursor, more)
 
 
 async def read_history(
-    hosts_of: HostsOf, client: Client, user: str, request: History
+    archive: Archive, client: Client, user: str, request: History
 ) -> HistoryPage:
-    batches, cursor, more = await _page(hosts_of, client, user, request, "metrics", Rows)
+    batches, cursor, more = await _page(archive, client, user, request, "metrics", Rows)
     return HistoryPage(tuple(row for batch in batches for row in batch.rows), cursor, more)
 
 
 async def _page(
-    hosts_of: HostsOf,
+    archive: Archive,
     client: Client,
     user: str,
     request: Logs | History,
@@ -46,6 +43,7 @@ async def _page(
     subject = subjects.output(subjects.ANY, owner, request.job_id, kind)
     batches: list[T] = []
     cursor, size = request.cursor, 0
+    job = await archive.find(client, user, request.job_id)
     for _ in range(_PAGE_MESSAGES):
         stored = await next_stored(client, subjects.OUTPUT_STREAM, cursor, subject)
         if stored is None:
@@ -55,8 +53,8 @@ async def _page(
             break
         cursor = stored.sequence
         # The server vouches for the host in the subject, and for nothing else.
-        host, hosts = stored.subject.split(".")[3], hosts_of(request.job_id)
-        if hosts is not None and host not in hosts:
+        host = stored.subject.split(".")[3]
+        if job and host not in job.hosts:
             continue
         try:
             batch = msgspec.json.decode(stored.data, type=batch_type)

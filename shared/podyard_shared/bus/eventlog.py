@@ -14,6 +14,7 @@ import msgspec
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.errors import APIError
+from nats.js.errors import Error as JetStreamError
 
 from podyard_proto import limits, records, subjects
 from podyard_proto.base import Message
@@ -29,6 +30,8 @@ WRITER_HEADER = "Podyard-Writer"
 
 _WRONG_SEQUENCE = (10071, 10164)
 _RETRY_S = 0.1
+#: A server that has just started refuses appends too, but for less than this.
+_REFUSED_S = 2.0
 _LIVE_BYTES = 8 * limits.MIB
 #: A server that has just lost its place in a cluster may give an old answer, but not for long.
 _STALE_S = 5.0
@@ -182,6 +185,8 @@ class LogWriter:
         self.bytes = 0
         #: A moment, on the monotonic clock, at which nobody else had taken over.
         self.confirmed_at = -math.inf
+        #: What the server says against the append in progress, if it has been refusing for a while.
+        self.refusal = ""
 
     async def append(self, events: Iterable[Message], cursors: dict[str, int], now: float) -> None:
         """Store one turn, waiting out any outage. Raises `Fenced`."""
@@ -196,7 +201,7 @@ class LogWriter:
         while True:
             try:
                 if await self._try(subject, data):
-                    self.confirmed_at = began
+                    self.confirmed_at, self.refusal = began, ""
                     self.bytes += len(data)
                     return
             except BUS_ERRORS as error:
@@ -204,6 +209,8 @@ class LogWriter:
                 if not complained:
                     log.warning("cannot append; retrying", extra={"error": describe(error)})
                 complained = True
+                if isinstance(error, JetStreamError) and time.monotonic() - began > _REFUSED_S:
+                    self.refusal = getattr(error, "description", None) or describe(error)
                 await asyncio.sleep(_RETRY_S)
 
     async def _try(self, subject: str, data: bytes) -> bool:

@@ -101,7 +101,15 @@ def configs(settings: ClusterSettings) -> list[StreamConfig]:
         max_age=round(keep.output),
         duplicate_window=min(round(keep.output), _DUPLICATE_WINDOW_S),
     )
-    return [*logs, state, bundles, output]
+    archive = lasting.evolve(
+        name=subjects.ARCHIVE_STREAM,
+        subjects=[subjects.archived(ANY, ANY)],
+        discard=DiscardPolicy.OLD,
+        max_msgs_per_subject=1,
+        max_age=round(keep.jobs),
+        duplicate_window=min(round(keep.jobs), _DUPLICATE_WINDOW_S),
+    )
+    return [*logs, state, bundles, output, archive]
 
 
 async def ensure_streams(js: JetStreamContext, settings: ClusterSettings | None = None) -> None:
@@ -150,8 +158,8 @@ async def adjust_streams(js: JetStreamContext, settings: ClusterSettings) -> Non
     for config in configs(settings):
         found = (await js.stream_info(str(config.name))).config
         wanted = found.evolve(num_replicas=max(found.num_replicas or 1, settings.replicas))
-        if config.max_bytes:
-            wanted.max_bytes, wanted.max_age = config.max_bytes, config.max_age
+        if config.max_age:
+            wanted.max_bytes, wanted.max_age = config.max_bytes or found.max_bytes, config.max_age
             wanted.duplicate_window = config.duplicate_window
         if wanted != found:
             try:

@@ -21,6 +21,8 @@ class Retention(Value, frozen=True):
     bundles_size: _Size = 2.0
     #: Each service's past events. Those that a service has yet to read are always kept.
     events_size: _Size = 0.25
+    #: The status and the spec of jobs that have ended.
+    jobs: Annotated[float, Meta(ge=1, le=9e9, extra={"unit": "seconds"})] = 90 * _DAY
     lost_hosts: PositiveSeconds = 7 * _DAY
 
 

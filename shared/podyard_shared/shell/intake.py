@@ -15,7 +15,9 @@ from podyard_proto.parsing import InvalidInput, suggest
 from podyard_proto.replies import Refused
 from podyard_shared import bus
 from podyard_shared.bus.connection import INBOXES
+from podyard_shared.bus.eventlog import LogWriter
 from podyard_shared.bus.pieces import Joiner
+from podyard_shared.shell import lease
 from podyard_shared.shell.core import Command, Input, Report
 from podyard_shared.shell.service import Handler, Service
 
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 _HANDLERS_AT_ONCE = 64
 _HANDLER_TIMEOUT_S = 60
 _BUSY = Refused("unavailable", "the service is overloaded; try again")
+_NO_LEASE = Refused("unavailable", "the service cannot confirm that it still leads")
 MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -40,10 +43,14 @@ def reply_address(message: Msg) -> str:
 class Intake:
     """A leader's subscriptions. It decodes each request and report, and passes on or refuses it.
 
-    `enqueue` queues an input for the core, and returns whether there was room.
+    `enqueue` queues an input for the core, and returns whether there was room. `writer` tells
+    whether the leader still has its lease, and whether the store takes what it writes.
     """
 
-    def __init__(self, client: Client, service: Service, enqueue: Callable[[Input], bool]) -> None:
+    def __init__(
+        self, client: Client, service: Service, enqueue: Callable[[Input], bool], writer: LogWriter
+    ) -> None:
+        self._writer = writer
         self._client = client
         self._service = service
         self._enqueue = enqueue
@@ -103,26 +110,38 @@ class Intake:
             request = msgspec.json.decode(data or b"{}", type=kind)
         except MALFORMED as error:
             raise InvalidInput(f"cannot read the {verb} request: {str(error)[:500]}") from None
-        if handler is None:
-            return None if self._enqueue(Command(user, request, reply_to)) else _BUSY
+        if refusal := self._writer.refusal:
+            why = f"NATS cannot store anything; its disk may be full: {refusal}"
+            return Refused("unavailable", why)
+        command = Command(user, request, reply_to)
+        if handler is None and not self._service.needs_preparing(request):
+            return None if self._enqueue(command) else _BUSY
         if len(self._answering) >= _HANDLERS_AT_ONCE:
             return _BUSY
-        task = asyncio.create_task(self._answer(handler, user, request, reply_to))
+        task = asyncio.create_task(self._answer(handler, command))
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
         return None
 
-    async def _answer(self, handler: Handler, user: str, request: Message, reply_to: str) -> None:
+    async def _answer(self, handler: Handler | None, command: Command) -> None:
+        """Prepare for a request, and then have its handler answer it, or else the core."""
+        user, request, prepare = command.user, command.request, self._service.prepare
         try:
             async with asyncio.timeout(_HANDLER_TIMEOUT_S):
-                answer = await handler.answer(self._client, user, request)
+                if prepare and self._service.needs_preparing(request):
+                    await prepare(self._client, user, request)
+                if handler is None and self._enqueue(command):
+                    return
+                answer = await handler.answer(self._client, user, request) if handler else _BUSY
         except InvalidInput as error:
             answer = Refused("invalid", str(error))
         except Exception as error:
             log.exception("a handler failed", extra={"request": type(request).__name__})
             why = bus.describe(error) if isinstance(error, bus.BUS_ERRORS) else repr(error)
             answer = Refused("unavailable", f"the request failed: {why}")
-        await self._reply(reply_to, answer)
+        # A leader that has been replaced would answer from a state that is out of date.
+        is_leader = await lease.is_held(self._writer)
+        await self._reply(command.reply_to, answer if is_leader else _NO_LEASE)
 
     async def _reply(self, reply_to: str, answer: Message) -> None:
         if reply_to:

@@ -74,7 +74,7 @@ class Leader:
         self._enqueue(Reconnected())
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(lambda: bus.cancel(*self._probes.values()))
-            intake = Intake(self._client, self._service, self._enqueue)
+            intake = Intake(self._client, self._service, self._enqueue, self._writer)
             stack.push_async_callback(intake.close)
             await intake.open()
             await lease.patiently(lambda: bus.flush(self._client))

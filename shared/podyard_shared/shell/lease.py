@@ -80,6 +80,16 @@ async def stand_by(
             caught_up()
 
 
+async def is_held(writer: LogWriter) -> bool:
+    """Whether a leader may answer now. A renewal that is only late is given a moment."""
+    deadline = time.monotonic() + RENEW_S
+    while (now := time.monotonic()) - writer.confirmed_at >= VALID_S:
+        if now > deadline:
+            return False
+        await asyncio.sleep(0.02)
+    return True
+
+
 async def is_absent(client: Client, subject: str, timeout: float = _PROBE_TIMEOUT_S) -> bool:
     """Whether the server says that nobody listens on `subject`. A timeout does not count."""
     try:

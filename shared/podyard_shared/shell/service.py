@@ -34,6 +34,10 @@ class Service:
     #: The verbs that reach the core as a `Command`.
     verbs: Mapping[str, type[Message]] = field(default_factory=dict)
     handlers: Mapping[str, Handler] = field(default_factory=dict)
+    #: Whether a request needs I/O before it can be answered, and what does that I/O, given the
+    #: connection, the user and the request.
+    needs_preparing: Callable[[Message], bool] = field(default=lambda _: False)
+    prepare: Callable[[Client, str, Message], Awaitable[None]] | None = None
     #: The subjects that reach the core as a `Report`.
     feeds: Mapping[str, type[Message]] = field(default_factory=dict)
     #: Reads the core for a scrape, between turns.
