@@ -2,7 +2,7 @@ import pytest
 
 from support import Cluster, NatsServer
 
-pytest_plugins = ["support.accelerators", "support.programs"]
+pytest_plugins = ["support.accelerators", "support.object_stores", "support.programs"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ A package may import only from those listed after it:
 - `fleet`: the hosts, what is taken of each, and where a job fits.
 - `programs`: the four forms of program that users write.
 - `settings`: the cluster's config file and topology file.
+- `storage`: folders, `gs://` and `s3://` behind one interface.
 - `topology`: the table of accelerators, and the geometry of slices.
 
 The modules beside them each do one small thing for everybody: `documents` reads TOML, YAML and

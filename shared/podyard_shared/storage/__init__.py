@@ -1,0 +1,44 @@
+"""Durable storage: folders, `gs://` and `s3://` behind one interface. Nothing here imports JAX.
+
+A *location* is a file or a folder in any of them, with the credentials that reach it. Those come
+from environment variables: this process's own, or a job's. The client of an object store is
+imported only when it is first used.
+
+    location  what every kind of storage can do, and the errors that it raises
+    local     a file system
+    objects   what the two object stores have in common
+    gcs, s3   Google Cloud Storage, and S3 or any server that speaks it
+"""
+
+import os
+from collections.abc import Mapping
+
+from podyard_proto.parsing import InvalidInput
+from podyard_shared.storage.gcs import GcsLocation
+from podyard_shared.storage.local import LocalLocation
+from podyard_shared.storage.location import File, Location
+from podyard_shared.storage.s3 import S3Location
+
+__all__ = ["File", "Location", "is_url", "locate"]
+
+_OBJECT_STORES: dict[str, type[GcsLocation | S3Location]] = {"gs": GcsLocation, "s3": S3Location}
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def locate(path: str | os.PathLike[str], environment: Mapping[str, str] | None = None) -> Location:
+    """The location of a path or a URL. It asks nothing of the storage.
+
+    `environment` has the credentials, and is this process's own by default. Raises `InvalidInput`
+    for a URL of any other kind.
+    """
+    path = os.fspath(path)
+    if not is_url(path):
+        return LocalLocation(os.path.abspath(os.path.expanduser(path)))
+    scheme, _, rest = path.partition("://")
+    bucket, _, key = rest.partition("/")
+    if scheme not in _OBJECT_STORES or not bucket:
+        raise InvalidInput(f"{path} is not a folder, a gs://BUCKET/PATH or an s3://BUCKET/PATH")
+    return _OBJECT_STORES[scheme](bucket, key, os.environ if environment is None else environment)
