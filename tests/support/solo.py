@@ -116,6 +116,8 @@ class Solo:
         """Take steps, and leave the generation running. `loop.run()` would also end it."""
         for _ in range(self.loop.state.step, until or self.steps):
             self.loop.take_step()
+        if self.loop.launched > self.loop.finished:
+            self.loop.settle()
         self.snapshotter.wait_until_sealed()
         return self
 
@@ -151,15 +153,15 @@ class Solo:
             self.loop = WorkerLoop(
                 self.context, self.plan, gang, launch, self.snapshotter, self.orders, self.progress
             )
-        self.runner.update = self._keeping_result(self.runner.update)
+        self.runner.finish = self._keeping_result(self.runner.finish)
         return self
 
-    def _keeping_result(self, update):
-        def update_and_keep(step):
-            self.result = update(step)
+    def _keeping_result(self, finish):
+        def finish_and_keep(step):
+            self.result = finish(step)
             return self.result
 
-        return update_and_keep
+        return finish_and_keep
 
     def _on_pinned(self, slot):
         self.checkpoints.append(self.slots[slot].step)

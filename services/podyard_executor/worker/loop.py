@@ -1,20 +1,22 @@
 """A worker's life: join, restore, step until the job or the generation ends, leave a snapshot.
 
-Workers must stop, snapshot and checkpoint at the same steps, and must do so with the bus down.
-So they vote: each adds its `Ballot` to the step's reduction, and a single yes decides.
+Devices must not wait for the host, so the loop launches a step before it reads the result of the
+one before. It *settles*, which is to read the newest step too, only where something is to be done
+with the state: a stop, a snapshot or an evaluation. Workers agree on those by `forms.voting`.
 """
 
+import collections
 import contextlib
 import dataclasses
 import faulthandler
 import functools
-import math
 import os
 import signal
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from podyard_executor.common.protocol import Context, Launch
 from podyard_executor.common.sample_cache import SampleCache
@@ -25,11 +27,11 @@ from podyard_executor.worker.faults import Fault, exit_for
 from podyard_executor.worker.forms.base import Ballot, Plan, StepResult
 from podyard_executor.worker.forms.loading import load_plan
 from podyard_executor.worker.forms.registry import datasets_of, make_runner
+from podyard_executor.worker.forms.voting import Agenda
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.reporting.orders import OrderListener
 from podyard_executor.worker.reporting.partitions import device_names
 from podyard_executor.worker.reporting.progress import ProgressReporter, StepReport, Workload
-from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_executor.worker.reporting.tensorboard import TensorBoardWriter
 from podyard_executor.worker.restore import restore
 from podyard_executor.worker.snapshots.base import Snapshotter
@@ -37,9 +39,19 @@ from podyard_executor.worker.snapshots.formats import new_snapshotter
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
 from podyard_executor.worker.state.arrays import ProgramState
 from podyard_proto.hosts import Exit
-from podyard_proto.job import DEFAULT_CHECKPOINT_S
 
 _LAST_BARRIER_MS = 30_000
+_DATA_POLL_S = 0.002
+#: Running ahead saves milliseconds a step, and delays a stop by up to two steps. With steps longer
+#: than this the saving is nothing, and the delay could outlast a preemption's notice.
+_SLOW_STEP_S = 2.0
+
+
+class _InFlight(NamedTuple):
+    """The times of a step that has been launched, and not yet finished."""
+
+    began: float
+    computing_s: float
 
 
 def load_program(context: Context) -> Plan:
@@ -117,10 +129,11 @@ class WorkerLoop:
         #: The number of steps finished so far, at this generation's start, and at the job's end.
         self._step = self._restored_step = 0
         self._final_step = plan.steps or spec.steps or 0
-        self._checkpoint_every_steps = spec.checkpoint.every_steps
-        default_s = math.inf if spec.checkpoint.every_steps else DEFAULT_CHECKPOINT_S
-        self._checkpoint_every_s = spec.checkpoint.every or default_s
-        self._checkpointed_at = time.monotonic() - launch.checkpoint_age_s
+        self._agenda = Agenda(spec.checkpoint, self._final_step, launch.checkpoint_age_s)
+        self._in_flight: collections.deque[_InFlight] = collections.deque()
+        #: When the last step was finished, and how long it took.
+        self._finished_at = self._step_s = 0.0
+        self._is_copying = False
 
         self._datasets = datasets_of(plan)
         fingerprints = {name: batches.fingerprint for name, batches in self._datasets.items()}
@@ -142,19 +155,30 @@ class WorkerLoop:
             device_names=device_names(gang.devices, gang.peers),
             step_flops=functools.cache(plan.step_flops),
             tracker=self.runner.tracker,
+            device_phase=self.runner.device_phase,
         )
         progress.restored(self._step, workload, self._with_data_warnings(self.runner.warnings()))
 
     @property
     def state(self) -> ProgramState:
-        """The live state. The next step donates its arrays."""
+        """The live state of a loop that has settled. The next step donates its arrays."""
+        assert not self._in_flight
         return ProgramState(self._step, self._plan.manifest, self.runner.arrays)
+
+    @property
+    def finished(self) -> int:
+        return self._step
+
+    @property
+    def launched(self) -> int:
+        """The number of steps that are finished or in flight."""
+        return self._step + len(self._in_flight)
 
     def run(self) -> Exit:
         """Take steps until the job is finished or the gang votes to stop, then leave a snapshot."""
         try:
-            while self._step < self._final_step:
-                if self.take_step().stop:
+            while self.launched < self._final_step:
+                if self.take_step():
                     break
             is_finished = self._step >= self._final_step
             exit = Exit("finished" if is_finished else "stopped", time=time.time())
@@ -169,36 +193,87 @@ class WorkerLoop:
             self._tensorboard.close()
         return exit
 
-    def take_step(self) -> Ballot:
-        """Take one step, report it, and begin any snapshot. Returns the result of its vote."""
-        progress, runner, began = self._progress, self.runner, time.monotonic()
+    def take_step(self) -> bool:
+        """Launch a step, and finish the one before. Returns whether the gang stops here."""
+        try:
+            self._launch()
+        except Exception:
+            # The step before may well be good, and then it belongs in the job's history.
+            with contextlib.suppress(Exception):
+                self._finish(leave=0)
+            raise
+        self._finish(leave=1)
+        decision = self._agenda.decide(self.launched)
+        if decision.settle or self._always_settles_at(self.launched):
+            return self.settle()
+        self._agenda.carried_out(decision)
+        return False
+
+    def settle(self) -> bool:
+        """Finish the step in flight, and act on all votes. Returns whether the gang stops here.
+
+        Every worker must settle at the same steps.
+        """
+        self._finish(leave=0)
+        decision = self._agenda.decide(self._step)
+        if decision.snapshot:
+            self._progress.enter("saving")
+            is_writer = decision.checkpoint and self._gang.rank == 0
+            self._snapshotter.begin(self.state, checkpoint=is_writer)
+            self._is_copying = True
+        self._agenda.carried_out(decision)
+        return decision.stop
+
+    def _always_settles_at(self, step: int) -> bool:
+        """Whether the loop settles after this many steps, whatever the votes."""
+        # A recovery is over at its first step, so that one is reported without delay.
+        is_first = step == self._restored_step + 1
+        return is_first or not self.runner.runs_ahead or self.runner.evaluates(step)
+
+    def _launch(self) -> None:
+        progress, runner, step = self._progress, self.runner, self.launched
         progress.enter("computing")
-        runner.compute(self._step)
+        # While the devices are busy, a wait for data costs nothing. Once they are done their step
+        # is reported, so that a stuck loader hides no progress. Its votes still count only later.
+        while self._in_flight and not runner.has_data(_DATA_POLL_S):
+            if runner.has_result(self._step):
+                self._finish(leave=0)
+        began = time.monotonic()
+        runner.compute(step)
         computing_s = time.monotonic() - began
 
+        # The runner is about to donate the arrays that a snapshot may still be reading.
+        if self._is_copying:
+            progress.enter("saving")
+        self._snapshotter.wait_until_copied()
+        self._is_copying = False
         progress.enter("reducing")
-        if self._step == self._restored_step:
+        if step == self._restored_step:
             self._orders.stop_only_by_vote()
             # Gloo would give up after 30 s on a peer that is still compiling or loading.
             self._gang.barrier("first-step")
-        if runner.donates_early:
-            self._wait_for_snapshot_copy()
-        ballots = runner.exchange(self._step, self._own_ballot())
-        votes = Ballot(*ballots.max(axis=0).astype(bool))
+        runner.exchange(step, self._own_ballot())
+        self._in_flight.append(_InFlight(began, computing_s))
 
-        progress.enter("computing")
-        self._wait_for_snapshot_copy()
-        result = runner.update(self._step)
-        self._step += 1
-        step_s = time.monotonic() - began
-
-        if runner.evaluates(self._step):
-            progress.enter("evaluating")
-            evaluated = runner.evaluate(self._step, lambda: progress.enter("evaluating"))
-            result = dataclasses.replace(result, metrics=result.metrics | evaluated)
-        self._report(result, step_s, computing_s)
-        self._save(votes)
-        return votes
+    def _finish(self, leave: int) -> None:
+        """Read and report the oldest steps in flight, until only `leave` of them are left."""
+        progress, runner = self._progress, self.runner
+        while len(self._in_flight) > leave:
+            times = self._in_flight.popleft()
+            try:
+                result = runner.finish(self._step)
+            except Exception:
+                self._in_flight.clear()  # A step after one that diverged changes nothing.
+                raise
+            self._step += 1
+            now = time.monotonic()
+            self._step_s, self._finished_at = now - max(times.began, self._finished_at), now
+            self._agenda.count(result.ballots)
+            if runner.evaluates(self._step):
+                progress.enter("evaluating")
+                evaluated = runner.evaluate(self._step, lambda: progress.enter("evaluating"))
+                result = dataclasses.replace(result, metrics=result.metrics | evaluated)
+            self._report(result, self._step_s, times.computing_s)
 
     def _start_from(self, state: ProgramState) -> None:
         self._step = self._restored_step = state.step
@@ -214,18 +289,13 @@ class WorkerLoop:
 
     def _own_ballot(self) -> Ballot:
         """Rank 0 alone asks for checkpoints, since its host writes them."""
-        is_overdue = time.monotonic() - self._checkpointed_at >= self._checkpoint_every_s
         can_checkpoint = self._gang.rank == 0 and not self._snapshotter.is_checkpointing
         return Ballot(
             stop=self._orders.stop_requested,
-            checkpoint=is_overdue and can_checkpoint,
+            checkpoint=self._agenda.is_checkpoint_overdue and can_checkpoint,
             busy=not self._snapshotter.is_due,
+            slow=self._step_s > _SLOW_STEP_S,
         )
-
-    def _wait_for_snapshot_copy(self) -> None:
-        """The runner is about to donate the arrays that a snapshot may still be reading."""
-        with stopwatch.timing("saving"):
-            self._snapshotter.wait_until_copied()
 
     def _report(self, result: StepResult, step_s: float, computing_s: float) -> None:
         all_on_each = [self.runner.partitions] * len(self._gang.devices)
@@ -240,15 +310,3 @@ class WorkerLoop:
         self._progress.stepped(report)
         if self._tensorboard:
             self._tensorboard.add(self._step, result.metrics)
-
-    def _save(self, votes: Ballot) -> None:
-        """Begin a snapshot, unless a worker has vetoed it and no checkpoint is due."""
-        every = self._checkpoint_every_steps
-        is_scheduled = every is not None and self._step % every == 0
-        # The final checkpoint is not left for membership to order, since the bus may be down.
-        checkpoint = votes.checkpoint or is_scheduled or self._step == self._final_step
-        if checkpoint or not votes.busy:
-            self._progress.enter("saving")
-            self._snapshotter.begin(self.state, checkpoint=checkpoint and self._gang.rank == 0)
-        if checkpoint:
-            self._checkpointed_at = time.monotonic()

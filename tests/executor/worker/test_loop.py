@@ -1,9 +1,16 @@
 """The real worker loop: its votes, the snapshots that it leaves, and what it reports."""
 
+import dataclasses
+import threading
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import podyard
 from podyard_executor.common.protocol import Stop, Unpin, WorkerProgress
+from podyard_executor.worker import loop
+from podyard_executor.worker.forms.base import VOTES, Ballot
 from podyard_executor.worker.snapshots.formats import read_pinned
 from podyard_proto.hosts import Source
 from podyard_proto.job import Checkpointing
@@ -18,14 +25,82 @@ def newest_snapshot(job):
 
 def add_a_peers_ballot(job, at_step, **motions):
     """As if another worker had voted for these motions in one step."""
-    exchange = job.runner.exchange
+    finish = job.runner.finish
 
-    def with_the_peers(step, ballot):
-        ballots = exchange(step, ballot)
-        theirs = type(ballot)(*[False] * len(ballot))._replace(**motions)
-        return np.vstack([ballots, theirs]) if step + 1 == at_step else ballots
+    def with_the_peers(step):
+        result = finish(step)
+        theirs = Ballot(*[False] * VOTES)._replace(**motions)
+        ballots = np.vstack([result.ballots, theirs]) if step + 1 == at_step else result.ballots
+        return dataclasses.replace(result, ballots=ballots)
 
-    job.runner.exchange = with_the_peers
+    job.runner.finish = with_the_peers
+
+
+def without_snapshots(job):
+    """As if a peer always vetoed them. They fall due by the clock, and the loop settles at each."""
+    for step in range(job.steps):
+        add_a_peers_ballot(job, step + 1, busy=True)
+    return job
+
+
+def counting(data=None, **options):
+    """A `Step` whose state is the number of steps that it has taken."""
+    return podyard.Step(
+        init=lambda key: jnp.zeros(()),
+        step=lambda count, batch, key: (count + 1, {"loss": batch.sum()}),
+        mesh={"data": -1},
+        data=np.ones(32, np.float32) if data is None else data,
+        batch_size=4,
+        shuffle=False,
+        **options,
+    )
+
+
+def test_votes_act_on_the_step_after_their_own(tmp_path):
+    job = without_snapshots(Solo(counting(), tmp_path, steps=8))
+    add_a_peers_ballot(job, 2, checkpoint=True)
+    add_a_peers_ballot(job, 5, stop=True)
+    assert job.loop.run().kind == "stopped"
+    assert (job.checkpoints, job.state.arrays, max(s.step for s in job.slots)) == ([3], [6], 6)
+
+
+def test_the_loop_settles_only_at_its_first_step_and_where_it_needs_the_state(tmp_path):
+    seen = podyard.Map(fn=lambda count, x: {"count": count + x}, data=np.zeros(4), batch_size=4)
+    program = counting(evaluate={"val": seen}, eval_every=6)
+    job = Solo(program, tmp_path, steps=8, checkpoint=Checkpointing(every_steps=4))
+    without_snapshots(job)
+    finished = []
+    for _ in range(8):
+        job.loop.take_step()
+        finished.append(job.loop.finished)
+    assert finished == [1, 1, 2, 4, 4, 6, 6, 8]
+    assert [row.get("val/count") for row in job.history] == [None] * 5 + [6, None, 8]
+
+
+def test_long_steps_do_not_run_ahead_of_a_stop(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_SLOW_STEP_S", 0)
+    job = without_snapshots(Solo(counting(), tmp_path, steps=8))
+    add_a_peers_ballot(job, 5, stop=True)
+    assert (job.loop.run().kind, job.state.step) == ("stopped", 5)
+
+
+def test_a_stuck_loader_hides_no_finished_step_and_moves_no_vote(tmp_path):
+    reported = threading.Event()
+
+    class Rows:
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            is_read_ahead = threading.current_thread().name == "prefetch"
+            assert index != 13 or not is_read_ahead or reported.wait(30)
+            return np.float32(1)
+
+    job = without_snapshots(Solo(counting(Rows()), tmp_path, steps=8))
+    add_a_peers_ballot(job, 3, stop=True)
+    stepped = job.progress.stepped
+    job.progress.stepped = lambda report: (stepped(report), job.loop.finished < 3 or reported.set())
+    assert (job.loop.run().kind, job.state.step) == ("stopped", 4)
 
 
 def test_a_finished_job_asks_for_a_checkpoint_of_its_last_step(small_train, tmp_path):

@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -93,6 +93,12 @@ class Prefetch(Generic[T]):
         #: How long the step last taken took to load.
         self.seconds = 0.0
         self._fill()
+
+    def is_ready(self, timeout_s: float) -> bool:
+        """Whether the next step's data has been read within this time."""
+        request = self._ahead[0]
+        request.priority = Priority.HIGH
+        return request.future.done() or bool(wait([request.future], timeout_s).done)
 
     def take(self) -> T:
         """Wait for the next step's data."""

@@ -16,6 +16,8 @@ Words (`worker.data` defines sample, batch, field, partition and run):
 - The *state* is all that a job needs to go on, as a flat list of arrays. The *manifest* names them.
 - *Shapes* are a pytree with a `jax.ShapeDtypeStruct` in the place of each array.
 - A *ballot* is one worker's votes on whether to stop, checkpoint or snapshot after a step.
+- To *launch* a step is to queue its work on the devices, and to *finish* it is to read its result.
+  In between it is *in flight*. A runner *runs ahead* if it launches a step while one is in flight.
 - To *donate* an array is to let JAX reuse its memory for a result, after which it cannot be read.
 - A metric's *sums* are its total and its weight. They are added up over a batch, then divided.
 """

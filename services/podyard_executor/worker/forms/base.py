@@ -18,6 +18,7 @@ from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.state.arrays import Leaf, Manifest, StateArray
+from podyard_proto.hosts import Phase
 from podyard_proto.job import JobSpec
 from podyard_proto.output import Outcome
 
@@ -32,6 +33,8 @@ class Ballot(NamedTuple):
     checkpoint: bool
     #: Vetoes a snapshot, because this worker took its last one too recently for what that cost.
     busy: bool
+    #: Its steps are long, so the gang had better not run ahead: that would delay a stop.
+    slow: bool
 
 
 VOTES = len(Ballot._fields)
@@ -49,6 +52,8 @@ class StepResult:
     """What one finished step has to report."""
 
     metrics: Metrics
+    #: The workers' ballots, in rows. A form may have added some of them up already.
+    ballots: NDArray[np.floating]
     #: How many partitions each of the gang's devices computed. It is `None` where all devices
     #: work on every partition together.
     shares: Sequence[int] | None = None
@@ -63,13 +68,13 @@ class StepResult:
 class Runner(ABC):
     """Takes a program's steps on one worker's devices.
 
-    A step is three calls: `compute`, `exchange`, `update`. They are apart because the worker's loop
-    acts between them: it reports the phase, and it lets a snapshot finish copying the state before
-    a call donates the state's buffers to JAX.
+    A step is three calls. `compute` and `exchange` launch it; between them the worker's loop lets a
+    snapshot finish copying the state. `finish` waits for its result. Steps finish in order.
     """
 
-    #: Whether `exchange` donates the state. If not, only `update` does.
-    donates_early = False
+    #: Whether a step may be launched before the one before it is finished. Such a runner's devices
+    #: must leave the state alone in every step after one that diverged.
+    runs_ahead = False
     #: The number of partitions in one step.
     partitions: int = 1
     tracker: PartitionTracker
@@ -77,7 +82,7 @@ class Runner(ABC):
     @property
     @abstractmethod
     def arrays(self) -> list[StateArray]:
-        """The live state, in the order of the plan's manifest."""
+        """The live state, in the order of the plan's manifest, while no step is in flight."""
 
     @abstractmethod
     def start(self, arrays: Sequence[StateArray], steps: range) -> None:
@@ -85,15 +90,27 @@ class Runner(ABC):
 
     @abstractmethod
     def compute(self, step: int) -> None:
-        """Do the part of the step that needs no other worker."""
+        """Launch the part of the step that needs no other worker, and only reads the state."""
 
     @abstractmethod
-    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
-        """Do the part that all workers do together. Returns their ballots, one in each row."""
+    def exchange(self, step: int, ballot: Sequence[float]) -> None:
+        """Launch the part that all workers do together. It may donate the state."""
 
     @abstractmethod
-    def update(self, step: int) -> StepResult:
-        """Finish the step, so that `arrays` is the state after it."""
+    def finish(self, step: int) -> StepResult:
+        """Wait for a step's result. Raises a `Fault` if the step diverged."""
+
+    def has_data(self, timeout_s: float) -> bool:
+        """Whether the next step's data has been read within this time."""
+        return True
+
+    def has_result(self, step: int) -> bool:
+        """Whether `finish` would return at once, with no fault and no help from other workers."""
+        return False
+
+    def device_phase(self) -> Phase | None:
+        """What the devices are at, if that is known better than from the loop. For any thread."""
+        return None
 
     def warnings(self) -> Mapping[str, str]:
         """What the job's status should say of the live state, even before a step is taken."""

@@ -84,11 +84,11 @@ class PartitionTracker:
     def processing(self, index: int) -> None:
         self._move(index, "processing", started_at=time.time())
 
-    def complete(self, indices: Iterable[int]) -> None:
-        """Mark these partitions complete, except any that has failed."""
+    def complete(self, indices: Iterable[int], step: int | None = None) -> None:
+        """Mark partitions of a step, by default the newest, complete, unless they have failed."""
         now = time.time()
         for index in indices:
-            self._move(index, "complete", ended_at=now)
+            self._move(index, "complete", step, ended_at=now)
 
     def failed(self, index: int) -> None:
         self._move(index, "failed", ended_at=time.time())
@@ -102,8 +102,11 @@ class PartitionTracker:
             for key, partition in known
         ]
 
-    def _move(self, index: int, state: PartitionState, **times: float) -> None:
+    def _move(
+        self, index: int, state: PartitionState, step: int | None = None, **times: float
+    ) -> None:
         with self._lock:
-            key = _Key(self._step, index)
-            if (before := self._current[key]).state != "failed":
-                self._current[key] = msgspec.structs.replace(before, state=state, **times)
+            key = _Key(self._step if step is None else step, index)
+            known = self._current if key.step == self._step else self._previous
+            if (before := known.get(key)) and before.state != "failed":
+                known[key] = msgspec.structs.replace(before, state=state, **times)

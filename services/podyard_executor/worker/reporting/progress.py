@@ -37,6 +37,8 @@ class Workload:
     #: Counting may take long, so it is not called until the first step has been reported.
     step_flops: Callable[[], float] = lambda: 0
     tracker: PartitionTracker | None = None
+    #: Devices run behind the loop, and it is their phase that shows which worker holds up a step.
+    device_phase: Callable[[], Phase | None] = lambda: None
 
 
 class StepReport(NamedTuple):
@@ -145,6 +147,8 @@ class ProgressReporter:
         tracked = self._partitions_if_due()
         with self._lock:
             phase, recent = self._phase, self._recent
+            if phase.name in ("computing", "reducing"):
+                phase = phase._replace(name=workload.device_phase() or phase.name)
             rows, self._unsent_rows = self._unsent_rows, []
             for split, steps in self._unsent_splits.items():
                 for device, count in zip(self._workload.device_names, split, strict=True):

@@ -15,7 +15,7 @@ from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
 from podyard_executor.worker.forms.map.passes import Pass
 from podyard_executor.worker.forms.map.plan import MapPlan, ReplicatedMapPlan, ShardedMapPlan
-from podyard_executor.worker.state.arrays import HostArray, StateArray
+from podyard_executor.worker.state.arrays import StateArray
 
 
 class MapRunner(Runner):
@@ -41,11 +41,10 @@ class MapRunner(Runner):
             self._result.write_if_full()
         self._pass.compute(step, self._states)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> HostArray:
+    def exchange(self, step: int, ballot: Sequence[float]) -> None:
         self._exchanged = self._pass.exchange(step, ballot)
-        return self._exchanged.ballots
 
-    def update(self, step: int) -> StepResult:
+    def finish(self, step: int) -> StepResult:
         exchanged = self._exchanged
         outcome = self._result.add(exchanged.records)
         totals, traced = self._result.totals, self._plan.traced
@@ -55,7 +54,12 @@ class MapRunner(Runner):
         if traced.program.tolerate_failures:
             metrics["failed_samples"] = float(totals.skipped)
         return StepResult(
-            metrics, exchanged.shares, exchanged.partition_s, outcome, self.warnings()
+            metrics,
+            exchanged.ballots,
+            exchanged.shares,
+            exchanged.partition_s,
+            outcome,
+            self.warnings(),
         )
 
     def warnings(self) -> Mapping[str, str]:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
@@ -137,7 +136,7 @@ class PipelineRunner(Runner):
         for partition, leaves in enumerate(self._batch.get(0, ())):
             self._make_ready(step, Task(0, partition, backward=False), leaves, 0)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
+    def exchange(self, step: int, ballot: Sequence[float]) -> None:
         if not self._connected:
             self._connect()
         began = time.monotonic()
@@ -152,9 +151,9 @@ class PipelineRunner(Runner):
         gathered = self._gather([rows[device] for device in self._gang.local])
         one_of_each_group = gathered[:: len(self._groups[0].devices), VOTES:]
         self._reports = [GroupReport.from_row(row) for row in one_of_each_group.tolist()]
-        return gathered[:, :VOTES]
+        self._ballots = gathered[:, :VOTES]
 
-    def update(self, step: int) -> StepResult:
+    def finish(self, step: int) -> StepResult:
         reports = self._reports
         totals, weights = reports[-1].metric_sums.T
         weights[weights == 0] = 1  # The batch may be nothing but padding.
@@ -177,7 +176,7 @@ class PipelineRunner(Runner):
         metrics["bubble"] = bubble([r.tasks for r in reports], max(r.last_cycle for r in reports))
         metrics["bubble_time"] = bubble([r.busy_s for r in reports], max(r.step_s for r in reports))
         # Stages differ in size, so a worker that takes longer than another is no straggler.
-        return StepResult(metrics, partition_s=0.0, warnings=self._skips.warnings)
+        return StepResult(metrics, self._ballots, partition_s=0.0, warnings=self._skips.warnings)
 
     def _optimizer_skips(self, loss: float) -> bool:
         """Whether all stages' optimizers keep their state finite when the gradients are not."""

@@ -1,5 +1,6 @@
 """A `Step` program: checked against an abstract mesh here, and compiled for each size it meets."""
 
+import enum
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,13 +34,27 @@ from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Step
 
 
+class Guard(enum.IntEnum):
+    """What a step may do to the state."""
+
+    #: Change it, if the loss is finite.
+    WATCHING = 0
+    #: Nothing: an earlier loss was not finite, and the host has yet to see that.
+    HALTED = 1
+    #: Change it whatever the loss, since the user's step is known to skip this batch.
+    EXCUSED = 2
+
+
 class StepOutputs(NamedTuple):
     """What the compiled step returns."""
 
     state: list[jax.Array]
-    metrics: OrderedDict[str, jax.Array]
-    #: One row, with the greatest of each vote in all devices' ballots.
-    votes: jax.Array
+    #: The next step's `control`, so that it need not come from the host.
+    control: jax.Array
+    #: All that the host reads: the sum of each vote over all devices, and then the metrics.
+    summary: jax.Array
+    #: The keys are the metrics' names. A traced function can return text only in a structure.
+    metric_names: OrderedDict[str, None]
 
 
 class _StepArguments(NamedTuple):
@@ -47,9 +62,9 @@ class _StepArguments(NamedTuple):
 
     state: list[jax.ShapeDtypeStruct]
     batch: list[jax.ShapeDtypeStruct]
-    step: jax.ShapeDtypeStruct
+    #: The step's number, and its `Guard`.
+    control: jax.ShapeDtypeStruct
     ballots: jax.ShapeDtypeStruct
-    is_skipped: jax.ShapeDtypeStruct
 
 
 class StepPlan(Plan):
@@ -81,7 +96,7 @@ class StepPlan(Plan):
         smallest = self.mesh_spec.abstract(self.device_counts[0])
         with jax.sharding.use_abstract_mesh(smallest.mesh):
             step = jax.jit(self._step).trace(*self._arguments(smallest))
-        self._jaxpr, self.metric_names = step.jaxpr, list(step.out_info.metrics)
+        self._jaxpr, self.metric_names = step.jaxpr, list(step.out_info.metric_names)
         self.evaluations = evaluation.trace(program, self._state_shapes, seed, smallest)
 
     def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
@@ -115,28 +130,28 @@ class StepPlan(Plan):
     def lower(self, layout: MeshLayout) -> jax.stages.Lowered:
         """The step for one layout, ready to compile. It donates the state."""
         with jax.set_mesh(layout.mesh):
-            outputs = StepOutputs._make((layout.shardings, layout.replicated, layout.replicated))
+            outputs = StepOutputs._make((layout.shardings, *[layout.replicated] * 3))
             jitted = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
             return jitted.lower(*self._arguments(layout))
 
     def trial_executable(self, layout: MeshLayout, executables: Executables) -> Executable:
-        """The program `(state, batch, step) -> whether the user's step skips that batch`.
+        """The program `(state, batch, control) -> whether the user's step skips that batch`.
 
         The step itself cannot afford to find out: it would hold the state twice until it knew.
         """
 
         def is_skipped(
-            state: list[jax.Array], batch: list[jax.Array], step: jax.Array
+            state: list[jax.Array], batch: list[jax.Array], control: jax.Array
         ) -> jax.Array:
-            after, _ = self._call(state, batch, step)
+            after, _ = self._call(state, batch, control[0])
             is_unharmed = divergence.stays_finite(state, after)
             return is_unharmed & divergence.leaves_some_unchanged(state, after)
 
         def build() -> jax.stages.Compiled:
-            state, batch, step, *_ = self._arguments(layout)
+            state, batch, control, _ = self._arguments(layout)
             with jax.set_mesh(layout.mesh):
                 jitted = jax.jit(is_skipped, out_shardings=layout.replicated)
-                return jitted.lower(state, batch, step).compile()
+                return jitted.lower(state, batch, control).compile()
 
         return executables.for_mesh("trial", layout.mesh, build)
 
@@ -160,29 +175,32 @@ class StepPlan(Plan):
         return _StepArguments(
             with_shardings(self.manifest.leaves, layout.shardings),
             with_shardings(jax.tree.leaves(self.batches.shapes), self.batch_shardings(layout)),
-            jax.ShapeDtypeStruct((), np.uint32, sharding=layout.replicated),
+            jax.ShapeDtypeStruct((2,), np.uint32, sharding=layout.replicated),
             self.ballots(layout),
-            jax.ShapeDtypeStruct((), bool, sharding=layout.replicated),
         )
 
     def _step(
         self,
         arrays: list[jax.Array],
         batch: list[jax.Array],
-        step: jax.Array,
+        control: jax.Array,
         ballots: jax.Array,
-        is_skipped: jax.Array,
     ) -> StepOutputs:
-        """A loss that is not finite leaves the state as it was, unless `is_skipped` excuses it."""
+        step, guard = control
         after, values = self._call(arrays, batch, step)
         if "loss" in values:
             # The old state is donated, so only here can it be kept from a step that diverges.
-            is_good = jnp.isfinite(values["loss"]) | is_skipped
+            is_good = jnp.isfinite(values["loss"]) & (guard == Guard.WATCHING.value)
+            is_good |= guard == Guard.EXCUSED.value
             after = [
                 new if new is old else jnp.where(is_good, new, old)
                 for new, old in zip(after, arrays, strict=True)
             ]
-        return StepOutputs(after, values, ballots.max(axis=0, keepdims=True))
+            guard = jnp.where(is_good, Guard.WATCHING.value, Guard.HALTED.value)
+        # A sum of floats can share a collective with the user's own sums, as a maximum could not.
+        summary = jnp.hstack([ballots.sum(axis=0), *values.values()])
+        control = jnp.array([step + 1, guard], np.uint32)
+        return StepOutputs(after, control, summary, OrderedDict.fromkeys(values))
 
     def _call(
         self, arrays: list[jax.Array], batch: list[jax.Array], step: jax.Array

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,20 +17,28 @@ from podyard_executor.worker.forms.base import VOTES, Metrics, Runner, StepResul
 from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
-from podyard_executor.worker.forms.step.plan import StepPlan
+from podyard_executor.worker.forms.step.plan import Guard, StepPlan
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
 from podyard_executor.worker.state.arrays import StateArray
 from podyard_proto.job import JobSpec
+
+
+class _Launched(NamedTuple):
+    """A step in flight, with what it takes to launch it again."""
+
+    batch: list[jax.Array]
+    ballots: jax.Array
+    summary: jax.Array
 
 
 class StepRunner(Runner):
     """Runs a `Step` program on one worker's part of the mesh.
 
     The user's step and the vote are one executable, which needs all workers. So `compute` only
-    waits for data, `exchange` does the work, and `update` only reads the metrics.
+    waits for data, and `exchange` launches all the work.
     """
 
-    donates_early = True
+    runs_ahead = True
 
     def __init__(self, plan: StepPlan, spec: JobSpec, gang: Gang, executables: Executables) -> None:
         self._plan, self._executables = plan, executables
@@ -48,7 +57,8 @@ class StepRunner(Runner):
         )
         self._state: list[jax.Array] = []
         self._batch: list[jax.Array] = []
-        self._metrics: dict[str, jax.Array] = {}
+        #: The steps in flight, by number.
+        self._launched: dict[int, _Launched] = {}
         self._skips = Skips()
 
     @property
@@ -61,6 +71,7 @@ class StepRunner(Runner):
             self._layout.shardings,
             lambda: self._plan.init.run(self._layout, self._executables),
         )
+        self._control = self._place_control(steps.start, Guard.WATCHING)
         self._plan.batches.expect_steps(steps.stop)
         self._batches = Prefetch(self._load, steps)
 
@@ -68,33 +79,58 @@ class StepRunner(Runner):
         self._batch = self._batches.take()
         self.tracker.ready(step, 0, self._device)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
+    def exchange(self, step: int, ballot: Sequence[float]) -> None:
         self.tracker.processing(0)
-        self._state, self._metrics, votes = jax.block_until_ready(
-            self._run(
-                self._state, self._batch, np.uint32(step), self._ballots(tuple(ballot)), np.False_
-            )
-        )
-        return np.asarray(votes.addressable_data(0))
+        self._launch(step, self._batch, self._ballots(tuple(ballot)))
 
-    def update(self, step: int) -> StepResult:
-        metrics = {
-            name: float(np.asarray(x.addressable_data(0))) for name, x in self._metrics.items()
-        }
+    def finish(self, step: int) -> StepResult:
+        votes, metrics = self._read(step)
         if is_bad := not math.isfinite(loss := metrics.get("loss", 0)):
-            arguments = self._state, self._batch, np.uint32(step)
-            if not (self._skips.may_skip and self._trial(*arguments).addressable_data(0)):
-                raise self._skips.fault(step, loss)
-            self._state = self._run(*arguments, self._ballots((0,) * VOTES), np.True_).state
+            self._skip(step, loss)
+        del self._launched[step]
         self._skips.note(step, skipped=is_bad)
-        self.tracker.complete([0])
-        return StepResult(finite_metrics(metrics.items()), warnings=self._skips.warnings)
+        self.tracker.complete([0], step)
+        return StepResult(finite_metrics(metrics.items()), votes, warnings=self._skips.warnings)
+
+    def has_data(self, timeout_s: float) -> bool:
+        return self._batches.is_ready(timeout_s)
+
+    def has_result(self, step: int) -> bool:
+        is_ready = self._launched[step].summary.is_ready()
+        return is_ready and math.isfinite(self._read(step)[1].get("loss", 0))
 
     def evaluates(self, finished: int) -> bool:
         return self._evaluator.due(finished)
 
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
         return self._evaluator.run([self._state], alive)
+
+    def _launch(self, step: int, batch: list[jax.Array], ballots: jax.Array) -> None:
+        self._state, self._control, summary, _ = self._run(
+            self._state, batch, self._control, ballots
+        )
+        self._launched[step] = _Launched(batch, ballots, summary)
+
+    def _read(self, step: int) -> tuple[NDArray[np.floating], dict[str, float]]:
+        """Wait for a step's votes, as one row, and its metrics."""
+        summary = np.asarray(self._launched[step].summary.addressable_data(0))
+        metrics = dict(zip(self._plan.metric_names, summary[VOTES:].tolist(), strict=True))
+        return summary[None, :VOTES], metrics
+
+    def _skip(self, step: int, loss: float) -> None:
+        """Go on from a step whose loss is not finite, or raise a `Fault` if it has diverged.
+
+        The state is still as it was before that step, so all steps in flight are taken again.
+        """
+        self._control = self._place_control(step, Guard.EXCUSED)
+        arguments = self._state, self._launched[step].batch, self._control
+        if not (self._skips.may_skip and self._trial(*arguments).addressable_data(0)):
+            raise self._skips.fault(step, loss)
+        for number, launched in list(self._launched.items()):
+            self._launch(number, launched.batch, launched.ballots)
+
+    def _place_control(self, step: int, guard: Guard) -> jax.Array:
+        return sharding.place(np.array([step, guard], np.uint32), self._layout.replicated)
 
     @functools.cached_property
     def _trial(self) -> Executable:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from podyard_executor.worker.data.batches import PartitionData
 from podyard_executor.worker.data.dispatch import Dispatcher
@@ -86,7 +85,7 @@ class TrainRunner(Runner):
         launch = functools.partial(self._sum_run, step)
         self._sums = self._dispatcher.compute(step, launch, jax.block_until_ready, self._gather)
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> NDArray[np.float32]:
+    def exchange(self, step: int, ballot: Sequence[float]) -> None:
         """Add up all devices' gradients. Each ballot carries its device's cost as a last vote."""
         self._corruption_check.compare(step)
         sums, self._sums = self._sums, []
@@ -96,9 +95,9 @@ class TrainRunner(Runner):
         if dispatcher.rebalance(step, votes[:, -1].tolist()):
             self._corruption_check.assign(dispatcher.runs)
             self._reduce = self._make_reduction(dispatcher.runs)
-        return votes[:, :-1]
+        self._ballots = votes[:, :-1]
 
-    def update(self, step: int) -> StepResult:
+    def finish(self, step: int) -> StepResult:
         totals, self._totals = self._totals, []
         results: list[Updated] = [
             update(state, total, np.bool_(self._skips.may_skip))
@@ -111,7 +110,11 @@ class TrainRunner(Runner):
         self._skips.note(step, skipped=bool(results[0].is_skipped))
         metrics = finite_metrics(zip(self._plan.metric_names, means, strict=True))
         return StepResult(
-            metrics, self._shares, max(self._dispatcher.costs), warnings=self._skips.warnings
+            metrics,
+            self._ballots,
+            self._shares,
+            max(self._dispatcher.costs),
+            warnings=self._skips.warnings,
         )
 
     def evaluates(self, finished: int) -> bool:

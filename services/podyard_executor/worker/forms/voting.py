@@ -1,0 +1,61 @@
+"""How a gang agrees, with no bus, on the steps at which it stops, snapshots and checkpoints.
+
+Each worker's `Ballot` travels with a step's own collectives, and is read while the next step runs.
+Every worker counts the same votes at the same point of its loop, so all act on the same step.
+"""
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from podyard_executor.worker.forms.base import Ballot
+from podyard_proto.job import DEFAULT_CHECKPOINT_S, Checkpointing
+
+
+class Decision(NamedTuple):
+    """What the whole gang does after a step."""
+
+    stop: bool
+    checkpoint: bool
+    snapshot: bool
+    #: Read this step's result before the next is launched. Each of the others implies that too.
+    settle: bool
+
+
+class Agenda:
+    """Turns votes, and a job's schedule of checkpoints, into decisions."""
+
+    def __init__(self, schedule: Checkpointing, final_step: int, checkpoint_age_s: float) -> None:
+        self._every_steps, self._final_step = schedule.every_steps, final_step
+        default_s = math.inf if schedule.every_steps else DEFAULT_CHECKPOINT_S
+        self._every_s = schedule.every or default_s
+        self._checkpointed_at = time.monotonic() - checkpoint_age_s
+        #: The result of each vote that has not been acted on.
+        self._votes: list[Ballot] = []
+
+    @property
+    def is_checkpoint_overdue(self) -> bool:
+        """Hosts' clocks differ, so this is only a reason to vote for one."""
+        return time.monotonic() - self._checkpointed_at >= self._every_s
+
+    def count(self, ballots: NDArray[np.floating]) -> None:
+        """Take in one step's ballots, one in each row."""
+        self._votes.append(Ballot(*np.asarray(ballots.any(axis=0)).tolist()))
+
+    def decide(self, step: int) -> Decision:
+        """What to do with the state after `step` steps."""
+        votes = self._votes
+        is_scheduled = self._every_steps is not None and step % self._every_steps == 0
+        # The final checkpoint is not left for membership to order, since the bus may be down.
+        checkpoint = is_scheduled or step == self._final_step or any(v.checkpoint for v in votes)
+        snapshot = checkpoint or any(not vote.busy for vote in votes)
+        stop = any(vote.stop for vote in votes)
+        return Decision(stop, checkpoint, snapshot, stop or snapshot or any(v.slow for v in votes))
+
+    def carried_out(self, decision: Decision) -> None:
+        self._votes.clear()
+        if decision.checkpoint:
+            self._checkpointed_at = time.monotonic()
