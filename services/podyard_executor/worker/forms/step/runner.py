@@ -96,7 +96,7 @@ class StepRunner(Runner):
         return self._batches.is_ready(timeout_s)
 
     def has_result(self, step: int) -> bool:
-        is_ready = self._launched[step].summary.is_ready()
+        is_ready = self._launched[step].summary.is_ready()  # type: ignore[attr-defined]
         return is_ready and math.isfinite(self._read(step)[1].get("loss", 0))
 
     def evaluates(self, finished: int) -> bool:
