@@ -84,7 +84,7 @@ def _check(
     for table in ("env", "labels"):
         if isinstance(document.get(table), dict):
             document[table] = {key: _text(value) for key, value in document[table].items()}
-    spec = parse(JobSpec, document)
+    spec = parse(JobSpec, _with_requirement_files(document))
 
     if "name" not in document:
         name = name or Path((spec.command or [spec.program or ""])[0]).name.partition(":")[0]
@@ -111,6 +111,20 @@ def _set(document: dict[str, Any], keys: list[str], value: object) -> None:
         if not isinstance(document, dict):
             raise InvalidInput(f"cannot set {'.'.join(keys)}: {'.'.join(keys[:depth])} is no table")
     document[keys[-1]] = value
+
+
+def _with_requirement_files(document: dict[str, Any]) -> dict[str, Any]:
+    """Moves each `-r FILE` out of `requirements`, which on the bus holds only packages."""
+    listed, files = document.get("requirements"), document.get("requirement_files", [])
+    if not (isinstance(listed, list) and isinstance(files, list)):
+        return document
+    packages, words = [], iter(listed)
+    for word in words:
+        if option := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.*)", str(word).strip()):
+            files = [*files, option[1] or next(words, "")]
+        else:
+            packages.append(word)
+    return document | {"requirements": packages, "requirement_files": files}
 
 
 def _without_blanks(document: dict[str, Any]) -> dict[str, Any]:

@@ -62,9 +62,10 @@ class AsyncClient(Connection):
         With `ship=False`, the hosts find `workdir` at the same path as this machine does.
         """
         # Imported here, like the uploader, so that commands that only ask start faster.
+        from podyard.job_environment import with_secrets
         from podyard.job_file import load_job
 
-        spec = load_job(spec_or_path, params)
+        spec = with_secrets(load_job(spec_or_path, params))
         await self._check_origin(spec)
         if ship and not spec.bundle:
             digest = await self._uploader.upload(spec)
@@ -76,9 +77,10 @@ class AsyncClient(Connection):
         self, spec_or_path: "JobSource", params: Mapping[str, Any] | None = None
     ) -> job_verbs.Estimate:
         """When the job would start if it were submitted now. Nothing is shipped or stored."""
+        from podyard.job_environment import with_secrets
         from podyard.job_file import load_job
 
-        spec = load_job(spec_or_path, params)
+        spec = with_secrets(load_job(spec_or_path, params))
         await self._check_origin(spec)
         request = job_verbs.DryRun(msgspec.to_builtins(spec))
         return await self.request("estimate", request, job_verbs.Estimate)

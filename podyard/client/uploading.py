@@ -6,6 +6,7 @@ from pathlib import Path
 from podyard import bundles
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
+from podyard.job_environment import check_package_files
 from podyard.job_file import files_of
 from podyard_proto import limits
 from podyard_proto.job import JobSpec
@@ -35,6 +36,8 @@ class Uploader:
 
     def _pack(self, spec: JobSpec) -> bundles.Bundle:
         files = files_of(spec)
+        if spec.has_packages:
+            check_package_files(spec, {file.name for file in files})
         if self._last is None or self._last[0] != (spec.workdir, files):
             self._last = (spec.workdir, files), bundles.pack(Path(spec.workdir or "."), files)
         return self._last[1]

@@ -124,6 +124,10 @@ class Assignment(Value, frozen=True, omit_defaults=True):
     save: Save | None = None
     #: The checkpoints that count, for the one host that removes the others.
     kept: tuple[Checkpoint, ...] = ()
+    #: The host that is choosing the versions of the job's packages, while the others wait.
+    resolver: Name | None = None
+    #: The versions that it chose, as NAME==VERSION.
+    pins: tuple[str, ...] = ()
 
 
 class Desired(Message, frozen=True):
@@ -186,6 +190,9 @@ class JobReport(Value, frozen=True, omit_defaults=True):
     save_error: str = ""
     #: The newest checkpoint for which it has removed those no longer kept.
     pruned: str = ""
+    #: From the job's resolver, until they are logged: the versions that it chose, or why it cannot.
+    pins: tuple[str, ...] = ()
+    install_error: str = ""
 
 
 class Heartbeat(Message, frozen=True, omit_defaults=True):

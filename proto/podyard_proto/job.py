@@ -136,12 +136,28 @@ class JobSpec(Value, frozen=True, omit_defaults=True):
     requirements: Annotated[tuple[Requirement, ...], Meta(max_length=1000)] = ()
     #: Write a program's metrics to `tensorboard` in its checkpoint folder.
     tensorboard: bool = False
+    #: Run in the environment of the folder's own `pyproject.toml` and `uv.lock`.
+    project: bool = False
+    #: More requirements, as for pip's `-r`. A job file may list `-r FILE` among the others.
+    requirement_files: Annotated[tuple[Path, ...], Meta(max_length=20)] = ()
+    #: The variables of `env` that are masked in its log too. The client fills in their values.
+    secrets: Annotated[tuple[Variable, ...], Meta(max_length=100)] = ()
 
     def __post_init__(self) -> None:
         if (self.program is None) == (self.command is None):
             raise ValueError("a job needs either `program` or `command`, and not both")
         if self.elastic and self.resources.workers:
             raise ValueError("give `resources.workers` for a fixed size, or [elastic], not both")
+
+    @property
+    def all_requirements(self) -> tuple[str, ...]:
+        """Its requirements and their files, as lines for pip."""
+        return *(f"-r {file}" for file in self.requirement_files), *self.requirements
+
+    @property
+    def has_packages(self) -> bool:
+        """Whether its hosts install anything for it."""
+        return self.project or bool(self.all_requirements)
 
     @property
     def can_resume(self) -> bool:

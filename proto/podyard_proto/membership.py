@@ -66,6 +66,14 @@ class Described(Message, frozen=True):
     sizes: tuple[Positive, ...] = ()
 
 
+class PackagesPinned(Message, frozen=True):
+    """One host chose these versions of the job's packages, which all its hosts now install."""
+
+    job_id: Name
+    host: Name
+    pins: tuple[str, ...]
+
+
 class GenerationStarted(Message, frozen=True):
     job_id: Name
     generation: Generation
@@ -225,6 +233,7 @@ Event = (
     | HostForgotten
     | Adopted
     | Described
+    | PackagesPinned
     | GenerationStarted
     | GenerationStopping
     | GenerationEnded

@@ -19,6 +19,7 @@ _WARNINGS = 20
 _TOPIC_CHARS = 100
 #: The most numbers of devices that a program may list as usable; the smallest are kept.
 _DEVICE_COUNTS = 10_000
+_PINS = 3000
 
 
 def trim_text(text: str, most: int = limits.REASON_CHARS) -> str:
@@ -62,6 +63,8 @@ def trim_report(report: JobReport) -> JobReport:
         warnings=warnings,
         max_devices=report.max_devices and min(report.max_devices, 2**31 - 1),
         device_counts=report.device_counts[:_DEVICE_COUNTS],
+        pins=tuple(pin[:_TOPIC_CHARS] for pin in report.pins[:_PINS]),
+        install_error=trim_text(report.install_error),
         save_error=trim_text(report.save_error, limits.WARNING_CHARS),
     )
 

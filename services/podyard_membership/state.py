@@ -70,6 +70,8 @@ class Job:
     max_workers: int | None = None
     #: The only sizes that its program can run at, if not any will do.
     sizes: tuple[int, ...] = ()
+    #: The versions of its packages, once a host has chosen them.
+    pins: tuple[str, ...] | None = None
 
     #: The number of the newest generation; `generation` is `None` once that has ended.
     number: int = 0
@@ -130,6 +132,12 @@ class Job:
         return self.placed.spec.program is not None
 
     @property
+    def resolver(self) -> str | None:
+        """The host that is to choose the versions of its packages, if they are yet to be chosen."""
+        is_open = self.pins is None and self.placed.spec.has_packages
+        return next(iter(self.shares), None) if is_open else None
+
+    @property
     def is_over(self) -> bool:
         """Whether the job will never run again."""
         final = self.withdrawn is not None and self.withdrawn.cause in ("cancelled", "ended")
@@ -181,6 +189,9 @@ class State:
         match event:
             case events.Described():
                 job.max_workers, job.sizes = event.max_workers, event.sizes
+            case events.PackagesPinned():
+                job.pins = event.pins
+                self._mark_changed(job.hosts)
             case events.GenerationStarted():
                 job.generation, job.number = event.generation, event.generation.number
                 job.members = {m.peer.host: m.share for m in event.generation.members}

@@ -20,6 +20,10 @@ def check_spec(spec: JobSpec) -> None:
             f"workdir: with no bundle it must be an absolute path on the hosts, "
             f"not {spec.workdir[:80]!r}"
         )
+    if spec.project and spec.all_requirements:
+        raise InvalidInput("give `project` or `requirements`, not both; `uv add` adds to a project")
+    if missing := [name for name in spec.secrets if not spec.env.get(name)]:
+        raise InvalidInput(f"secrets: `env` has no value for {missing[0]}")
     if refusal := Need.of(spec).refusal():
         raise InvalidInput(f"resources: {refusal}")
     for other in spec.after:

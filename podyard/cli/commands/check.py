@@ -13,6 +13,7 @@ from podyard import bundles
 from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
 from podyard.cli.output import note, print_json, say
+from podyard.job_environment import check_package_files, remarks
 from podyard.job_file import files_of, is_bare_name, load_job
 from podyard_executor.common.tool_messages import CompileFor, ProgramRefused, ProgramReport
 from podyard_executor.processes.tool_process import NoAnswer, TimedOut, ToolProcess
@@ -54,6 +55,7 @@ def command(
     spec = load_job(file, overrides=overrides or ())
     files = files_of(spec)
     _check_as_submitted(spec, files)
+    warnings = list(remarks(spec))
     size = sum(file.size for file in files)
     question: JobSpec | CompileFor = spec
     if compile or target or slices != 1:
@@ -63,12 +65,15 @@ def command(
         compiling.require_fit(program.compiled)
     if json:
         found = _as_json(program) if program else {}
-        print_json({"ok": True, "job": spec, "files": len(files), "bytes": size, **found})
+        shipped = {"files": len(files), "bytes": size}
+        print_json({"ok": True, "job": spec, **shipped, "warnings": warnings, **found})
         return
     say(f"{file}: the job {spec.name} is valid")
     say(f"  ships {len(files):,} files, {size / 1024:,.0f} KiB, from {spec.workdir}")
     if program:
         _describe(program)
+    for warning in warnings:
+        say(f"  warning: {warning}")
 
 
 def _check_as_submitted(spec: JobSpec, files: tuple[bundles.File, ...]) -> None:
@@ -78,10 +83,13 @@ def _check_as_submitted(spec: JobSpec, files: tuple[bundles.File, ...]) -> None:
         if source and is_bare_name(source) and not is_job_id(source):
             raise InvalidInput(f"checkpoint.{field}: no folder or job is {source!r}")
     if not spec.bundle:
+        if spec.has_packages:
+            check_package_files(spec, {file.name for file in files})
         # Only packing tells whether each file can be read, and whether all of them fit.
         bundle = bundles.pack(Path(spec.workdir or "."), files)
         spec = msgspec.structs.replace(spec, bundle=bundle.digest, workdir=None)
-    check_spec(spec)
+    # The secrets need only be set where the job is submitted.
+    check_spec(msgspec.structs.replace(spec, secrets=()))
     check_size(len(msgspec.json.encode(Submit(msgspec.to_builtins(spec), uuid.uuid4().hex))))
 
 
@@ -103,12 +111,16 @@ def _as_json(program: ProgramReport) -> dict[str, object]:
 
 def _load_program(spec: JobSpec, question: JobSpec | CompileFor, timeout: float) -> ProgramReport:
     """Has a tool load the program, in the job's folder and with the job's environment."""
+    python, variables = sys.executable, os.environ | spec.env
+    if spec.has_packages:
+        environment = _install(spec, timeout)
+        python, variables = environment.python, environment.activate(variables)
     tool: ToolProcess[ProgramReport | ProgramRefused] = ToolProcess(
         "tpu_compile" if isinstance(question, CompileFor) else "check",
         ProgramReport | ProgramRefused,
         # A check leaves nothing in the user's folder, not even __pycache__.
-        os.environ | spec.env | {"PYTHONDONTWRITEBYTECODE": "1"},
-        python=_python(spec, timeout),
+        variables | {"PYTHONDONTWRITEBYTECODE": "1"},
+        python=python,
         folder=spec.workdir,
     )
 
@@ -135,17 +147,15 @@ def _load_program(spec: JobSpec, question: JobSpec | CompileFor, timeout: float)
     return answer
 
 
-def _python(spec: JobSpec, timeout: float) -> str:
-    """An interpreter that has the job's requirements, which are installed first if need be.
+def _install(spec: JobSpec, timeout: float) -> Environment:
+    """The environment with the job's packages, which are installed first if need be.
 
-    Its environment is never closed, so nobody deletes it while this process runs.
+    It is never closed, so nobody deletes it while this process runs.
     """
-    if not spec.requirements:
-        return sys.executable
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podyard"
     environment = Environment(cache / "environments", "", spec, Path(spec.workdir or ""))
     if installer := environment.installer:
-        note(f"installing {', '.join(spec.requirements)}")
+        note(f"installing {', '.join(spec.all_requirements) or environment.name}")
         done = subprocess.run(
             installer,
             cwd=spec.workdir,
@@ -155,5 +165,5 @@ def _python(spec: JobSpec, timeout: float) -> str:
         )
         if done.returncode:
             said = (done.stdout + done.stderr).decode(errors="replace")[-_OUTPUT_CHARS:]
-            raise InvalidInput(f"cannot install the requirements\n{said}".strip())
-    return environment.python
+            raise InvalidInput(f"cannot install {environment.name}\n{said}".strip())
+    return environment

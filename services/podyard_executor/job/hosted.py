@@ -17,7 +17,7 @@ from podyard_executor.common import peers, sample_cache, slots
 from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProgress
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.hardware import Hardware
-from podyard_executor.job.masking import masked
+from podyard_executor.job.masking import LogMasker, masked
 from podyard_executor.job.outcomes import Outcomes
 from podyard_executor.job.output import OutputPublisher
 from podyard_executor.job.precompile import Precompiler
@@ -27,7 +27,7 @@ from podyard_executor.job.workers import CommandWorker, ProgramWorker, WorkerHan
 from podyard_executor.processes import proxies
 from podyard_executor.processes.process_tree import UNKILLABLE_S, ProcessSetup
 from podyard_executor.processes.templates import Template
-from podyard_executor.workspace.preparation import Workspace, gang_variables
+from podyard_executor.workspace.preparation import Workspace, gang_variables, override_warning
 from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer
 from podyard_proto.output import Progress
 from podyard_proto.parsing import InvalidInput
@@ -79,7 +79,9 @@ class HostedJob:
             str(self._workspace.executables),
             self.cache_fd,
         )
-        self._output = OutputPublisher(host.client, name, assignment.user, assignment.job_id)
+        self._output = OutputPublisher(
+            host.client, name, assignment.user, assignment.job_id, LogMasker(spec.env, spec.secrets)
+        )
         self._progress = ProgressPublisher(host.client, assignment, name)
         self._saver = Saver(
             assignment.folder,
@@ -105,6 +107,10 @@ class HostedJob:
         self._has_chips = False
         #: Set by `memory.watch`, once the job has used more than it asked for.
         self.memory_warning = ""
+        self._env_warning = ""
+        #: If this host is the job's resolver: the versions that it chose, or why it could not.
+        self._pins: tuple[str, ...] = ()
+        self._install_error = ""
         self._wake = asyncio.Event()
         self._closing = asyncio.Event()
         self.worker: WorkerHandle | None = None
@@ -188,6 +194,8 @@ class HostedJob:
             )
         if self.memory_warning:
             warnings["memory"] = self.memory_warning
+        if self._env_warning:
+            warnings["env"] = self._env_warning
         held = [header for slot in self._slots if (header := slot.header())]
         report = JobReport(
             job_id=assignment.job_id,
@@ -197,13 +205,15 @@ class HostedJob:
             max_devices=loaded.max_devices if loaded else None,
             device_counts=loaded.device_counts if loaded else (),
             folder_mark=self._workspace.folder_mark,
-            warnings={topic: masked(text, assignment.spec.env) for topic, text in warnings.items()},
+            warnings={topic: self._masked(text) for topic, text in warnings.items()},
             worker=worker.report() if worker else None,
             snapshots=tuple(sorted({header.step for header in held if not header.part})),
             parts=tuple(header.part for header in held if header.part),
             written=tuple(self._saver.written),
-            save_error=self._saver.error and masked(self._saver.error, assignment.spec.env),
+            save_error=self._masked(self._saver.error),
             pruned=self._saver.pruned,
+            pins=self._pins if assignment.resolver else (),
+            install_error=self._install_error,
         )
         return trim_report(report)
 
@@ -248,17 +258,29 @@ class HostedJob:
                 await self._wake.wait()
             elif job.generation and job.generation.number > number:
                 await self._run_generation(job.generation)
-            elif job.share and not self._loaded:
+            elif job.resolver == self.context.host and not (self._pins or self._install_error):
+                await self._resolve()
+            elif job.share and not self._loaded and not job.resolver:
                 await self._prepare()
             elif job.mirror:
                 await self._mirror(job.mirror)
             else:
                 await self._wake.wait()
 
+    async def _resolve(self) -> None:
+        """Choose the versions of the job's packages for all its hosts, by installing them here."""
+        try:
+            self._pins = await self._workspace.resolve(self._host.client, self._output.line)
+        except (InvalidInput, OSError) as error:
+            self._install_error = self._masked(str(error))
+            await self._output.flush()
+        self._host.changed()
+
     async def _prepare(self) -> Loaded:
         """Prepare the workspace and load the program, so that a worker can start at once."""
         try:
-            setup = await self._workspace.prepare(self._host.client, self._output.line)
+            client, pins = self._host.client, self.assignment.pins
+            setup = await self._workspace.prepare(client, self._output.line, pins)
             loaded = await self._load(setup) if self.assignment.spec.program else Loaded()
         except InvalidInput as error:
             loaded = Loaded(failure=Exit("fatal", str(error), time.time()))
@@ -304,7 +326,7 @@ class HostedJob:
                 exit = self._failure_to_start("cannot start a process", error)
         await self._await_free_chips(worker)
         exit = worker.failure or exit
-        exit = replace(exit, detail=masked(exit.detail, job.spec.env))
+        exit = replace(exit, detail=self._masked(exit.detail))
         if exit.kind in OUTCOMES:
             if not self.closing:
                 ended = replace(worker.report(), exit=exit)
@@ -331,8 +353,10 @@ class HostedJob:
         variables = gang_variables(generation, rank)
         variables |= proxies.exemptions(self._workspace.environment, addresses)
         variables |= self._host.hardware.environment(generation, rank, self.assignment.spec)
+        assert self._workspace.setup is not None
+        actual = {**self._workspace.setup.environment, **variables}
+        self._env_warning = override_warning(self.assignment.spec.env, actual)
         if isinstance(worker, CommandWorker):
-            assert self._workspace.setup is not None
             return await worker.run(self._workspace.setup, variables)
         assert isinstance(worker, ProgramWorker) and self._template is not None
 
@@ -392,6 +416,9 @@ class HostedJob:
         self._progress.note(update, self.worker.generation.number, hit_rate)
         if update.steps_taken and self._template and self._loaded:
             self._precompiler.consider(self.worker, self._template, self._loaded)
+
+    def _masked(self, text: str) -> str:
+        return masked(text, self.assignment.spec.env, self.assignment.spec.secrets)
 
     def _unpinned(self, slot: int) -> None:
         if isinstance(self.worker, ProgramWorker):

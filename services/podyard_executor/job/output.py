@@ -12,6 +12,7 @@ from typing import Literal
 from msgspec.structs import replace
 from nats.aio.client import Client
 
+from podyard_executor.job.masking import LogMasker
 from podyard_executor.processes.pipes import Stream
 from podyard_proto import limits, subjects
 from podyard_proto.base import Message
@@ -44,7 +45,10 @@ class OutputPublisher:
     ranks keep their newest as spares, and store those when their generation ends.
     """
 
-    def __init__(self, client: Client, host: str, user: str, job_id: str) -> None:
+    def __init__(
+        self, client: Client, host: str, user: str, job_id: str, masker: LogMasker | None = None
+    ) -> None:
+        self._masker = masker or LogMasker({}, ())
         self._js = client.jetstream()
         self._host, self._user, self._job_id = host, user, job_id
         self._lines: collections.deque[Line] = collections.deque()
@@ -64,6 +68,7 @@ class OutputPublisher:
             return
         # A path that is not UTF-8 may stand in a note, and JSON cannot carry it.
         text = text.encode(errors="backslashreplace").decode()
+        text = self._masker.mask(text, (stream, rank, generation))
         if stream == "stderr" and text.startswith("podyard: "):
             stream, text = "podyard", text.removeprefix("podyard: ")
         self._lines.append(Line(time.time(), self._host, rank, generation, stream, text))

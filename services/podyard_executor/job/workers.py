@@ -16,7 +16,7 @@ from podyard_executor.common.protocol import (
     Unpin,
     WorkerProgress,
 )
-from podyard_executor.job.masking import masked
+from podyard_executor.job.masking import LogMasker, masked
 from podyard_executor.job.output import OutputPublisher
 from podyard_executor.processes.pipes import Pipes, Stream
 from podyard_executor.processes.process_tree import (
@@ -64,6 +64,7 @@ class WorkerHandle(ABC):
         self._spec, self._changed = spec, changed
         self._output = output
         self._stderr_tail: collections.deque[str] = collections.deque(maxlen=40)
+        self._stderr_masker = LogMasker(spec.env, spec.secrets)
         self._timers: list[asyncio.TimerHandle] = []
 
     def end(self, ending: Ending, *, dump: bool = False) -> None:
@@ -113,6 +114,7 @@ class WorkerHandle(ABC):
     def _on_line(self, text: str, stream: Stream) -> None:
         self._output.line(text, stream, self.rank, self.generation.number)
         if stream == "stderr":
+            text = self._stderr_masker.mask(text, stream)
             self._stderr_tail.append(masked(text, self._spec.env)[:300])
 
     def _with_stderr(self, exit: Exit) -> Exit:

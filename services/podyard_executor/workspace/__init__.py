@@ -4,7 +4,9 @@
   executables (`preparation`). It is removed when the job leaves the host.
 - A *bundle* is the archive of the user's code that `submit` uploaded, named by its SHA-256 *digest*
   (`bundle_cache`, `unpacking`).
-- An *environment* is a virtual environment with a job's `requirements` (`environments`).
+- An *environment* is a virtual environment (`environments`) with a job's `requirements`, or with
+  what its project's lock file says (`projects`). Its *pins* are the versions that were chosen where
+  the job left a choice. One host of a gang, its *resolver*, chooses them for all.
 
 Bundles and environments are cached for later jobs, and the least recently used are evicted.
 """

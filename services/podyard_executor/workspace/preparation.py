@@ -6,13 +6,14 @@ import os
 import re
 import shutil
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 
 from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.processes.pipes import OnLine, Pipes
+from podyard_executor.processes.pipes import OnLine, Pipes, Stream
 from podyard_executor.processes.process_tree import ProcessSetup, ProcessTree, job_environment
 from podyard_executor.workspace import bundle_cache
 from podyard_executor.workspace.environments import Environment
@@ -20,6 +21,9 @@ from podyard_proto.hosts import Assignment, Generation
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.addresses import host_and_port
+
+#: How many of a failed installer's last lines go into the job's reason.
+_INSTALLER_LINES = 30
 
 
 class Workspace:
@@ -30,6 +34,7 @@ class Workspace:
         self.folder = root / "jobs" / job.job_id
         self.executables = self.folder / "executables"
         self._port: socket.socket | None = None
+        self._workdir: Path | None = None
         self._packages: Environment | None = None
         #: How to start the job's processes; `None` until the workspace is prepared.
         self.setup: ProcessSetup | None = None
@@ -53,14 +58,19 @@ class Workspace:
         usual["PYTHONHASHSEED"] = "0"
         return job_environment(os.environ, usual | job.spec.env | own)
 
-    async def prepare(self, client: Client, on_line: OnLine) -> ProcessSetup:
-        """Fetch the code, make the checkpoint folder and install the requirements, once.
+    async def resolve(self, client: Client, on_line: OnLine) -> tuple[str, ...]:
+        """Install the job's packages in versions of this host's choice, and return their pins."""
+        return (await self._install(await self._code(client), (), on_line)).pins
+
+    async def prepare(
+        self, client: Client, on_line: OnLine, pins: tuple[str, ...] = ()
+    ) -> ProcessSetup:
+        """Fetch the code, make the checkpoint folder and install the packages, once.
 
         Raises `InvalidInput` if the job is at fault, and `OSError` if the host is.
         """
         if self.setup is None:
-            self.executables.mkdir(parents=True, exist_ok=True)
-            workdir = await self._fetch_code(client)
+            workdir = await self._code(client)
             job = self._job
             is_subfolder = job.folder != job.spec.checkpoint.dir
             marked = os.path.dirname(job.folder) if is_subfolder else job.folder
@@ -73,7 +83,10 @@ class Workspace:
                     f"cannot use the checkpoint folder {job.folder}: {error}"
                 ) from None
             setup = ProcessSetup(workdir, self.environment)
-            self.setup = await self._install(setup, on_line) if job.spec.requirements else setup
+            if job.spec.has_packages:
+                packages = await self._install(workdir, pins, on_line)
+                setup = ProcessSetup(workdir, packages.activate(setup.environment), packages.python)
+            self.setup = setup
         return self.setup
 
     @property
@@ -104,28 +117,51 @@ class Workspace:
             self._packages.close()
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
-    async def _install(self, setup: ProcessSetup, on_line: OnLine) -> ProcessSetup:
-        job, last_lines = self._job, collections.deque[str](maxlen=20)
+    async def _install(self, workdir: Path, pins: tuple[str, ...], on_line: OnLine) -> Environment:
+        job = self._job
         self._packages = packages = self._packages or await asyncio.to_thread(
-            Environment, self._root / "environments", job.user, job.spec, setup.workdir
+            Environment, self._root / "environments", job.user, job.spec, workdir
         )
-        if installer := packages.installer:
-            on_line(f"installing {', '.join(job.spec.requirements)}"[:1000], "podyard")
-            pipes = Pipes(lambda text, _: last_lines.append(text[:300]))
-            process = await ProcessTree.start(installer, setup, pipes)
-            try:
-                code = await process.exit_code()
-            finally:
-                process.kill()
-                await process.wait_until_gone()
-                await pipes.drain()
-            if code:
-                failure = f"cannot install the requirements on {self._host.name}"
-                raise InvalidInput("\n".join([failure, *last_lines]))
-        return ProcessSetup(setup.workdir, packages.activate(setup.environment), packages.python)
+        await asyncio.to_thread(packages.require, pins)
+        while installer := packages.installer:
+            what = ", ".join(job.spec.all_requirements) or "the project's uv.lock"
+            on_line(f"installing {what}"[:1000], "podyard")
+            await self._run_installer(installer, workdir, packages.name, on_line)
+            # Another job may have installed the same list meanwhile, with other pins.
+            await asyncio.to_thread(packages.require, pins)
+        return packages
+
+    async def _run_installer(
+        self, installer: list[str], workdir: Path, name: str, on_line: OnLine
+    ) -> None:
+        """Raises `InvalidInput` with the installer's last words if it fails."""
+        last_lines = collections.deque[str](maxlen=_INSTALLER_LINES)
+
+        def note(text: str, stream: Stream) -> None:
+            last_lines.append(text)
+            if text.startswith("podyard: "):
+                on_line(text, stream)
+
+        pipes = Pipes(note)
+        process = await ProcessTree.start(installer, ProcessSetup(workdir, self.environment), pipes)
+        try:
+            code = await process.exit_code()
+        finally:
+            process.kill()
+            await process.wait_until_gone()
+            await pipes.drain()
+        if code:
+            failure = f"cannot install {name} on {self._host.name}"
+            raise InvalidInput("\n".join([failure, *last_lines]))
+
+    async def _code(self, client: Client) -> Path:
+        """The folder in which the job's processes run. It is filled once."""
+        if self._workdir is None:
+            self.executables.mkdir(parents=True, exist_ok=True)
+            self._workdir = await self._fetch_code(client)
+        return self._workdir
 
     async def _fetch_code(self, client: Client) -> Path:
-        """Returns the folder in which the job's processes run."""
         spec, copy = self._job.spec, self.folder / "work"
         if spec.bundle is None and spec.workdir:
             if not os.path.isdir(spec.workdir):
@@ -159,3 +195,23 @@ def gang_variables(generation: Generation, rank: int) -> dict[str, str | None]:
         # JAX would listen on every interface.
         "JAX_COORDINATOR_BIND_ADDRESS": coordinator,
     }
+
+
+def override_warning(given: Mapping[str, str], actual: Mapping[str, str | None]) -> str:
+    """Names the variables of a job's `env` that its worker does not get; empty if it gets all.
+
+    A list that Podyard has only added to, such as PATH, does not count.
+    """
+
+    def items(value: str | None) -> set[str]:
+        return set(re.split(r"[:,\s]+", value or "")) - {""}
+
+    def is_kept(name: str) -> bool:
+        is_list = name.upper().endswith(("PATH", "_PROXY", "_FLAGS", "_ARGS"))
+        value = actual.get(name)
+        return value == given[name] or (is_list and items(given[name]) <= items(value))
+
+    lost = ", ".join(name for name in sorted(given) if not is_kept(name))
+    return lost and (
+        f"Podyard overrides {lost} of [env], since it sets each worker's devices, rank and folders"
+    )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import zipfile
 
 import pytest
 
@@ -10,6 +9,7 @@ from podyard_executor.workspace import environments
 from podyard_executor.workspace.environments import Environment
 from podyard_proto.job import JobSpec
 from support.cluster import podyard, write_files
+from support.packages import make_wheel
 
 WHEEL = "lucky-1-py3-none-any.whl"
 OFFLINE = {"PIP_NO_INDEX": "1"}
@@ -19,20 +19,6 @@ import lucky, podyard
 def program():
     return podyard.Map(fn=lambda _, batch: {"n": batch}, data=[lucky.NUMBER], batch_size=1)
 """
-
-
-def make_wheel(folder, number, needs="numpy"):
-    files = {
-        "lucky.py": f"NUMBER = {number}",
-        "lucky-1.dist-info/METADATA": (
-            f"Metadata-Version: 2.1\nName: lucky\nVersion: 1\nRequires-Dist: {needs}\n"
-        ),
-        "lucky-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        "lucky-1.dist-info/RECORD": "",
-    }
-    with zipfile.ZipFile(folder / WHEEL, "w") as wheel:
-        for name, text in files.items():
-            wheel.writestr(name, text)
 
 
 def folder_for(root, requirements, user="ada"):
@@ -96,3 +82,23 @@ def test_check_installs_them_too_and_keeps_the_hosts_jax(tmp_path):
     done = podyard("check", folder / "job.json", env=cache)
     assert done.returncode == 2
     assert "cannot install the requirements" in done.stderr and "jax<0.4" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_gang_gets_the_versions_that_one_host_chose(cluster, tmp_path):
+    index = tmp_path / "index"
+    make_wheel(index, 1, needs="", version="1")
+    files = {"requirements.txt": "-r deps/base.txt\n", "deps/base.txt": "lucky>=1  # any\n"}
+    spec = {
+        "command": ["python", "-c", "import lucky; print('has', lucky.NUMBER)"],
+        "requirements": ["-r requirements.txt"],
+        "env": OFFLINE | {"PIP_FIND_LINKS": str(index)},
+    }
+    cluster.completed(cluster.submit(spec, files))
+    # One host now has version 1, and the others would choose version 2.
+    make_wheel(index, 2, needs="", version="2")
+    cluster.completed(job := cluster.submit(spec | {"resources": {"workers": 3}}, files))
+    (pinned,) = (e for e in cluster.client.events(job) if e["type"] == "PackagesPinned")
+    (version,) = (pin[-1] for pin in pinned["pins"] if pin.startswith("lucky=="))
+    lines = [line for line in cluster.output(job).splitlines() if line.startswith("has")]
+    assert lines == [f"has {version}"] * 3
