@@ -9,6 +9,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from podyard_executor.common.slots import Damaged
 from podyard_executor.worker.checkpoints.reading import (
     matching_arrays,
@@ -19,7 +21,7 @@ from podyard_executor.worker.data import order
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.snapshots.base import Snapshotter
-from podyard_executor.worker.state.arrays import Manifest, ProgramState
+from podyard_executor.worker.state.arrays import Bookmark, Manifest, ProgramState
 from podyard_proto.hosts import Source
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
@@ -50,7 +52,8 @@ def restore(
         if source is None:
             state = _first_state(spec, plan, lazily=lazily)
             warnings.update(_order_warning(state, plan))
-            return dataclasses.replace(state, manifest=plan.manifest)
+            manifest = replace(plan.manifest, bookmark=state.manifest.bookmark)
+            return dataclasses.replace(state, manifest=manifest)
         if not source.checkpoint:
             raise Damaged(f"no snapshot of step {source.step} is left")
         state = read_checkpoint(source.checkpoint, lazily=lazily)
@@ -115,9 +118,12 @@ def _resumed_state(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> Pro
                 f"the checkpoint {path} was trained with {name} = {stored}, not {value}; "
                 "to take only its parameters, use init_from"
             )
-    if spec.steps and state.step > spec.steps:
+    if (steps := plan.steps or spec.steps) and state.step > steps:
         raise InvalidInput(
-            f"the checkpoint {path} is at step {state.step}, past steps = {spec.steps}; "
+            f"the checkpoint {path} is at step {state.step}, past steps = {steps}; "
             "`steps` counts from the start of the first job"
         )
-    return ProgramState(state.step, Manifest(plan.manifest.leaves, state.manifest.recipe), arrays)
+    # The stream goes on, but what the other job's hooks did or were owed ends with that job.
+    bookmark = Bookmark(positions=state.manifest.bookmark.positions)
+    manifest = replace(plan.manifest, recipe=state.manifest.recipe, bookmark=bookmark)
+    return ProgramState(state.step, manifest, arrays)

@@ -19,7 +19,6 @@ from podyard_executor.worker.state import boxes
 from podyard_executor.worker.state.arrays import (
     HostArray,
     Leaf,
-    Manifest,
     ProgramState,
     PyTree,
     nest,
@@ -63,7 +62,7 @@ def read_checkpoint(
             yield Chunk(box, functools.partial(read_chunk, leaf, box, checksum))
 
     arrays = [LazyArray(leaf, functools.partial(chunks, leaf)) for leaf in leaves]
-    manifest = Manifest(tuple(leaves), stored.manifest.recipe)
+    manifest = msgspec.structs.replace(stored.manifest, leaves=tuple(leaves))
     return ProgramState(stored.step, manifest, arrays if lazily else _read_all(arrays))
 
 

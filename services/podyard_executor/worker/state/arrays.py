@@ -39,12 +39,25 @@ class Leaf(Value, frozen=True):
         return int(np.prod(self.shape, dtype=np.int64)) * jnp.dtype(self.dtype).itemsize
 
 
-class Manifest(Value, frozen=True):
+class Bookmark(Value, frozen=True, omit_defaults=True):
+    """Where a job stands after a step, in what is not an array. Its fields are a stored format."""
+
+    #: The position of each shard of a `Stream`.
+    positions: tuple[bytes, ...] = ()
+    #: The rows of history that some hook has yet to be given, each in MessagePack.
+    history: tuple[bytes, ...] = ()
+    #: Whether a hook has stopped the job at this step.
+    is_stopped: bool = False
+
+
+class Manifest(Value, frozen=True, omit_defaults=True):
     """The description of a whole state. A job can go on only from a state that matches its own."""
 
     leaves: tuple[Leaf, ...]
     #: What decides the result besides the arrays, such as the number of partitions.
     recipe: dict[str, int]
+    #: This alone changes from step to step, and need not match.
+    bookmark: Bookmark = Bookmark()
 
 
 @dataclass(frozen=True)
