@@ -21,7 +21,8 @@ Follow = Annotated[
         help="Keep printing as more arrives; with --json, one object a line.",
     ),
 ]
-JobId = Annotated[str, Parameter(help="The job's id.")]
+JobId = Annotated[str, Parameter(help="A job's id, a unique prefix of it, or its name.")]
+Jobs = Annotated[str, Parameter(help="A job's id, a unique prefix of it, its name, or a sweep's id.")]
 JobFile = Annotated[Path, Parameter(help="A job file in TOML, YAML or JSON.")]
 Overrides = Annotated[
     list[str] | None,

@@ -9,6 +9,10 @@ from podyard_proto.base import Count, Message, Name, Positive, Value
 from podyard_proto.job import Priority
 from podyard_proto.states import JobState, WorkerState
 
+SweepId = Annotated[str, Meta(pattern=r"^s-[0-9a-f]{10}$(?!\n)")]
+#: A field of a job, such as params.learning_rate.
+Field = Annotated[str, Meta(min_length=1, max_length=200)]
+
 
 class Submit(Message, frozen=True):
     """Answered by `Accepted` once the job is stored."""
@@ -16,6 +20,9 @@ class Submit(Message, frozen=True):
     #: A `JobSpec`, as a person would write it.
     job: dict[str, Any]
     request_id: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+    #: The sweep that it belongs to, and the fields in which the sweep's jobs differ.
+    sweep: SweepId | None = None
+    swept: Annotated[tuple[Field, ...], Meta(max_length=20)] = ()
 
 
 class Accepted(Message, frozen=True):
@@ -92,6 +99,10 @@ class JobStatus(Message, frozen=True):
     #: The most that it has held at once.
     devices: float = 0
     goodput: Goodput = Goodput()
+    params: dict[str, Any] = {}
+    #: The sweep that it belongs to, and its values of the fields that the sweep varies.
+    sweep: str | None = None
+    swept: dict[str, Any] = {}
 
 
 class JobList(Message, frozen=True):

@@ -18,6 +18,8 @@ class Submitted(Message, frozen=True):
     spec: JobSpec
     time: float
     request_id: str | None = None
+    sweep: str | None = None
+    swept: tuple[str, ...] = ()
 
 
 class Archived(Message, frozen=True):

@@ -1,6 +1,7 @@
 """What users may ask of their jobs, and when that is refused."""
 
 from podyard_proto.job import JobSpec
+from podyard_proto.job_verbs import Submit
 from podyard_proto.parsing import InvalidInput, format_duration, suggest
 from podyard_proto.replies import RefusalCode, Refused
 from podyard_proto.scheduler import Scaled, StopOrdered, Submitted
@@ -65,7 +66,7 @@ def check(index: JobIndex, user: str, spec: JobSpec) -> None:
 
 
 def submit(
-    context: SchedulingContext, user: str, spec: JobSpec, request_id: str | None = None
+    context: SchedulingContext, user: str, spec: JobSpec, request: Submit | None = None
 ) -> str:
     index, state = context.index, context.index.state
     check(index, user, spec)
@@ -74,7 +75,8 @@ def submit(
     job_id = job_ids.from_seed(f"{user} {state.submissions} {context.now}")
     while job_id in state.jobs or job_id in state.ended:
         job_id = job_ids.from_seed(job_id)
-    context.emit(Submitted(job_id, user, spec, context.now, request_id))
+    origin = (request.request_id, request.sweep, request.swept) if request else (None, None, ())
+    context.emit(Submitted(job_id, user, spec, context.now, *origin))
     live = index.live_jobs[job_id]
     for other in live.job.awaited:
         dependency = state.jobs.get(other) or state.ended[other]

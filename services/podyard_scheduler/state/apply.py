@@ -97,6 +97,7 @@ def new_job(state: State, event: events.Submitted) -> Job:
             for other in dict.fromkeys(spec.after)
             if (state.jobs.get(other) or state.ended[other]).state != "completed"
         )
+    job.sweep, job.swept = event.sweep, event.swept
     job.source = source_of(spec)
     if job.source:
         _start_from(job, (state.jobs.get(job.source) or state.ended[job.source]).checkpoint)

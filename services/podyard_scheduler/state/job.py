@@ -123,6 +123,9 @@ class Job(Struct, gc=False):
     ended_at: float | None = None
     #: How the time for which it held devices was spent.
     books: TimeAccount = TimeAccount()
+    #: The sweep that it belongs to, and the fields in which the sweep's jobs differ.
+    sweep: str | None = None
+    swept: tuple[str, ...] = ()
 
     @property
     def runs(self) -> bool:

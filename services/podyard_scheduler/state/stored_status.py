@@ -1,7 +1,12 @@
 """A job's status, as far as its record alone tells it."""
 
+import msgspec
+
+from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import JobStatus
 from podyard_scheduler.state.job import Job
+
+_VALUE_CHARS = 500
 
 
 def stored_status(job: Job) -> JobStatus:
@@ -31,4 +36,22 @@ def stored_status(job: Job) -> JobStatus:
         run_time_s=job.ran_s,
         devices=job.peak_devices,
         goodput=job.books.settled,
+        params=job.spec.params,
+        sweep=job.sweep,
+        swept={field: _shown(job.spec, field) for field in job.swept},
     )
+
+
+def _shown(spec: JobSpec, field: str) -> object:
+    """The value of a field such as params.lr. One that is large is cut, and a secret is hidden."""
+    keys = field.split(".")
+    if keys[0] == "env" and (len(keys) == 1 or keys[1] in getattr(spec, "secrets", ())):
+        return None
+    value: object = spec
+    for key in keys:
+        if isinstance(value, msgspec.Struct) and key in value.__struct_fields__:
+            value = getattr(value, key)
+        else:
+            value = value.get(key) if isinstance(value, dict) else None
+    text = msgspec.json.encode(value).decode()
+    return msgspec.json.decode(text) if len(text) <= _VALUE_CHARS else f"{text[:_VALUE_CHARS]}..."

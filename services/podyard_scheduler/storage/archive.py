@@ -19,6 +19,7 @@ from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import JobList, Jobs, JobStatus
 from podyard_proto.parsing import InvalidInput, parse
 from podyard_proto.scheduler import Archived, Recalled
+from podyard_proto.search_verbs import GetCurve, GetSpec
 from podyard_proto.states import ENDED, JOB
 from podyard_proto.storage_verbs import Events, History, Logs
 from podyard_scheduler.core import Scheduler
@@ -113,7 +114,7 @@ class Archive:
         statuses: list[JobStatus] = []
         size, deadline = 0, time.monotonic() + _PAGE_S
         while stored := await streams.next_stored(client, subjects.ARCHIVE_STREAM, after, subject):
-            job = _decode(stored)
+            job = decode(stored)
             if (recent := state.ended.get(job.job_id)) and not recent.recalled:
                 break  # Jobs leave memory in the archive's order, so the rest have been listed.
             if job.ended.state in states and job.job_id not in state.jobs:
@@ -128,7 +129,7 @@ class Archive:
 async def read(client: Client, user: str, job_id: str) -> ArchivedJob | None:
     """The user's job as the archive has it, with its spec."""
     stored = await streams.last_stored(client, subjects.ARCHIVE_STREAM, _subject(user, job_id))
-    return _decode(stored) if stored else None
+    return decode(stored) if stored else None
 
 
 async def _store(client: Client, jobs: list[ArchivedJob]) -> None:
@@ -142,15 +143,14 @@ def _subject(user: str, job_id: str) -> str:
     return subjects.archived(subjects.ANY if user == subjects.ADMIN else user, job_id)
 
 
-def _decode(stored: streams.Stored) -> ArchivedJob:
+def decode(stored: streams.Stored) -> ArchivedJob:
     return records.decode_stored(stored.data, ArchivedJob, f"job {stored.sequence} of the archive")
 
 
 def _named_by(request: Message) -> Iterable[str]:
-    # Output and events are read with `find`, which leaves the core alone.
-    names = [
-        None if isinstance(request, Logs | History | Events) else getattr(request, "job_id", None)
-    ]
+    # These are answered from storage, which leaves the core alone.
+    is_read = isinstance(request, Logs | History | Events | GetCurve | GetSpec)
+    names = [None if is_read else getattr(request, "job_id", None)]
     if isinstance(request, job_verbs.Submit | job_verbs.DryRun):
         try:
             spec = parse(JobSpec, request.job)

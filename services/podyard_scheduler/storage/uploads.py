@@ -51,7 +51,7 @@ class Uploads:
         self._drop_idle()
         name = object_name(user, chunk.digest)
         if name not in self._partial:
-            if await _is_stored(client, name):
+            if await is_stored(client, name):
                 self._wanted(name)
                 return Uploaded(chunk.size)
             if chunk.offset or not chunk.data:
@@ -96,7 +96,7 @@ class Uploads:
                 self._partial.pop(name).file.close()
 
 
-async def _is_stored(client: Client, name: str) -> bool:
+async def is_stored(client: Client, name: str) -> bool:
     store = await client.jetstream().object_store(subjects.BUNDLE_BUCKET)
     try:
         await store.get_info(name)

@@ -1,0 +1,84 @@
+"""From what users know of jobs to the jobs: names, prefixes, sweeps and searches."""
+
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import msgspec
+
+from podyard.client.connection import Connection
+from podyard.client.paging import pages
+from podyard_proto import subjects
+from podyard_proto.base import Message
+from podyard_proto.parsing import InvalidInput, suggest
+from podyard_proto.search_verbs import Curve, Find, Found, GetCurve, Listed, Search, SearchPage
+from podyard_shared import job_ids
+
+
+class Finder(Connection):
+    """The part of `AsyncClient` that finds jobs, and reads their curves."""
+
+    async def resolve(self, job: str) -> str:
+        """The id of a job that is given by its id, a unique prefix of that, or its name.
+
+        Of several jobs with one name, it is the newest.
+        """
+        found = await self.find(job)
+        if found.sweep:
+            raise InvalidInput(
+                f"{found.sweep} is a sweep, and one job is needed here; "
+                f"`podyard jobs --sweep {found.sweep}` lists them"
+            )
+        return found.job_ids[0]
+
+    async def resolve_all(self, jobs: str | Iterable[str]) -> list[str]:
+        """As `resolve`, for several. A sweep's id stands for its jobs, and no job comes twice."""
+        given = [jobs] if isinstance(jobs, str) else jobs
+        return list(dict.fromkeys([i for job in given for i in (await self.find(job)).job_ids]))
+
+    async def find(self, job: str) -> Found:
+        """The job, or the sweep's jobs, that a word stands for. A whole id is taken on trust."""
+        if job_ids.is_whole(subjects.token(job, "job id")):
+            return Found((job,))
+        return await self.request("find", Find(job), Found)
+
+    async def search(self, text: str = "", **options: Any) -> SearchPage:
+        """One page of the jobs that match, with their `total` and the next page's `cursor`.
+
+        The options are the fields of `Search`: the filters `states`, `name`, `labels`, `sweep` and
+        `user`; `order`, `metric` and `descending`; `fold`; and `cursor` and `limit`.
+        """
+        request = _checked(Search, options | {"text": text})
+        return await self.request("search", request, SearchPage)
+
+    async def search_all(self, text: str = "", **options: Any) -> AsyncIterator[Listed]:
+        """The rows of every page of `search`."""
+        request = _checked(Search, {"limit": 1000} | options | {"text": text})
+        async for page in pages(self, "search", request, SearchPage):
+            for row in page.rows:
+                yield row
+
+    async def curve(
+        self,
+        job: str,
+        metric: str = "loss",
+        points: int = 1000,
+        *,
+        first_step: int = 0,
+        last_step: int | None = None,
+    ) -> Curve:
+        """A metric's `steps` and `values`, thinned to at most `points` so that spikes survive."""
+        fields = {"metric": metric, "points": points, "first_step": first_step}
+        fields |= {"last_step": last_step, "job_id": await self.resolve(job)}
+        request = _checked(GetCurve, fields)
+        while (curve := await self.request("curve", request, Curve)).more:
+            pass
+        return curve
+
+
+def _checked(kind: type[Message], fields: dict[str, Any]) -> Message:
+    for name in fields.keys() - set(kind.__struct_fields__):
+        raise InvalidInput(f"unknown option {name!r}; {suggest(name, kind.__struct_fields__)}")
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(str(error)) from None
