@@ -67,9 +67,8 @@ def build_app(names: Sequence[str] = ()) -> App:
     )
     with _without_websockets():
         for name in names or command_names():
-            group, position = groups.place_of(name)
-            function = import_module(f"{commands.__name__}.{name}").command
-            app.command(function, name=name, group=group, sort_key=position)
+            app.command(import_module(f"{commands.__name__}.{name}").command, name=name)
+            app[name].group, app[name].sort_key = groups.place_of(name)
     return app
 
 
