@@ -22,7 +22,9 @@ Follow = Annotated[
     ),
 ]
 JobId = Annotated[str, Parameter(help="A job's id, a unique prefix of it, or its name.")]
-Jobs = Annotated[str, Parameter(help="A job's id, a unique prefix of it, its name, or a sweep's id.")]
+Jobs = Annotated[
+    str, Parameter(help="A job's id, a unique prefix of it, its name, or a sweep's id.")
+]
 JobFile = Annotated[Path, Parameter(help="A job file in TOML, YAML or JSON.")]
 Overrides = Annotated[
     list[str] | None,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 import msgspec
 from nats.aio.msg import Msg
 
-from podyard.client.connection import Connection
+from podyard.client.finding import Finder
 from podyard.client.paging import pages
 from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
@@ -43,10 +43,11 @@ class JobStatus(job_verbs.JobStatus, frozen=True, tag="JobStatus"):
         return msgspec.json.decode(msgspec.json.encode(self))[field]
 
 
-class AsyncClient(Connection):
+class AsyncClient(Finder):
     """A connection to a cluster, with a coroutine for each thing that a user can ask.
 
-    The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder.
+    The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder. A job is
+    given by its id, a unique prefix of that, or its name.
     """
 
     async def submit(
@@ -95,19 +96,24 @@ class AsyncClient(Connection):
         return [row async for page in found for row in page.rows]
 
     async def status(self, job_id: str) -> JobStatus:
-        return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus)
+        request = job_verbs.Status(await self.resolve(job_id))
+        return await self.request("status", request, JobStatus)
 
     async def cancel(self, job_id: str) -> JobStatus:
-        return await self.request("cancel", job_verbs.Cancel(_id(job_id)), JobStatus)
+        request = job_verbs.Cancel(await self.resolve(job_id))
+        return await self.request("cancel", request, JobStatus)
 
     async def pause(self, job_id: str) -> JobStatus:
-        return await self.request("pause", job_verbs.Pause(_id(job_id)), JobStatus)
+        request = job_verbs.Pause(await self.resolve(job_id))
+        return await self.request("pause", request, JobStatus)
 
     async def resume(self, job_id: str) -> JobStatus:
-        return await self.request("resume", job_verbs.Resume(_id(job_id)), JobStatus)
+        request = job_verbs.Resume(await self.resolve(job_id))
+        return await self.request("resume", request, JobStatus)
 
     async def scale(self, job_id: str, workers: int) -> JobStatus:
-        return await self.request("scale", job_verbs.Scale(_id(job_id), workers), JobStatus)
+        request = job_verbs.Scale(await self.resolve(job_id), workers)
+        return await self.request("scale", request, JobStatus)
 
     async def jobs(self) -> list[JobStatus]:
         """The user's jobs, oldest first."""
@@ -135,11 +141,13 @@ class AsyncClient(Connection):
     async def wait(
         self, id_or_ids: str | Iterable[str], timeout: float | str | None = None
     ) -> JobStatus | list[JobStatus]:
-        """The final status of a job, or of each of several, however it ended.
+        """The final status of a job, or a list for several or a sweep, however they ended.
 
         Raises `TimeoutError` after `timeout`, and leaves the jobs running.
         """
-        ids = [id_or_ids] if isinstance(id_or_ids, str) else list(id_or_ids)
+        given = [id_or_ids] if isinstance(id_or_ids, str) else id_or_ids
+        named = [await self.find(job) for job in given]
+        ids = [job_id for one in named for job_id in one.job_ids]
         seconds = None if timeout is None else parse_duration(timeout)
         await self.bus()
         now = asyncio.get_running_loop().time()
@@ -157,12 +165,14 @@ class AsyncClient(Connection):
                             found[job_id] = status
         except TimeoutError:
             late = [i for i in ids if i not in found or found[i].state not in ENDED]
-            raise TimeoutError(f"timed out waiting for {', '.join(late)}") from None
-        return found[id_or_ids] if isinstance(id_or_ids, str) else [found[i] for i in ids]
+            more = f" and {len(late) - 10} more" if len(late) > 10 else ""
+            raise TimeoutError(f"timed out waiting for {', '.join(late[:10])}{more}") from None
+        is_one = isinstance(id_or_ids, str) and not named[0].sweep
+        return found[ids[0]] if is_one else [found[i] for i in ids]
 
     async def watch(self, job_id: str, interval: float = 2.0) -> AsyncIterator[JobStatus]:
         """The status at each change of state, and every `interval` seconds, up to the final one."""
-        changed = asyncio.Event()
+        job_id, changed = await self.resolve(job_id), asyncio.Event()
 
         async def on_change(_: Msg) -> None:
             changed.set()
@@ -191,11 +201,11 @@ class AsyncClient(Connection):
 
     async def log_pages(self, job_id: str, follow: bool = False) -> AsyncIterator[tuple[Line, ...]]:
         """The same lines as `logs` gives, many at a time."""
-        cursor = 0
+        job_id, cursor = await self.resolve(job_id), 0
         patience = OUTAGE_S if follow else None
         while True:
             ended = not follow or await self._has_ended(job_id)
-            request = storage_verbs.Logs(_id(job_id), cursor)
+            request = storage_verbs.Logs(job_id, cursor)
             async for page in pages(self, "logs", request, storage_verbs.LogPage, timeout=patience):
                 yield page.lines
                 cursor = page.cursor
@@ -208,7 +218,7 @@ class AsyncClient(Connection):
     async def history(self, job_id: str) -> list[dict[str, Any]]:
         """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
         rows: dict[int, dict[str, Any]] = {}
-        request = storage_verbs.History(_id(job_id), 0)
+        request = storage_verbs.History(job_id := await self.resolve(job_id), 0)
         async for page in pages(self, "history", request, storage_verbs.HistoryPage):
             for row in page.rows:
                 known = rows.get(row.step)
@@ -236,7 +246,8 @@ class AsyncClient(Connection):
 
     async def _tracked(self, job_id: str) -> list[Partitions]:
         """Listen until each of a job's workers has reported its partitions, or time is up."""
-        workers = len((await self.status(job_id)).workers)
+        status = await self.status(job_id)
+        job_id, workers = status.job_id, len(status.workers)
         heard: dict[str, Partitions] = {}
         subscription = await (await self.bus()).subscribe(subjects.partitions(self.user, job_id))
         try:
@@ -267,7 +278,7 @@ class AsyncClient(Connection):
     ) -> AsyncIterator[list[dict[str, Any]]]:
         """The same events as `events` gives, many at a time."""
         if job_id:
-            await self.status(job_id)
+            job_id = (await self.status(job_id)).job_id
         request = storage_verbs.Events(job_id)
         patience = OUTAGE_S if follow else None
         while True:
@@ -290,7 +301,7 @@ class AsyncClient(Connection):
         return Uploader(self)
 
     async def _patient_status(self, job_id: str) -> JobStatus:
-        return await self.request("status", job_verbs.Status(_id(job_id)), JobStatus, OUTAGE_S)
+        return await self.request("status", job_verbs.Status(job_id), JobStatus, OUTAGE_S)
 
     async def _has_ended(self, job_id: str) -> bool:
         try:
@@ -316,7 +327,7 @@ class AsyncClient(Connection):
             if not is_job_id(source):
                 raise unknown
             try:
-                await self.status(source)
+                await self.request("status", job_verbs.Status(source), JobStatus)
             except PodyardError as error:
                 if error.code != "not_found":
                     raise

@@ -14,6 +14,7 @@ from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job_verbs import Estimate, QueueStatus
 from podyard_proto.output import Line, Partition, Stage
+from podyard_proto.search_verbs import Curve, Listed, SearchPage
 from podyard_shared import bus
 
 if TYPE_CHECKING:
@@ -96,6 +97,34 @@ class Client:
 
     def jobs(self) -> list[JobStatus]:
         return self._run(self._client.jobs())
+
+    def resolve(self, job: str) -> str:
+        """The id of a job that is given by its id, a unique prefix of that, or its name."""
+        return self._run(self._client.resolve(job))
+
+    def resolve_all(self, jobs: str | Iterable[str]) -> list[str]:
+        """As `resolve`, for several. A sweep's id stands for its jobs."""
+        return self._run(self._client.resolve_all(jobs))
+
+    def search(self, text: str = "", **options: Any) -> SearchPage:
+        """One page of the jobs that match; see `AsyncClient.search` for the options."""
+        return self._run(self._client.search(text, **options))
+
+    def search_all(self, text: str = "", **options: Any) -> Iterator[Listed]:
+        return self._iterate(self._client.search_all(text, **options))
+
+    def curve(
+        self,
+        job: str,
+        metric: str = "loss",
+        points: int = 1000,
+        *,
+        first_step: int = 0,
+        last_step: int | None = None,
+    ) -> Curve:
+        """A metric's `steps` and `values`, thinned to at most `points` so that spikes survive."""
+        call = self._client.curve(job, metric, points, first_step=first_step, last_step=last_step)
+        return self._run(call)
 
     def hosts(self) -> list[HostStatus]:
         return self._run(self._client.hosts())

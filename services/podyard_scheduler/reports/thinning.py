@@ -81,7 +81,10 @@ class Series:
 
     def _note_end(self, point: Point) -> None:
         first, last = self._ends or (point, point)
-        self._ends = [point if point[0] < first[0] else first, point if point[0] > last[0] else last]
+        self._ends = [
+            point if point[0] < first[0] else first,
+            point if point[0] > last[0] else last,
+        ]
 
     def _keep(self, step: int, value: float | None) -> None:
         run, steps, values = (step - self._origin) // self._length, self._steps, self._values

@@ -45,7 +45,7 @@ def stored_status(job: Job) -> JobStatus:
 def _shown(spec: JobSpec, field: str) -> object:
     """The value of a field such as params.lr. One that is large is cut, and a secret is hidden."""
     keys = field.split(".")
-    if keys[0] == "env" and (len(keys) == 1 or keys[1] in getattr(spec, "secrets", ())):
+    if keys[0] == "env" and (len(keys) == 1 or keys[1] in spec.secrets):
         return None
     value: object = spec
     for key in keys:

@@ -93,7 +93,7 @@ class Catalog:
         if spec is None:
             return Refused("conflict", f"{job_id} ended under a release that kept no specs")
         fields = msgspec.to_builtins(spec)
-        fields["env"] = {k: v for k, v in spec.env.items() if k not in fields.get("secrets", ())}
+        fields["env"] = {k: v for k, v in spec.env.items() if k not in spec.secrets}
         if not spec.bundle:
             return Spec(fields)
         self._retention.touch(bundle := object_name(user, spec.bundle))
