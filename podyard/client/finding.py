@@ -7,6 +7,7 @@ import msgspec
 
 from podyard.client.connection import Connection
 from podyard.client.paging import pages
+from podyard.errors import PodyardError
 from podyard_proto import subjects
 from podyard_proto.base import Message
 from podyard_proto.parsing import InvalidInput, suggest
@@ -39,7 +40,12 @@ class Finder(Connection):
         """The job, or the sweep's jobs, that a word stands for. A whole id is taken on trust."""
         if job_ids.is_whole(subjects.token(job, "job id")):
             return Found((job,))
-        return await self.request("find", Find(job), Found)
+        try:
+            return await self.request("find", Find(job), Found)
+        except PodyardError as error:
+            if error.code == "not_found" and job_ids.is_job_id(job):
+                return Found((job,))  # Output may be stored under an id that no job has any more.
+            raise
 
     async def search(self, text: str = "", **options: Any) -> SearchPage:
         """One page of the jobs that match, with their `total` and the next page's `cursor`.

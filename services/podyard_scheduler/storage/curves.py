@@ -91,7 +91,8 @@ class Curves:
 
     async def _read(self, client: Client, key: _Key, seconds: float) -> tuple[ThinHistory, bool]:
         """The history after some more reading, and whether there is more still."""
-        reading = self._readings[key] = self._readings.pop(key, None) or _Reading(key)
+        reading = self._readings.pop(key) if key in self._readings else _Reading(key)
+        self._readings[key] = reading
         deadline, now, more = time.monotonic() + seconds, -math.inf, True
         try:
             async with reading.lock:
