@@ -8,6 +8,7 @@ from podyard_executor.settings import ExecutorSettings
 from podyard_layout import service as layout
 from podyard_membership import service as membership
 from podyard_proto.telemetry import ChipReading, Telemetry
+from podyard_provisioner import service as provisioner
 from podyard_scheduler import service as scheduler
 from podyard_shared.bus.login import Login
 from podyard_shared.daemon import monitoring
@@ -34,6 +35,7 @@ def families():
         "Scheduler": scheduler.build().metrics(),
         "Layout": layout.build().metrics(),
         "Membership": membership.build().metrics(),
+        "Provisioner": provisioner.build().metrics(),
         "Executors": asyncio.run(of_an_executor()),
         "Each control service": [f for f in shell if "_process_" not in f.name],
         "Each process": common,

@@ -23,7 +23,7 @@ from podyard_proto import limits, records, subjects
 from podyard_proto.base import Message, Value
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.records import StateHead, UnreadableLog
-from podyard_proto.subjects import BUNDLE_STREAM, OUTPUT_STREAM, SERVICES, STATE_STREAM, Service
+from podyard_proto.subjects import ALL_SERVICES, BUNDLE_STREAM, OUTPUT_STREAM, STATE_STREAM, Service
 from podyard_shared import atomic
 from podyard_shared.bus import bundle_store, eventlog, statestore, streams
 from podyard_shared.bus.connection import encode
@@ -36,7 +36,7 @@ BUS_FAILURES = (NatsError,)
 _TRIES = 5
 _AT_ONCE = 16
 _TIMEOUT_S = 30.0
-_LOGS = {subjects.log(service): service for service in SERVICES}
+_LOGS = {subjects.log(service): service for service in ALL_SERVICES}
 
 
 class BackupHeader(Message, frozen=True, tag="PodyardBackup"):
@@ -115,8 +115,8 @@ async def _copy(client: Client, write: Callable[[Message], object]) -> None:
     write(BackupHeader(records.FORMAT, time.time()))
     await client.jetstream().stream_info(STATE_STREAM)
     # Snapshots first, so that none is newer than the cut; bundles last, so that none is missing.
-    heads: dict[Service, StateHead | None] = dict.fromkeys(SERVICES)
-    for service in SERVICES:
+    heads: dict[Service, StateHead | None] = dict.fromkeys(ALL_SERVICES)
+    for service in ALL_SERVICES:
         if snapshot := await statestore.load(client, service):
             heads[service] = snapshot.head
             write(SavedSnapshot(service, snapshot.head, snapshot.packed))
@@ -128,23 +128,25 @@ async def _copy(client: Client, write: Callable[[Message], object]) -> None:
                 write(Copy(stored.subject, stored.sequence, stored.data))
         if needed != end or floor > end:
             raise _PurgedMeanwhile
-    # A cluster whose services are of an earlier release has no archive.
-    for stream in (BUNDLE_STREAM, OUTPUT_STREAM, *await _archive_if_any(client)):
-        end = (await client.jetstream().stream_info(stream)).state.last_seq
-        async for stored in _up_to(client, stream, end):
+    for stream in BUNDLE_STREAM, OUTPUT_STREAM, subjects.ARCHIVE_STREAM:
+        async for stored in _up_to(client, stream, await _end_of(client, stream)):
             write(Copy(stored.subject, stored.sequence, stored.data))
     write(End())
 
 
-async def _archive_if_any(client: Client) -> list[str]:
+async def _end_of(client: Client, stream: str) -> int:
+    """A cluster whose services are of an earlier release lacks the newer streams."""
     try:
-        await client.jetstream().stream_info(subjects.ARCHIVE_STREAM)
+        return (await client.jetstream().stream_info(stream)).state.last_seq
     except NotFoundError:
-        return []
-    return [subjects.ARCHIVE_STREAM]
+        if stream in (subjects.ARCHIVE_STREAM, subjects.log_stream("provisioner")):
+            return 0
+        raise
 
 
 async def _up_to(client: Client, stream: str, end: int) -> AsyncIterator[streams.Stored]:
+    if not end:
+        return
     async for batch in streams.scan(client, stream, 0):
         for stored in batch:
             if stored.sequence > end:
@@ -154,8 +156,7 @@ async def _up_to(client: Client, stream: str, end: int) -> AsyncIterator[streams
 
 async def _consistent_cut(client: Client) -> dict[Service, int]:
     """The latest ends for the logs at which none has read beyond another's."""
-    js = client.jetstream()
-    cut = {s: (await js.stream_info(subjects.log_stream(s))).state.last_seq for s in SERVICES}
+    cut = {s: await _end_of(client, subjects.log_stream(s)) for s in ALL_SERVICES}
 
     async def may_end(service: Service) -> bool:
         stream, end = subjects.log_stream(service), cut[service]
@@ -166,12 +167,14 @@ async def _consistent_cut(client: Client) -> dict[Service, int]:
             return False
         record = records.decode_record(stored.data, f"record {end} of the {service} log")
         is_whole = record.part == record.parts - 1
-        return is_whole and all(record.cursors.get(other, 0) <= cut[other] for other in SERVICES)
+        return is_whole and all(
+            record.cursors.get(other, 0) <= cut[other] for other in ALL_SERVICES
+        )
 
     before = None
     while cut != before:
         before = dict(cut)
-        for service in SERVICES:
+        for service in ALL_SERVICES:
             while cut[service] and not await may_end(service):
                 cut[service] -= 1
     return cut
@@ -220,7 +223,7 @@ async def _clear(client: Client, settings: ClusterSettings) -> None:
     if await streams.last_stored(client, STATE_STREAM, subjects.restoring()):
         for name in names:
             await js.delete_stream(name)
-        for service in SERVICES:
+        for service in ALL_SERVICES:
             await js.purge_stream(STATE_STREAM, subject=subjects.state(service, subjects.ANY))
         await streams.ensure_streams(js, settings)
     elif any([(await js.stream_info(name)).state.last_seq for name in names]):
@@ -233,7 +236,7 @@ async def _clear(client: Client, settings: ClusterSettings) -> None:
 
 def survey(path: Path) -> Contents:
     """Read a backup to its end. Raises `UnreadableLog` if it is damaged or of a newer format."""
-    kept: dict[str, list[int]] = {service: [] for service in SERVICES}
+    kept: dict[str, list[int]] = {service: [] for service in ALL_SERVICES}
     bundles = output_messages = 0
     made_at = 0.0
     for line in _lines(path):

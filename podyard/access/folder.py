@@ -30,7 +30,7 @@ from podyard_shared.bus.login import CA_FILE
 _BUILT_IN: dict[str, Role] = {
     SYSTEM: "system",
     subjects.ADMIN: "admin",
-    **dict.fromkeys(subjects.SERVICES, "service"),
+    **dict.fromkeys(subjects.ALL_SERVICES, "service"),
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from podyard_proto import subjects
 from podyard_proto.base import Value
-from podyard_proto.subjects import ANY, ROOT, SERVICES
+from podyard_proto.subjects import ALL_SERVICES, ANY, ROOT
 from podyard_shared.bus import bundle_store
 
 Role = Literal["user", "admin", "host", "sensor", "service", "system"]
@@ -22,9 +22,18 @@ SYSTEM = "system"
 
 #: What one service alone may publish, besides its own log, lease and snapshots.
 _SENT_BY = {
-    "scheduler": [f"{ROOT}.job.>", f"{ROOT}.archive.>", f"{bundle_store.PREFIX}.>"],
+    "scheduler": [
+        f"{ROOT}.job.>",
+        f"{ROOT}.archive.>",
+        f"{bundle_store.PREFIX}.>",
+        subjects.demand(),
+    ],
     "layout": [],
     "membership": [f"{ROOT}.host.>", *(f"{ROOT}.{kind}.>" for kind in subjects.RELAYED)],
+    "provisioner": [
+        subjects.supply(),
+        *(subjects.command("provisioner", verb) for verb in ("drain", "forget")),
+    ],
 }
 #: The first tokens, after the root, of what comes in from other accounts and goes out to them.
 _INBOUND = ("cmd", "heartbeat", "telemetry", "thermal", "output", "relay", "bundle")
@@ -69,7 +78,7 @@ def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
 def _service(name: str) -> Config:
     own = [f"{ROOT}.log.{name}", f"{ROOT}.lease.{name}"]
     own += [f"{ROOT}.state.{name}.>", f"{ROOT}.leader.{name}.>"]
-    others = [f"_INBOX.{other}.>" for other in SERVICES if other != name]
+    others = [f"_INBOX.{other}.>" for other in ALL_SERVICES if other != name]
     return {
         "publish": {
             "allow": [*own, *_SENT_BY[name], "$JS.>", "_INBOX.>", "_R_.>"],

@@ -20,6 +20,7 @@ from podyard_proto.accounting import Usage, UsagePage, UsageRow
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.output import Line, Partition, Partitions, Stage
 from podyard_proto.parsing import InvalidInput, parse_duration
+from podyard_proto.provisioning import PodList, Pods, PodStatus, SourceStatus
 from podyard_proto.states import ENDED
 from podyard_shared.bus.connection import BUS_ERRORS
 from podyard_shared.job_ids import is_job_id
@@ -125,6 +126,14 @@ class AsyncClient(Finder):
     async def hosts(self) -> list[HostStatus]:
         found = pages(self, "hosts", host_verbs.Hosts(0), host_verbs.HostList)
         return [host async for page in found for host in page.hosts]
+
+    async def pods(self) -> list[PodStatus]:
+        """The pods that the provisioner has asked for and not yet seen deleted."""
+        return [pod async for page in pages(self, "pods", Pods(0), PodList) for pod in page.pods]
+
+    async def sources(self) -> list[SourceStatus]:
+        """The sources of pods, each with what keeps it from making more."""
+        return list((await self.request("pods", Pods(0), PodList)).sources)
 
     async def drain(self, host: str) -> HostStatus:
         return await self.request("drain", host_verbs.Drain(_id(host, "host name")), HostStatus)

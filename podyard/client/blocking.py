@@ -14,6 +14,7 @@ from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job_verbs import Estimate, QueueStatus
 from podyard_proto.output import Line, Partition, Stage
+from podyard_proto.provisioning import PodStatus, SourceStatus
 from podyard_proto.search_verbs import Curve, Listed, SearchPage
 from podyard_shared import bus
 
@@ -128,6 +129,12 @@ class Client:
 
     def hosts(self) -> list[HostStatus]:
         return self._run(self._client.hosts())
+
+    def pods(self) -> list[PodStatus]:
+        return self._run(self._client.pods())
+
+    def sources(self) -> list[SourceStatus]:
+        return self._run(self._client.sources())
 
     def drain(self, host: str) -> HostStatus:
         return self._run(self._client.drain(host))

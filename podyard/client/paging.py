@@ -11,11 +11,12 @@ from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostList
 from podyard_proto.job_verbs import JobList
 from podyard_proto.layout_verbs import MapPage
+from podyard_proto.provisioning import PodList
 from podyard_proto.search_verbs import SearchPage
 from podyard_proto.storage_verbs import EventPage, HistoryPage, LogPage
 
 #: The last page of a list has no cursor.
-ListPage = JobList | HostList | MapPage | UsagePage | SearchPage
+ListPage = JobList | HostList | MapPage | PodList | UsagePage | SearchPage
 #: A stream may grow, so every page has a cursor to go on from, and says if there is `more` now.
 StreamPage = LogPage | HistoryPage | EventPage
 Page = TypeVar("Page", bound=ListPage | StreamPage)

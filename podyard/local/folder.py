@@ -73,6 +73,8 @@ class ClusterFolder:
         self.state = self.path / "state"
         self.logs = self.path / "logs"
         self.hosts = self.path / "hosts"
+        #: Where the provisioner keeps the pods of `local` sources.
+        self.pods = self.hosts / "pods"
         self.checkpoints = self.path / "checkpoints"
         #: While this file exists, the supervisor restarts nothing.
         self.stopping = self.state / "stopping"

@@ -19,7 +19,7 @@ from podyard.local.folder import (
 )
 from podyard.local.nats_server import find_nats_server
 from podyard_proto.parsing import InvalidInput
-from podyard_proto.subjects import SERVICES
+from podyard_proto.subjects import ALL_SERVICES, SERVICES
 from podyard_shared.settings import load_settings
 
 #: Each host is a process, and each of its workers another.
@@ -45,6 +45,8 @@ def make_plan(
     settings = load_settings(Path(shape.config) if shape.config else None)
     hosts = _hosts(shape)
     before = previous.programs if previous else {}
+    # A provisioner that ran before stays, since it may have pods to give back.
+    services = ALL_SERVICES if settings.provision or "provisioner" in before else SERVICES
     if previous and running:
         _refuse_changes(previous.shape, shape, running)
     taken = {program.port for program in before.values()}
@@ -67,7 +69,7 @@ def make_plan(
             server = find_nats_server(settings.nats_server)
             return ProcessSpec((str(server), "-c", str(folder.nats_config)), port)
         http: Flags = {"http": f"{LOOPBACK}:{port}"}
-        if name in SERVICES:
+        if name in ALL_SERVICES:
             return ProcessSpec(
                 (*PODYARD, "serve", name, *_words(http | {"config": shape.config})), port
             )
@@ -80,9 +82,12 @@ def make_plan(
         shape=shape,
         programs={
             name: before[name] if name in running else program(name)
-            for name in ("nats", *SERVICES, *hosts)
+            for name in ("nats", *services, *hosts)
         },
-        environment={"PODYARD_CHECKPOINT_ROOT": str(checkpoints)},
+        environment={
+            "PODYARD_CHECKPOINT_ROOT": str(checkpoints),
+            "PODYARD_LOCAL_PODS": str(folder.pods),
+        },
     )
 
 

@@ -71,9 +71,14 @@ def stop_all(folder: ClusterFolder, grace: float = DRAIN_S) -> list[str]:
     before = running(folder)
     family = _with_descendants(before.values())
     send(family, signal.SIGCONT)
+    # The provisioner would replace the hosts as they end, and the supervisor a dead provisioner.
+    provisioner = [before["provisioner"]] if "provisioner" in before else []
+    send(provisioner, signal.SIGSTOP)
+    provisioned = _provisioned_hosts(folder)
+    family |= _with_descendants(provisioned)
 
     # Hosts go first: they need the control plane to record their jobs' last checkpoints.
-    hosts = [
+    hosts = provisioned + [
         before[name]
         for name, program in (plan.programs.items() if plan else ())
         if program.is_host and name in before
@@ -83,6 +88,7 @@ def stop_all(folder: ClusterFolder, grace: float = DRAIN_S) -> list[str]:
     _end(hosts, signal.SIGINT, EXIT_S)
 
     folder.stopping.touch()
+    _end(provisioner, signal.SIGKILL, EXIT_S)
     rest = running(folder)
     supervisor = rest.pop(SUPERVISOR, None)
     bus = [rest.pop("nats")] if "nats" in rest else []
@@ -96,6 +102,14 @@ def stop_all(folder: ClusterFolder, grace: float = DRAIN_S) -> list[str]:
         _end([supervisor], signal.SIGTERM, EXIT_S)
         _end([supervisor], signal.SIGKILL, EXIT_S)
     return sorted(before.keys() - {SUPERVISOR})
+
+
+def _provisioned_hosts(folder: ClusterFolder) -> list[psutil.Process]:
+    if not folder.pods.exists():
+        return []
+    from podyard_provisioner.providers.local import executors_in
+
+    return [host for pod in executors_in(folder.pods).values() for host in pod.values()]
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:

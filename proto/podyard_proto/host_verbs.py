@@ -21,6 +21,12 @@ class Undrain(Message, frozen=True):
     host: Name
 
 
+class Forget(Message, frozen=True):
+    """Take a lost host off the map at once. Answered by its last `HostStatus`."""
+
+    host: Name
+
+
 class HostStatus(Message, frozen=True):
     host: Name
     state: HostState

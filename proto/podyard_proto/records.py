@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from podyard_proto import layout, membership, scheduler
+from podyard_proto import layout, membership, provisioner, scheduler
 from podyard_proto.base import Message, Value
 from podyard_proto.subjects import Service
 
@@ -18,6 +18,7 @@ EVENTS: dict[Service, Any] = {
     "scheduler": scheduler.Event,
     "layout": layout.Event,
     "membership": membership.Event,
+    "provisioner": provisioner.Event,
 }
 
 

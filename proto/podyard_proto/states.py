@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 JobState = Literal["pending", "running", "paused", "completed", "failed", "cancelled"]
 HostState = Literal["ready", "draining", "quarantined", "lost"]
 WorkerState = Literal["initializing", "active", "draining", "paused", "failed", "removing"]
+PodState = Literal["requested", "joining", "ready", "leaving"]
 
 JOB: Mapping[JobState, set[JobState]] = {
     # A job can end while it is being stopped, so every live state leads to every outcome.
@@ -33,6 +34,14 @@ WORKER: Mapping[WorkerState, set[WorkerState]] = {
     "paused": {"initializing", "failed", "removing"},
     "failed": {"initializing", "removing"},
     "removing": {"initializing", "failed"},
+}
+
+#: A provisioned pod is never repaired, only replaced.
+POD: Mapping[PodState, set[PodState]] = {
+    "requested": {"joining", "leaving"},
+    "joining": {"ready", "leaving"},
+    "ready": {"leaving"},
+    "leaving": set(),
 }
 
 S = TypeVar("S", bound=str)

@@ -11,7 +11,7 @@ from msgspec import Meta
 from podyard_proto import limits
 from podyard_proto.base import Count, Digest, Message, Name, Value
 from podyard_proto.output import Line, Row
-from podyard_proto.subjects import Service
+from podyard_proto.subjects import RequiredService
 
 Cursor = Annotated[int, Meta(ge=0, le=2**62)]
 
@@ -60,7 +60,7 @@ class Events(Message, frozen=True):
     """Answered by an `EventPage`: what happened to hosts and to the user's own jobs."""
 
     job_id: Name | None = None
-    cursor: dict[Service, Cursor] = {}
+    cursor: dict[RequiredService, Cursor] = {}
     #: Skip all but about this many of each log's last records.
     recent: Count | None = None
 
@@ -68,15 +68,15 @@ class Events(Message, frozen=True):
 class EventGroup(Value, frozen=True):
     """What one service decided in one turn."""
 
-    service: Service
+    service: RequiredService
     time: float
     events: tuple[dict[str, Any], ...]
 
 
 class EventPage(Message, frozen=True):
     groups: tuple[EventGroup, ...]
-    cursor: dict[Service, Cursor]
+    cursor: dict[RequiredService, Cursor]
     more: bool
     #: The logs that no longer reach back to the request's cursor. The page goes on from their
     #: oldest records, so events may have been missed.
-    missed: tuple[Service, ...] = ()
+    missed: tuple[RequiredService, ...] = ()

@@ -6,8 +6,11 @@ from typing import Literal
 from podyard_proto.base import NAME_PATTERN, NAME_RULE
 from podyard_proto.parsing import InvalidInput
 
-Service = Literal["scheduler", "layout", "membership"]
-SERVICES: tuple[Service, ...] = ("scheduler", "layout", "membership")
+#: Every cluster runs these. The provisioner is optional, and no other service reads its log.
+RequiredService = Literal["scheduler", "layout", "membership"]
+Service = Literal[RequiredService, "provisioner"]
+SERVICES: tuple[RequiredService, ...] = ("scheduler", "layout", "membership")
+ALL_SERVICES: tuple[Service, ...] = (*SERVICES, "provisioner")
 
 ROOT = "podyard.v1"
 OUTPUT_STREAM = "PODYARD_OUTPUT"
@@ -28,13 +31,14 @@ ANSWERED_BY: dict[str, Service] = {
     "hosts": "membership",
     "drain": "membership",
     "undrain": "membership",
+    "forget": "membership",
     "map": "layout",
 }
 
 #: The user who sees and controls every job. The server lets any admin act under this name.
 ADMIN = "admin"
 #: The server lets only admins send these.
-ADMIN_VERBS = ("drain", "undrain")
+ADMIN_VERBS = ("drain", "undrain", "forget")
 #: What hosts tell a job's user, as ROOT.KIND.USER.JOB.
 RELAYED = ("progress", "partitions")
 
@@ -125,6 +129,16 @@ def state(service: Service, kind: Literal["head", "chunk"] | Wildcard) -> str:
 def restoring() -> str:
     """Holds a message, in `STATE_STREAM`, from the start of a restore to its end."""
     return f"{ROOT}.state.restoring"
+
+
+def demand() -> str:
+    """What the scheduler reports to the provisioner."""
+    return f"{ROOT}.provision.demand"
+
+
+def supply() -> str:
+    """What the provisioner reports to the scheduler."""
+    return f"{ROOT}.provision.supply"
 
 
 def heartbeat(host: str) -> str:

@@ -110,9 +110,13 @@ def _forget_when_due(context: TurnContext, host: Host) -> None:
     name, observed = host.info.name, context.observed
     lost_s = context.now - observed.lost_since.setdefault(name, context.now)
     if lost_s > context.settings.retention.lost_hosts and not host.jobs:
-        del observed.lost_since[name]
-        observed.probed_at.pop(name, None)
-        context.emit(events.HostForgotten(name))
+        forget(context, name)
+
+
+def forget(context: TurnContext, name: str) -> None:
+    context.observed.lost_since.pop(name, None)
+    context.observed.probed_at.pop(name, None)
+    context.emit(events.HostForgotten(name))
 
 
 def probe(context: TurnContext, name: str) -> None:

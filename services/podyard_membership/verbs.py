@@ -1,17 +1,22 @@
-"""Answers to the clients' requests `hosts`, `drain` and `undrain`."""
+"""Answers to the clients' requests `hosts`, `drain`, `undrain` and `forget`."""
 
 from podyard_membership import liveness
 from podyard_membership.context import TurnContext
 from podyard_membership.state import State
 from podyard_proto import membership as events
 from podyard_proto.base import Message
-from podyard_proto.host_verbs import Drain, HostList, Hosts, HostStatus, Undrain
+from podyard_proto.host_verbs import Drain, Forget, HostList, Hosts, HostStatus, Undrain
 from podyard_proto.parsing import suggest
 from podyard_proto.replies import Refused
 from podyard_shared.paging import by_position, fill_page
 from podyard_shared.shell.core import Command
 
-VERBS: dict[str, type[Message]] = {"hosts": Hosts, "drain": Drain, "undrain": Undrain}
+VERBS: dict[str, type[Message]] = {
+    "hosts": Hosts,
+    "drain": Drain,
+    "undrain": Undrain,
+    "forget": Forget,
+}
 
 _PAGE = 250
 
@@ -21,10 +26,16 @@ def answer(context: TurnContext, command: Command) -> Message:
     if isinstance(request, Hosts):
         page = fill_page(by_position(sorted(state.hosts), request.cursor), max_items=_PAGE)
         return HostList(tuple(_status(state, name) for name in page.items), page.cursor)
-    assert isinstance(request, Drain | Undrain)
+    assert isinstance(request, Drain | Undrain | Forget)
     if (host := state.hosts.get(request.host)) is None:
         hint = suggest(request.host, sorted(state.hosts)[:_PAGE])[:300]
         return Refused("not_found", f"there is no host {request.host}; {hint}")
+    if isinstance(request, Forget):
+        if host.state != "lost" or host.jobs:
+            return Refused("invalid", "only a lost host with no jobs can be forgotten")
+        last = _status(state, request.host)
+        liveness.forget(context, request.host)
+        return last
     if isinstance(request, Drain):
         # A drain replaces a quarantine, which might otherwise end by itself and free the host.
         if not (host.held and host.held.hold == "draining"):

@@ -43,7 +43,10 @@ def test_every_setting_is_listed_with_its_default():
         fields(inspect.type_info(ClusterSettings))
     )
     given = tomllib.loads("".join(f"{name} = {text}\n" for name, text in rows.items() if text))
-    assert parse(ClusterSettings, given) == parse(ClusterSettings, {"queues": {"NAME": {}}})
+    required = {"provider": "local", "accelerator": "cpu"}
+    given["provision"]["NAME"] |= required
+    bare = {"queues": {"NAME": {}}, "provision": {"NAME": required}}
+    assert parse(ClusterSettings, given) == parse(ClusterSettings, bare)
 
 
 def test_every_field_of_a_job_is_in_the_manual():

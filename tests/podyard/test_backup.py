@@ -99,6 +99,7 @@ async def test_the_cut_steps_back_through_every_log_that_has_read_too_far(pair, 
         "scheduler": [1],
         "layout": [1],
         "membership": [],
+        "provisioner": [],
     }
 
 

@@ -23,5 +23,7 @@ def command(
     config
         The cluster's config file; it is read again when it changes.
     """
-    built = import_module(f"podyard_{service}.service").build()
-    return run(built, url=require_url(url), config=config, http=http)
+    build, url = import_module(f"podyard_{service}.service").build, require_url(url)
+    # The provisioner passes the URL on to the hosts that it starts on this machine.
+    built = build(url=url) if service == "provisioner" else build()
+    return run(built, url=url, config=config, http=http)

@@ -25,7 +25,7 @@ def command(
     Parameters
     ----------
     hosts
-        How many executors to start; 2 by default.
+        How many executors to start; 2 by default. With a source of pods in the config, 0 will do.
     devices_per_host
         How many CPU devices each offers; 1 by default.
     pod

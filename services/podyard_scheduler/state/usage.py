@@ -1,6 +1,6 @@
 """Device-hours and cost, by user, queue and day."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -9,11 +9,10 @@ from podyard_proto.subjects import ADMIN
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.model import State
 from podyard_scheduler.state.time_accounts import DeviceUsage
+from podyard_shared.days import DAYS, seconds_by_day
 from podyard_shared.paging import by_position, fill_page
 
-DAY_S = 86400
-#: The oldest days go once there are more than this, or more than this many entries in all.
-DAYS = 400
+#: The oldest days go once there are more than `DAYS`, or more than this many entries in all.
 _ENTRIES = 40_000
 _PAGE_ROWS = 1000
 
@@ -24,7 +23,7 @@ def accrue(state: State, job: Job, now: float) -> None:
     elapsed = max(0.0, now - account.time) if job.shares else 0.0
     if elapsed:
         rate, key = _rate(state, job), f"{job.user}/{job.spec.queue}"
-        for day, seconds in _days(account.time, now):
+        for day, seconds in seconds_by_day(account.time, now):
             if day not in state.usage:
                 _drop_oldest_days(state.usage)
             _add(state.usage.setdefault(day, {}), key, rate, seconds)
@@ -36,8 +35,13 @@ def accrue(state: State, job: Job, now: float) -> None:
     )
 
 
-def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
-    """One page of the user's usage, or of everybody's for an admin. Running jobs count to now."""
+def page(
+    state: State, user: str, request: Usage, now: float, overhead: Sequence[UsageRow] = ()
+) -> UsagePage:
+    """One page of the user's usage, or of everybody's for an admin. Running jobs count to now.
+
+    `overhead` is the time that no job held, which only an admin sees.
+    """
 
     def is_asked(day: int) -> bool:
         return request.first_day <= day and (request.last_day is None or day <= request.last_day)
@@ -48,7 +52,9 @@ def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
             _add(totals, key, use, 1)
     for job in state.jobs.values():
         if job.shares:
-            seconds = sum(part for day, part in _days(job.books.time, now) if is_asked(day))
+            seconds = sum(
+                part for day, part in seconds_by_day(job.books.time, now) if is_asked(day)
+            )
             _add(totals, f"{job.user}/{job.spec.queue}", _rate(state, job), seconds)
     rows = [
         UsageRow(owner, queue, use.device_s / 3600, use.cost, use.unpriced_device_s / 3600)
@@ -56,6 +62,7 @@ def page(state: State, user: str, request: Usage, now: float) -> UsagePage:
         for owner, queue in [key.split("/")]
         if user in (owner, ADMIN) and use.device_s
     ]
+    rows += overhead if user == ADMIN else ()
     found = fill_page(by_position(rows, request.cursor), max_items=_PAGE_ROWS)
     return UsagePage(found.items, found.cursor)
 
@@ -79,12 +86,6 @@ def _add(totals: dict[str, DeviceUsage], key: str, use: DeviceUsage, times: floa
     total.device_s += use.device_s * times
     total.cost += use.cost * times
     total.unpriced_device_s += use.unpriced_device_s * times
-
-
-def _days(start: float, end: float) -> Iterator[tuple[int, float]]:
-    last = int(end // DAY_S)
-    for day in range(max(int(start // DAY_S), last - DAYS + 1), last + 1):
-        yield day, max(0.0, min(end, (day + 1) * DAY_S) - max(start, day * DAY_S))
 
 
 def _drop_oldest_days(usage: dict[int, dict[str, DeviceUsage]]) -> None:

@@ -93,6 +93,8 @@ def floor(service: Service, heads: dict[Service, StateHead | None]) -> int:
     """The last record of a log that no service would read again, even from its snapshot."""
 
     def covered(reader: Service, head: StateHead | None) -> int:
+        if reader != service and "provisioner" in (reader, service):
+            return _NEVER_READS  # Or a cluster without one could never purge.
         if head is None:
             return 0
         if reader == service:
@@ -104,8 +106,8 @@ def floor(service: Service, heads: dict[Service, StateHead | None]) -> int:
 
 async def purge(client: Client, service: Service, history_bytes: int) -> None:
     """Drop records below the floor: all renewals, and events while the log is too large."""
-    found = await asyncio.gather(*(read_head(client, other) for other in subjects.SERVICES))
-    last = floor(service, dict(zip(subjects.SERVICES, found, strict=True)))
+    found = await asyncio.gather(*(read_head(client, other) for other in subjects.ALL_SERVICES))
+    last = floor(service, dict(zip(subjects.ALL_SERVICES, found, strict=True)))
     js, stream = client.jetstream(timeout=_TIMEOUT_S), subjects.log_stream(service)
     state = (await js.stream_info(stream)).state
     # The record at the floor is kept, because it names the leader. A purge up to 0 or 1 is never

@@ -83,7 +83,7 @@ def configs(settings: ClusterSettings) -> list[StreamConfig]:
             ),
             deny_delete=True,
         )
-        for service in subjects.SERVICES
+        for service in subjects.ALL_SERVICES
     ]
     state = lasting.evolve(name=subjects.STATE_STREAM, subjects=[f"{ROOT}.state.>"])
     # This is the stream of a JetStream object store, but without direct gets: a replica would

@@ -56,11 +56,13 @@ Input = Command | Report | Absent | Reconnected | Configured | Message
 
 @dataclass(slots=True)
 class Turn:
-    """A core's decisions. The shell stores the events, and only then sends and probes."""
+    """A core's decisions. The shell stores the events, and only then does the rest."""
 
     events: list[Message] = field(default_factory=list)
     sends: list[tuple[str, Message]] = field(default_factory=list)
     probes: list[str] = field(default_factory=list)
+    #: Calls to the outside world, for the service's `carry_out`.
+    orders: list[Message] = field(default_factory=list)
 
     def reply(self, command: Command, answer: Message) -> None:
         if command.reply_to:

@@ -107,6 +107,8 @@ class Leader:
                 await writer.append([], self._cursors, time.time())
             for subject, message in turn.sends:
                 await bus.send(self._client, subject, message)
+            for order in turn.orders:
+                self._service.carry_out(order)
             for subject in turn.probes:
                 if subject not in self._probes:
                     self._probes[subject] = asyncio.create_task(self._probe(subject))
@@ -195,5 +197,5 @@ def reload_settings(file: SettingsFile) -> bool:
 def _log_event(event: Message) -> None:
     # Only these fields are logged, because others may hold a job's secrets.
     if hasattr(event, "reason"):
-        fields = {key: getattr(event, key, None) for key in ("job_id", "host", "reason")}
+        fields = {key: getattr(event, key, None) for key in ("job_id", "host", "pod", "reason")}
         log.info(type(event).__name__, extra={k: v for k, v in fields.items() if v})

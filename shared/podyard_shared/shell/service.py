@@ -46,6 +46,8 @@ class Service:
     targets: Callable[[], list[object]] | None = None
     #: Runs beside the turns for as long as the service leads, and may hand the core inputs.
     background: Callable[[Client, Callable[[Input], None]], Awaitable[None]] | None = None
+    #: Starts on one of a stored turn's orders, and returns at once.
+    carry_out: Callable[[Any], None] = field(default=lambda _: None)
     #: Called on the leader now and then, to drop stored data that is past its retention.
     upkeep: Callable[[Client, ClusterSettings], Awaitable[None]] | None = None
     #: The core's durable state, as one value that msgspec can turn into JSON and back.

@@ -5,13 +5,14 @@ from msgspec.structs import astuple
 from podyard_proto.accounting import Usage
 from podyard_proto.inventory import HostInfo
 from podyard_scheduler.state import usage
+from podyard_shared.days import DAY_S, DAYS
 from support.yard import Yard
 
 
 def test_usage_is_by_user_queue_and_day_at_the_hosts_prices():
     yard = Yard(hosts=0)
     yard.add(HostInfo("dear", 4, price_per_hour=8.0, cpu_cores=8, memory_gb=32))
-    yard.now = 10 * usage.DAY_S - 3600
+    yard.now = 10 * DAY_S - 3600
     half = yard.submit(resources={"devices_per_worker": 2}, queue="research")
     yard.add(HostInfo("unpriced", 4, cpu_cores=8, memory_gb=32))
     yard.submit(user="bob")
@@ -30,6 +31,6 @@ def test_usage_is_by_user_queue_and_day_at_the_hosts_prices():
     assert rows("ann", first_day=10) == [("ann", "research", 4, 8, 0)]
     assert rows("admin", first_day=11) == []
 
-    yard.now += 500 * usage.DAY_S
+    yard.now += 500 * DAY_S
     yard.finish(next(iter(yard.core.state.jobs)))
-    assert len(yard.core.state.usage) == usage.DAYS
+    assert len(yard.core.state.usage) == DAYS
