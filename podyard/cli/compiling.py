@@ -62,6 +62,9 @@ def describe(compiled: CompileReport) -> Iterator[str]:
     for phase in _ADVICE:
         if phase in phases:
             yield f"    in all, during the {phase}: {_size(phases[phase])}"
+    if slices > 1:
+        crossing = _size(compiled.bytes_between_slices_per_chip)
+        yield f"  sent between slices in a step, per chip: {crossing}"
 
 
 def _size(size: int) -> str:

@@ -27,6 +27,8 @@ class CompileReport(Struct, frozen=True):
     bytes_per_chip: dict[str, int]
     peak_bytes_per_chip: int
     limit_bytes_per_chip: int
+    #: What one step's programs hand to the network between slices.
+    bytes_between_slices_per_chip: int = 0
 
 
 class ProgramReport(Struct, frozen=True, tag=True):

@@ -5,12 +5,12 @@ import time
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from podyard_executor.common.tool_messages import SelftestReport
 from podyard_executor.tools import serving
-from podyard_executor.worker.devices import reduction
+from podyard_executor.worker.devices import reduction, sum_order
 from podyard_executor.worker.devices.gang import Gang
 from podyard_proto.hosts import Generation
 
@@ -24,7 +24,8 @@ def run_reduction(generation: Generation) -> SelftestReport:
     count = len(gang.devices)
     # Whole numbers add exactly. They vary along the array, so that a misplaced part shows.
     pattern = np.arange(_ELEMENTS, dtype=np.float32) % 1021
-    sharding = NamedSharding(Mesh(np.array(gang.devices), ("all",)), PartitionSpec("all"))
+    mesh = reduction.mesh_of(gang.devices)
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
     def spread(base: NDArray[np.float32]) -> jax.Array:
         """A global array in which device number n holds `base + n`."""
@@ -32,13 +33,12 @@ def run_reduction(generation: Generation) -> SelftestReport:
         array: jax.Array = jax.make_array_from_process_local_data(sharding, own)
         return array
 
-    reduce = reduction.lower(
-        gang.devices, count, [jax.ShapeDtypeStruct(pattern.shape, pattern.dtype)], 1
-    ).compile()
-    arguments = spread(np.zeros(1, np.float32)), [[spread(pattern)]]
+    like = [jax.ShapeDtypeStruct(pattern.shape, pattern.dtype)]
+    reduce = reduction.lower(mesh, sum_order.even_runs(count, count), like, 1).compile()
     gang.barrier("compiled")
     seconds = []
     for _ in range(1 + _TIMED_RUNS):
+        arguments = jax.block_until_ready((spread(np.zeros(1, np.float32)), [spread(pattern)], []))
         began = time.perf_counter()
         _, (total,) = jax.block_until_ready(reduce(*arguments))
         seconds.append(time.perf_counter() - began)

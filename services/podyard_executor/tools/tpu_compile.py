@@ -21,6 +21,7 @@ from podyard_executor.common.tool_messages import (
 )
 from podyard_executor.tools import serving
 from podyard_executor.tools.check import count_parameters
+from podyard_executor.tools.slice_traffic import bytes_between_slices
 from podyard_executor.worker.devices import reduction, sum_order
 from podyard_executor.worker.devices.sharding import listing_device_counts
 from podyard_executor.worker.faults import exit_for
@@ -29,7 +30,7 @@ from podyard_executor.worker.forms.loading import load_plan
 from podyard_executor.worker.forms.pipeline import stages
 from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
 from podyard_executor.worker.forms.step.plan import StepPlan
-from podyard_executor.worker.forms.train.plan import TrainPlan
+from podyard_executor.worker.forms.train.plan import PROGRAMS, TrainPlan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, HOST_BLOCK, Sides, Tpu, parse_slice
@@ -69,8 +70,10 @@ def tpu_devices(tpu: Tpu, shape: Sides, slices: int = 1) -> list[jax.Device]:
     return sorted(described.devices, key=lambda device: (device.process_index, device.id))
 
 
-def compile_plan(plan: TrainPlan, devices: Sequence[jax.Device]) -> dict[str, jax.stages.Compiled]:
-    """A `Train` job's programs, by name.
+def compile_plan(
+    plan: TrainPlan, devices: Sequence[jax.Device], levels: Sequence[int] = ()
+) -> dict[str, jax.stages.Compiled]:
+    """A `Train` job's programs, by name. `levels` are for devices that stand in for a TPU's.
 
     Raises `InvalidInput` if there are too many devices, or one program alone is too large.
     """
@@ -79,55 +82,48 @@ def compile_plan(plan: TrainPlan, devices: Sequence[jax.Device]) -> dict[str, ja
         raise InvalidInput(
             f"that is {len(devices)} devices, but the job has only {partitions} partitions"
         )
-    lowerings: dict[str, Callable[[], jax.stages.Lowered]] = {
-        name: getattr(plan, name).lower for name in ("gradient", "add", "update")
-    }
     with jax.default_device(devices[0]):
-        compiled = {name: _compile(name, lower) for name, lower in lowerings.items()}
+        compiled = {name: _compile(name, getattr(plan, name).lower) for name in PROGRAMS}
     if len(devices) > 1:
-        compiled["reduction"] = _compile(
-            "reduction", lambda: reduction.lower(devices, partitions, plan.buckets, TIMED_VOTES)
-        )
+        mesh = reduction.mesh_of(devices, levels)
+        runs = sum_order.even_runs(partitions, len(devices))
+        lower = partial(reduction.lower, mesh, runs, plan.buckets, TIMED_VOTES, exact=plan.exact)
+        compiled["reduction"] = _compile("reduction", lower)
     return compiled
 
 
+def sums_held(partitions: int, devices: int, *, exact: bool) -> int:
+    """The most sums that a device needs at once. It keeps their memory from step to step."""
+    runs = sum_order.even_runs(partitions, devices)
+    if not exact:
+        return min(max(map(len, runs)), 2)
+    # While a device works on one subtree, it also holds the sums of those that it has finished.
+    return max(
+        finished + _sums_waiting(node) + 1
+        for run in runs
+        for finished, node in enumerate(sum_order.subtrees(range(partitions), run))
+    )
+
+
 def train_memory(
-    compiled: Mapping[str, jax.stages.Compiled], partitions: int, devices: int
+    plan: TrainPlan, compiled: Mapping[str, jax.stages.Compiled], devices: int
 ) -> dict[str, int]:
     """The fullest device's bytes: for the state, and in all at the peak of each phase of a step."""
     stats = {name: _stats(program) for name, program in compiled.items()}
-
-    def working(name: str) -> int:
-        return _working(stats[name])
-
+    frozen = sum(leaf.nbytes for leaf in plan.frozen.split(plan.param_leaves)[1])
     # These sizes have the padding of the TPU's layouts, which can be several times the data.
-    one_sum = stats["add"].output_size_in_bytes
-    state = stats["update"].output_size_in_bytes
-    always = state + sum(each.generated_code_size_in_bytes for each in stats.values())
-    # While a device works on one subtree, it also holds the sums of those that it has finished.
-    waiting = max(
-        finished + _sums_waiting(node)
-        for run in sum_order.even_runs(partitions, devices)
-        for finished, node in enumerate(sum_order.subtrees(range(partitions), run))
-    )
-    found = {
-        "state": state,
-        "gradient": always + waiting * one_sum + working("gradient"),
-        "update": always + one_sum + working("update"),
-    }
-    if "reduction" in stats:
-        sums = stats["reduction"].argument_size_in_bytes
-        found["reduction"] = always + sums + working("reduction")
-    return found
+    state = stats["update"].output_size_in_bytes + frozen
+    sums = sums_held(plan.program.partitions, devices, exact=plan.exact)
+    always = state + sums * stats["add"].output_size_in_bytes
+    always += sum(each.generated_code_size_in_bytes for each in stats.values())
+    phases = (name for name in stats if name != "add")
+    return {"state": state} | {name: always + _working(stats[name]) for name in phases}
 
 
-def step_memory(plan: StepPlan, devices: Sequence[jax.Device]) -> dict[str, int]:
-    """As `train_memory`, for a `Step`, which is one program."""
-    with listing_device_counts(plan.device_counts):
-        layout = plan.mesh_spec.on(devices)
-    step = _stats(_compile("step", lambda: plan.lower(layout)))
-    peak = step.argument_size_in_bytes + step.generated_code_size_in_bytes + _working(step)
-    return {"state": step.alias_size_in_bytes, "step": peak}
+def peak_bytes(program: jax.stages.Compiled) -> int:
+    """All that a device holds while it runs a program that is a whole step."""
+    stats = _stats(program)
+    return stats.argument_size_in_bytes + stats.generated_code_size_in_bytes + _working(stats)
 
 
 def pipeline_memory(plan: PipelinePlan, devices: Sequence[jax.Device]) -> dict[str, int]:
@@ -167,12 +163,20 @@ def _report(spec: JobSpec, target: str, slices: int) -> ProgramReport:
         raise InvalidInput("--compile takes a podyard.Train, Step or Pipeline program")
     details = plan.check(spec)
     devices = tpu_devices(tpu, shape, slices)
+    crossing = 0
     if isinstance(plan, TrainPlan):
-        used = train_memory(compile_plan(plan, devices), plan.program.partitions, len(devices))
+        programs = compile_plan(plan, devices)
+        used = train_memory(plan, programs, len(devices))
+        if "reduction" in programs:
+            crossing = _between_slices(programs["reduction"], devices)
     elif isinstance(plan, StepPlan):
-        used = step_memory(plan, devices)
+        with listing_device_counts(plan.device_counts):
+            layout = plan.mesh_spec.on(devices)
+        step = _compile("step", lambda: plan.lower(layout))
+        used = {"state": _stats(step).alias_size_in_bytes, "step": peak_bytes(step)}
+        crossing = _between_slices(step, list(layout.mesh.devices.flat))
     else:
-        used = pipeline_memory(plan, devices)
+        used = pipeline_memory(plan, devices)  # It has only one slice.
     limit = getattr(devices[0], "device_memory_bytes_limit", None)
     per_chip = tpu.devices_per_chip
     compiled = CompileReport(
@@ -183,8 +187,14 @@ def _report(spec: JobSpec, target: str, slices: int) -> ProgramReport:
         bytes_per_chip={phase: size * per_chip for phase, size in used.items()},
         peak_bytes_per_chip=max(used.values()) * per_chip,
         limit_bytes_per_chip=limit * per_chip if limit else int(tpu.memory_gb * 2**30),
+        bytes_between_slices_per_chip=crossing * per_chip,
     )
     return ProgramReport(count_parameters(plan), details, compiled=compiled)
+
+
+def _between_slices(program: jax.stages.Compiled, devices: Sequence[jax.Device]) -> int:
+    slice_of = [getattr(device, "slice_index", 0) for device in devices]
+    return bytes_between_slices(program.as_text() or "", slice_of)
 
 
 def _compile(name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:

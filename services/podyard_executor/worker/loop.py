@@ -202,7 +202,7 @@ class WorkerLoop:
             with contextlib.suppress(Exception):
                 self._finish(leave=0)
             raise
-        self._finish(leave=1)
+        self._finish(leave=max(self.runner.lead, 1))
         decision = self._agenda.decide(self.launched)
         if decision.settle or self._always_settles_at(self.launched):
             return self.settle()
@@ -228,7 +228,7 @@ class WorkerLoop:
         """Whether the loop settles after this many steps, whatever the votes."""
         # A recovery is over at its first step, so that one is reported without delay.
         is_first = step == self._restored_step + 1
-        return is_first or not self.runner.runs_ahead or self.runner.evaluates(step)
+        return is_first or not self.runner.lead or self.runner.evaluates(step)
 
     def _launch(self) -> None:
         progress, runner, step = self._progress, self.runner, self.launched
@@ -237,7 +237,7 @@ class WorkerLoop:
         # is reported, so that a stuck loader hides no progress. Its votes still count only later.
         while self._in_flight and not runner.has_data(_DATA_POLL_S):
             if runner.has_result(self._step):
-                self._finish(leave=0)
+                self._finish(leave=len(self._in_flight) - 1)
         began = time.monotonic()
         runner.compute(step)
         computing_s = time.monotonic() - began

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs.common import (
     Dataset,
     PyTree,
@@ -43,10 +44,21 @@ class Train:
     #: Each is given what `init` gives, as it is now: every `eval_every` steps, and at the end.
     evaluate: Mapping[str, Map] | None = None
     eval_every: int | None = None
+    #: `frozen(path)` says whether a parameter stays as it is. `path` is its keys, joined by "/".
+    frozen: Callable[[str], bool] | None = None
+    #: False gives up the same bits at any size, for the compiler's own all-reduce and GPU kernels.
+    exact: bool = True
 
     def __post_init__(self) -> None:
         check_partitions(self.batch_size, self.partitions)
         check_data(self.data)
+        if not (self.frozen is None or callable(self.frozen)):
+            raise InvalidInput(
+                "frozen must be a function of a parameter's path, such as "
+                f'lambda path: "lora" not in path; it is a {type(self.frozen).__name__}'
+            )
+        if not isinstance(self.exact, bool):
+            raise InvalidInput(f"exact must be True or False, not {self.exact!r}")
         check_optimizer(self.optimizer)
         check_distribution(self.distribution)
         check_evaluate(self.evaluate, self.eval_every)

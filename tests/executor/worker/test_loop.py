@@ -110,11 +110,11 @@ def test_a_finished_job_asks_for_a_checkpoint_of_its_last_step(small_train, tmp_
     assert newest_snapshot(job) == (5, job.bits)
 
 
-def test_an_order_to_stop_ends_the_generation_after_one_more_step(small_train, tmp_path):
+def test_an_order_to_stop_travels_with_one_step_and_is_read_during_the_next(small_train, tmp_path):
     job = Solo(small_train(), tmp_path, steps=8).run(2)
     job.orders.obey(Stop())
     assert job.loop.run().kind == "stopped"
-    assert (newest_snapshot(job), job.checkpoints) == ((3, job.bits), [])
+    assert (newest_snapshot(job), job.checkpoints) == ((4, job.bits), [])
 
 
 def test_one_peers_vote_is_enough_to_checkpoint_or_to_stop(small_train, tmp_path):
@@ -122,7 +122,7 @@ def test_one_peers_vote_is_enough_to_checkpoint_or_to_stop(small_train, tmp_path
     add_a_peers_ballot(job, 2, checkpoint=True)
     add_a_peers_ballot(job, 4, stop=True)
     assert job.loop.run().kind == "stopped"
-    assert (job.state.step, job.checkpoints) == (4, [2])
+    assert (job.state.step, job.checkpoints) == (5, [3])
 
 
 def test_a_busy_peer_vetoes_a_snapshot_but_not_a_checkpoint(small_train, tmp_path):

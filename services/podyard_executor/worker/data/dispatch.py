@@ -1,10 +1,12 @@
 """Running a step's partitions on this worker's devices: reading, timing and tracking them."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from podyard_executor.worker.data.balance import Balancer
 from podyard_executor.worker.data.batches import PartitionData
@@ -14,6 +16,20 @@ from podyard_executor.worker.reporting.partitions import PartitionTracker, devic
 
 Launched = TypeVar("Launched")
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Computing(Generic[Result]):
+    """A step's partitions on this worker's devices, from when they are launched."""
+
+    #: The number of partitions of each of the gang's devices.
+    shares: list[int]
+    #: For each local device, its result and its cost.
+    outcomes: list[Future[tuple[Result, float]]]
+
+    @property
+    def is_done(self) -> bool:
+        return all(outcome.done() for outcome in self.outcomes)
 
 
 class Dispatcher:
@@ -36,11 +52,16 @@ class Dispatcher:
         self._balancer = Balancer(partitions, len(gang.devices))
         self._local_indices = [gang.devices.index(device) for device in gang.local]
         self._names = device_names(gang.devices, gang.peers)
-        self._waiters = ThreadPoolExecutor(len(gang.local), "device")
-        #: The run of each of the gang's devices.
+        #: Each device is awaited by a thread of its own, so that its time is not another's.
+        self._waiters = [ThreadPoolExecutor(1, "device") for _ in gang.local]
+        #: When each local device was last seen to end a piece of work.
+        self._free_at = [0.0] * len(gang.local)
+        #: The run of each of the gang's devices, in the step that was last launched.
         self.runs = self._balancer.runs
-        #: The cost of each local device in the last step.
-        self.costs: list[float] = []
+        #: The runs that later steps will have, by the first such step.
+        self._changes: dict[int, list[range]] = {}
+        #: The cost of each local device in the step that was last collected.
+        self.costs = [0.0] * len(gang.local)
 
     @property
     def local_runs(self) -> list[range]:
@@ -52,58 +73,73 @@ class Dispatcher:
         self._steps = steps
         self._prefetch = Prefetch(lambda step: self._load(step, own), steps, self._priority)
 
-    def compute(
+    def has_data(self, timeout_s: float) -> bool:
+        return self._prefetch.is_ready(timeout_s)
+
+    def launch(
         self,
         step: int,
         launch: Callable[[int, range, PartitionData], Launched],
         finish: Callable[[Launched], Result],
         gather: Callable[[list[range], PartitionData], PartitionData] = lambda _, data: data,
-    ) -> list[Result]:
-        """Compute the local devices' runs side by side, and return each device's result.
+    ) -> Computing[Result]:
+        """Start the local devices' runs side by side. It waits for data, but not for the devices.
 
-        `launch(device, run, data)` starts a run, and `finish` waits for what `launch` returned.
-        Before that, `gather` may complete the data with other workers'; its time is not a cost.
+        `launch(device, run, data)` starts a run, and `finish` waits, on another thread, for what
+        `launch` returned. Before that, `gather` may complete the data with other workers'; its time
+        is not a cost.
         """
+        if step in self._changes:
+            self.runs = self._changes.pop(step)
+            self._prefetch.close()
+            self.start(range(step, self._steps.stop))
         data, runs = gather(self.runs, self._prefetch.take()), self.local_runs
         for index, run in zip(self._local_indices, runs, strict=True):
             for partition in run:
                 self._tracker.ready(step, partition, self._names[index])
-        computing_s = [0.0] * len(runs)
-
-        def wait(device: int, launched: Launched, began: float) -> Result:
-            result = finish(launched)
-            self._tracker.complete(runs[device])
-            computing_s[device] = (time.monotonic() - began) / max(len(runs[device]), 1)
-            return result
-
-        # Each device is awaited by a thread of its own, so that its time is not another's. This
-        # thread takes the last device, which spares a worker with one device any other thread.
-        waiting = []
-        for device, run in enumerate(runs):
-            began = time.monotonic()
-            launched = launch(device, run, data)
-            if device < len(runs) - 1:
-                waiting.append(self._waiters.submit(wait, device, launched, began))
-        last = wait(device, launched, began)
-        results = [*(future.result() for future in waiting), last]
         # Reading overlaps computing, so the slower sets the pace. One reader feeds all devices.
         reading_s = self._prefetch.seconds * len(runs) / max(len(data), 1)
-        self.costs = [max(seconds, reading_s) for seconds in computing_s]
-        return results
 
-    def rebalance(self, step: int, costs: Sequence[float]) -> bool:
-        """Note all devices' costs in a step. Returns whether `runs` changed for later steps."""
-        if step + 1 == self._steps.stop or not self._balancer.observe(costs):
-            return False
-        self.runs = self._balancer.runs
-        self._prefetch.close()
-        self.start(range(step + 1, self._steps.stop))
+        def wait(device: int, launched: Launched, launched_at: float) -> tuple[Result, float]:
+            began = max(launched_at, self._free_at[device])
+            result = finish(launched)
+            self._tracker.complete(runs[device], step)
+            computing_s = (time.monotonic() - began) / max(len(runs[device]), 1)
+            return result, max(computing_s, reading_s)
+
+        outcomes = []
+        for device, run in enumerate(runs):
+            launched_at = time.monotonic()
+            waiting = functools.partial(wait, device, launch(device, run, data), launched_at)
+            outcomes.append(self.wait_in_background(device, waiting))
+        return Computing([len(run) for run in self.runs], outcomes)
+
+    def wait_in_background(self, device: int, wait: Callable[[], Result]) -> Future[Result]:
+        """Have a device's thread wait for some work on it, so that it is no cost of a later run."""
+
+        def wait_and_note() -> Result:
+            result = wait()
+            self._free_at[device] = time.monotonic()
+            return result
+
+        return self._waiters[device].submit(wait_and_note)
+
+    def collect(self, computing: Computing[Result]) -> list[Result]:
+        """Wait for each local device's result, and note its cost."""
+        outcomes = [outcome.result() for outcome in computing.outcomes]
+        self.costs = [cost for _, cost in outcomes]
+        return [result for result, _ in outcomes]
+
+    def rebalance(self, costs: Sequence[float], from_step: int) -> None:
+        """Note all devices' costs. Any new runs begin at `from_step`, which nobody has launched."""
+        if from_step >= self._steps.stop or not any(costs) or not self._balancer.observe(costs):
+            return
+        runs = self._changes[from_step] = self._balancer.runs
         if self._gang.rank == 0:
             slowest = max(range(len(costs)), key=costs.__getitem__)
             print(
-                f"podyard: dealt the partitions again after step {step + 1}: the slowest device, "
+                f"podyard: dealt the partitions again after step {from_step}: the slowest device, "
                 f"{self._names[slowest]}, takes {costs[slowest] * 1000:.0f} ms for one and now "
-                f"has {len(self.runs[slowest])} of {self.runs[-1].stop}",
+                f"has {len(runs[slowest])} of {runs[-1].stop}",
                 file=sys.stderr,
             )
-        return True

@@ -1,16 +1,20 @@
-"""Adding all devices' partitions in the fixed order, and collecting the workers' votes.
+"""Adding all devices' partitions, and collecting the workers' votes.
 
 This is an all-reduce, made of a reduce-scatter and an all-gather. XLA's own would add in an order
-that depends on the number of devices, so here the collectives only move data:
+that depends on the number of devices, so here the collectives only move data. They do so level by
+level: among a host's devices, then among a slice's hosts, then among slices. At each level:
 
-1. Each subtree's sum is cut into as many stripes as there are devices.
-2. An all-to-all brings stripe n of every sum to device n.
-3. Device n adds its stripes in the order of `sum_order`.
-4. An all-gather gives every device the whole result.
+1. Each member of a group cuts its subtrees' sums into a stripe for every member.
+2. An all-to-all brings stripe n of every sum to member n.
+3. Member n adds its stripes in the order of `sum_order`, into the subtrees of the group's run.
 
-That takes the traffic of one ring all-reduce for each subtree that a device holds.
+So a slower network is handed only a stripe of what the faster one carried. All-gathers in the
+opposite order then give every device the whole result.
 """
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,72 +23,85 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from numpy.typing import DTypeLike, NDArray
+from jax.typing import ArrayLike
 
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 
-#: A partition's result, or a sum of them: a few flat arrays.
+#: A partition's result, or a sum of them.
 Buckets = list[jax.Array]
-
-_AXIS = "devices"
 
 
 class Reduced(NamedTuple):
-    """The result of one step's reduction."""
+    """The result of one step's reduction. The devices may still be working on it."""
 
     #: A row for each device of the gang.
-    ballots: NDArray[np.float32]
+    ballots: ArrayLike
     #: The sum of all partitions: a copy on each local device.
     totals: list[Buckets]
 
 
+def levels_of(devices: Sequence[jax.Device]) -> tuple[int, ...]:
+    """The numbers of slices, of hosts in a slice and of devices in a host.
+
+    A level whose groups are not all alike is merged with the next. CPU devices are one level, since
+    their programs are compiled ahead by a process that knows only their number.
+    """
+    count = len(devices)
+    if devices[0].platform == "cpu":
+        return (count,)
+    group_sizes = [count]
+    for attribute in "slice_index", "process_index":
+        groups = itertools.groupby(getattr(device, attribute, 0) for device in devices)
+        size, *others = {len(list(group)) for _, group in groups}
+        if not others and group_sizes[-1] % size == 0:
+            group_sizes.append(size)
+    levels = (outer // inner for outer, inner in itertools.pairwise([*group_sizes, 1]))
+    return tuple(level for level in levels if level > 1) or (1,)
+
+
+def mesh_of(devices: Sequence[jax.Device], levels: Sequence[int] = ()) -> Mesh:
+    """A mesh with an axis for each level, by default the devices' own. The slowest is first."""
+    levels = levels or levels_of(devices)
+    return Mesh(np.reshape(np.array(devices), levels), [f"level{n}" for n in range(len(levels))])
+
+
+def sums_per_device(runs: Sequence[range], *, exact: bool) -> int:
+    """How many sums the reduction takes from every device: as many as any of them has."""
+    root = range(runs[-1].stop)
+    return max(len(sum_order.subtrees(root, run)) for run in runs) if exact else 1
+
+
 def lower(
-    devices: Sequence[jax.Device],
-    partitions: int,
+    mesh: Mesh,
+    runs: Sequence[range],
     buckets: Sequence[jax.ShapeDtypeStruct],
     votes: int,
-    runs: Sequence[range] = (),
+    *,
+    exact: bool = True,
 ) -> jax.stages.Lowered:
-    """The program `(ballots, [buckets of each subtree]) -> (everybody's ballots, the sum)`.
+    """The program `(ballots, first sum, [further sums]) -> (everybody's ballots, the total)`.
 
-    A ballot has `votes` numbers. `runs` has each device's partitions, by default in even shares.
+    `runs` has each device's partitions, and a ballot has `votes` numbers. The first bucket is flat.
+    Each device's sums lie along the first axis, and so do the copies of the total, which take the
+    place of the first sum. Unless it is `exact`, the compiler's own all-reduce does the adding.
     """
-    count, root = len(devices), range(partitions)
-    held = [sum_order.subtrees(root, run) for run in runs or sum_order.even_runs(partitions, count)]
-    # Where each subtree's sum arrives: from which device, and as which of that device's sums.
-    places = {
-        node: (device, nth) for device, nodes in enumerate(held) for nth, node in enumerate(nodes)
-    }
+    sharding = _by_device(mesh)
 
-    def add_stripe(parts: Sequence[jax.Array]) -> jax.Array:
-        padded = [jnp.pad(part, (0, -part.size % count)).reshape(count, -1) for part in parts]
-        received = jax.lax.all_to_all(jnp.stack(padded, axis=1), _AXIS, 0, 0, tiled=True)
-        return sum_order.total(root, lambda node: received[places[node]], jnp.add, places)
-
-    def reduce(ballot: jax.Array, sums: list[Buckets]) -> tuple[jax.Array, Buckets]:
-        stripes = [add_stripe(parts) for parts in zip(*sums, strict=True)]
-        # The ballot is gathered as part of the first bucket, which saves a collective.
-        stripes[0] = jnp.concatenate([ballot.astype(stripes[0].dtype), stripes[0]])
-        whole = [_gather_bits(stripe) for stripe in stripes]
-        ballots, whole[0] = whole[0][:, :votes], whole[0][:, votes:]
-        return ballots, [w.reshape(-1)[: b.size] for w, b in zip(whole, buckets, strict=True)]
-
-    sharding = _sharding(devices)
-
-    def spread(size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((count * size,), dtype, sharding=sharding)
+    def spread(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(_joined(like.shape, mesh), like.dtype, sharding=sharding)
 
     mapped = jax.shard_map(
-        reduce,
-        mesh=sharding.mesh,
+        functools.partial(_reduce_in_order, mesh, runs) if exact else _reduce_in_any_order,
+        mesh=mesh,
         in_specs=sharding.spec,
-        out_specs=PartitionSpec(),
+        out_specs=(PartitionSpec(), sharding.spec),
         check_vma=False,
     )
-    one = [spread(bucket.size, bucket.dtype) for bucket in buckets]
-    return jax.jit(mapped).lower(spread(votes, np.float32), [one] * max(map(len, held)))
+    ballots, one = spread(jax.ShapeDtypeStruct((votes,), np.float32)), list(map(spread, buckets))
+    further = [one] * (sums_per_device(runs, exact=exact) - 1)
+    return jax.jit(mapped, donate_argnums=1).lower(ballots, one, further)
 
 
 class Reduction:
@@ -97,49 +114,147 @@ class Reduction:
         runs: Sequence[range],
         buckets: Sequence[jax.ShapeDtypeStruct],
         votes: int,
+        *,
+        exact: bool = True,
     ) -> None:
-        self._gang = gang
-        partitions = runs[-1].stop
-        #: The program takes this many sums from every device.
-        self._most_subtrees = max(len(sum_order.subtrees(range(partitions), run)) for run in runs)
-        self._sharding = _sharding(gang.devices)
+        self._gang, self.runs = gang, runs
+        self.sums_per_device = sums_per_device(runs, exact=exact)
+        mesh = self._mesh = mesh_of(gang.devices)
+        self._sharding = _by_device(mesh)
         if len(gang.devices) > 1:
             self._reduce = executables.for_mesh(
-                f"reduction-{xxhash.xxh3_64_hexdigest(repr(list(runs)).encode())}",
-                _mesh(gang.devices),
-                lambda: lower(gang.devices, partitions, buckets, votes, runs).compile(),
+                f"reduction-{xxhash.xxh3_64_hexdigest(repr((list(runs), exact)).encode())}",
+                mesh,
+                lambda: lower(mesh, runs, buckets, votes, exact=exact).compile(),
             )
 
     def __call__(self, sums: list[list[Buckets]], own_votes: Sequence[Sequence[float]]) -> Reduced:
-        """Takes the subtrees' sums and the ballot of each local device. All workers call it."""
+        """Launch it with the sums and the ballot of each local device. All workers call it.
+
+        A device's first sum is donated. One that has fewer than `sums_per_device` fills up with
+        any arrays of the same shapes.
+        """
         local, mine = self._gang.local, np.array(own_votes, np.float32)
         if len(self._gang.devices) == 1:
             return Reduced(mine, [sums[0][0]])
-        # A device with fewer subtrees than the rest sends one again, and nobody reads it.
-        padded = [(own * self._most_subtrees)[: self._most_subtrees] for own in sums]
-        shape = (len(self._gang.devices) * mine.shape[1],)
-        ballots = jax.make_array_from_process_local_data(self._sharding, mine.reshape(-1), shape)
-        votes, totals = self._reduce(ballots, jax.tree.map(self._join, *padded))
-        jax.block_until_ready(totals)
-        counted = np.asarray(votes.addressable_data(0))
+        ballots = self._join(*map(jax.device_put, mine, local))
+        first, *further = jax.tree.map(self._join, *sums)
+        votes, totals = self._reduce(ballots, first, further)
         shards = [{s.device: s.data for s in total.addressable_shards} for total in totals]
-        return Reduced(counted, [[shard[device] for shard in shards] for device in local])
+        copies = [[shard[device] for shard in shards] for device in local]
+        return Reduced(votes.addressable_data(0), copies)
 
     def _join(self, *parts: jax.Array) -> jax.Array:
         """One global array over the arrays that the local devices already hold, with no copy."""
-        shape = (len(self._gang.devices) * parts[0].size,)
+        shape = _joined(parts[0].shape, self._mesh)
         return jax.make_array_from_single_device_arrays(shape, self._sharding, list(parts))
 
 
-def _gather_bits(stripe: jax.Array) -> jax.Array:
-    """An all-gather as integers. A TPU gathers by adding zeros, which would turn -0.0 into 0.0."""
-    bits = jax.lax.bitcast_convert_type(stripe, jnp.dtype(f"uint{8 * stripe.dtype.itemsize}"))
-    return jax.lax.bitcast_convert_type(jax.lax.all_gather(bits, _AXIS), stripe.dtype)
+def _reduce_in_any_order(
+    ballot: jax.Array, sums: Buckets, _: list[Buckets]
+) -> tuple[jax.Array, Buckets]:
+    mesh = jax.sharding.get_abstract_mesh()
+    rows = jnp.zeros((mesh.size, ballot.size)).at[jax.lax.axis_index(mesh.axis_names)].set(ballot)
+    reduced: tuple[jax.Array, Buckets] = jax.lax.psum((rows, sums), mesh.axis_names)
+    return reduced
 
 
-def _mesh(devices: Sequence[jax.Device]) -> Mesh:
-    return Mesh(np.array(devices), (_AXIS,))
+def _reduce_in_order(
+    mesh: Mesh, runs: Sequence[range], ballot: jax.Array, first: Buckets, further: list[Buckets]
+) -> tuple[jax.Array, Buckets]:
+    levels = [_Level(mesh, axis, runs) for axis in reversed(range(len(mesh.axis_names)))]
+
+    def scatter(sums: jax.Array, axis: int) -> jax.Array:
+        for level in levels:
+            sums = level.add_stripes(sums, axis + 1)
+        return sums[0]
+
+    def gather(stripe: jax.Array, axis: int) -> jax.Array:
+        """As integers, since a TPU gathers by adding zeros, which would turn -0.0 into 0.0."""
+        bits = jax.lax.bitcast_convert_type(stripe, jnp.dtype(f"uint{8 * stripe.dtype.itemsize}"))
+        for name in mesh.axis_names:
+            bits = jax.lax.all_gather(bits, name, axis=axis, tiled=True)
+        return jax.lax.bitcast_convert_type(bits, stripe.dtype)
+
+    def reduce_flat(sums: jax.Array, extra: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Also gathers `extra` from every device, which saves it a collective of its own."""
+        flat, size = sums.reshape(len(sums), -1), sums[0].size
+        stripe = scatter(jnp.pad(flat, ((0, 0), (0, -size % mesh.size))), 0)
+        rows = gather(jnp.concatenate([extra.astype(stripe.dtype), stripe])[None], 0)
+        return rows[:, : extra.size], rows[:, extra.size :].ravel()[:size].reshape(sums.shape[1:])
+
+    def reduce(sums: jax.Array) -> jax.Array:
+        for axis, length in enumerate(sums.shape[1:]):
+            if length % mesh.size == 0:
+                return gather(scatter(sums, axis), axis)
+        return reduce_flat(sums, ballot[:0])[1]
+
+    head, *rest = (jnp.stack(parts) for parts in zip(first, *further, strict=True))
+    ballots, head = reduce_flat(head, ballot)
+    # Stripes are cut by the fastest level first, so they lie in the order of the transposed mesh.
+    stripe_of_device = np.arange(mesh.size).reshape(mesh.axis_sizes[::-1]).T.ravel()
+    return ballots[stripe_of_device], [head, *map(reduce, rest)]
 
 
-def _sharding(devices: Sequence[jax.Device]) -> NamedSharding:
-    return NamedSharding(_mesh(devices), PartitionSpec(_AXIS))
+#: For each subtree of a group's run: where its parts arrive, nested in pairs as they are added.
+_Additions = tuple["int | _Additions", ...]
+
+
+class _Level:
+    """One level of the reduction, in which the members of each group add up what they hold."""
+
+    def __init__(self, mesh: Mesh, axis: int, runs: Sequence[range]) -> None:
+        self._name, self._outer = mesh.axis_names[axis], mesh.axis_names[:axis]
+        root, members = range(runs[-1].stop), mesh.axis_sizes[axis]
+        of_members = _merge(runs, math.prod(mesh.axis_sizes[axis + 1 :]))
+        slots = sums_per_device(of_members, exact=True)
+        places = {
+            node: number % members * slots + nth
+            for number, run in enumerate(of_members)
+            for nth, node in enumerate(sum_order.subtrees(root, run))
+        }
+        of_groups = [
+            tuple(_additions(node, places) for node in sum_order.subtrees(root, run))
+            for run in _merge(of_members, members)
+        ]
+        #: All devices run one program, but at uneven sizes groups hold different parts of the tree.
+        self._kinds = list(dict.fromkeys(of_groups))
+        self._kind_of_group = np.array([self._kinds.index(kind) for kind in of_groups], np.int32)
+
+    def add_stripes(self, sums: jax.Array, axis: int) -> jax.Array:
+        """From a member's sums, one in each row, to its stripe along `axis` of the group's sums."""
+        received = jax.lax.all_to_all(sums, self._name, axis, 0, tiled=True)
+        branches = [functools.partial(self._add, kind) for kind in self._kinds]
+        if len(branches) == 1:
+            return branches[0](received)
+        kind = jnp.asarray(self._kind_of_group)[jax.lax.axis_index(self._outer)]
+        added: jax.Array = jax.lax.switch(kind, branches, received)
+        return added
+
+    def _add(self, kind: _Additions, received: jax.Array) -> jax.Array:
+        def total(part: int | _Additions) -> jax.Array:
+            return received[part] if isinstance(part, int) else total(part[0]) + total(part[1])
+
+        sums = [total(part) for part in kind]
+        # A group with fewer subtrees than the rest passes one on again, and nobody reads it.
+        return jnp.stack(sums + sums[:1] * (max(map(len, self._kinds)) - len(sums)))
+
+
+def _additions(node: range, places: dict[range, int]) -> int | _Additions:
+    def pair(left: int | _Additions, right: int | _Additions) -> int | _Additions:
+        return left, right
+
+    return sum_order.total(node, places.__getitem__, pair, places)
+
+
+def _merge(runs: Sequence[range], count: int) -> list[range]:
+    """Joins every `count` adjacent runs into one."""
+    return [range(runs[at].start, runs[at + count - 1].stop) for at in range(0, len(runs), count)]
+
+
+def _joined(shape: tuple[int, ...], mesh: Mesh) -> tuple[int, ...]:
+    return (mesh.size * shape[0], *shape[1:])
+
+
+def _by_device(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))

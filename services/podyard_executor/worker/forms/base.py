@@ -72,9 +72,9 @@ class Runner(ABC):
     snapshot finish copying the state. `finish` waits for its result. Steps finish in order.
     """
 
-    #: Whether a step may be launched before the one before it is finished. Such a runner's devices
-    #: must leave the state alone in every step after one that diverged.
-    runs_ahead = False
+    #: How many steps may still be in flight when another is launched. If any may, the devices must
+    #: leave the state alone in every step after one that diverged.
+    lead = 0
     #: The number of partitions in one step.
     partitions: int = 1
     tracker: PartitionTracker
@@ -141,6 +141,8 @@ class Plan(ABC):
     #: Whether each worker holds only its own shards of the state. The runner's `start` is then
     #: given arrays that are read when sliced, and whatever `initial` returned, on every worker.
     sharded = False
+    #: Whether the result is promised to be the same to the bit at any size.
+    exact = False
 
     def check_devices(self, count: int) -> None:  # noqa: B027
         """Raises `InvalidInput`, with the reason, if `count` is not among `device_counts`."""

@@ -47,7 +47,8 @@ class DevicePass(Pass):
         def finish(outputs: _Outputs) -> bytes:
             return b"".join(self._record(step, *item).tobytes() for item in outputs.items())
 
-        self._local_records = self._dispatcher.compute(step, launch, finish)
+        computing = self._dispatcher.launch(step, launch, finish)
+        self._local_records = self._dispatcher.collect(computing)
 
     def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
         dispatcher, record_bytes = self._dispatcher, self._format.dtype.itemsize
@@ -62,7 +63,7 @@ class DevicePass(Pass):
             row[header_bytes:][: count * record_bytes]
             for row, count in zip(received, shares, strict=True)
         ]
-        dispatcher.rebalance(step, votes[:, -1].tolist())
+        dispatcher.rebalance(votes[:, -1].tolist(), from_step=step + 1)
         records = np.concatenate(bodies).view(self._format.dtype)
         return Exchanged(votes[:, :-1], records, shares, max(dispatcher.costs))
 

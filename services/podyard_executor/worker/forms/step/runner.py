@@ -38,7 +38,7 @@ class StepRunner(Runner):
     waits for data, and `exchange` launches all the work.
     """
 
-    runs_ahead = True
+    lead = 1
 
     def __init__(self, plan: StepPlan, spec: JobSpec, gang: Gang, executables: Executables) -> None:
         self._plan, self._executables = plan, executables

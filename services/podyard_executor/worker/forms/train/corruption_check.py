@@ -47,10 +47,11 @@ class CorruptionCheck:
         if partition == self._sampled(step):
             self._own_digest = _digest(result)
 
-    def compare(self, step: int) -> None:
+    def compare(self, step: int, wait_for_earlier_steps: Callable[[], None]) -> None:
         """Every worker calls this before the update, and all reach the same verdict."""
         if (partition := self._sampled(step)) is None:
             return
+        wait_for_earlier_steps()
         # Everybody has passed a reduction since the last check, so nobody still needs its keys.
         while self._published_keys:
             self._gang.delete_key(self._published_keys.pop())

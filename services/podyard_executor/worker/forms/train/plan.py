@@ -4,7 +4,6 @@ No traced function depends on the job's size: each covers one partition, or the 
 device. None has a class of the user's in its signature, so that its executable can be stored.
 """
 
-import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +23,9 @@ from podyard_executor.worker.forms import divergence, evaluation, flops, tracing
 from podyard_executor.worker.forms.base import TIMED_VOTES, Plan
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.train import mutable_state
+from podyard_executor.worker.forms.train.frozen import Frozen
 from podyard_executor.worker.forms.train.full_batch_fields import FullBatchFields
+from podyard_executor.worker.forms.train.packing import Packing
 from podyard_executor.worker.state import casts
 from podyard_executor.worker.state.arrays import (
     Manifest,
@@ -38,14 +39,19 @@ from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Train
 
-_BUCKET_ELEMENTS = 2**26
+#: The attributes of a plan that hold a traced function.
+PROGRAMS = "gradient", "add", "update"
+#: Stands for the count of skipped steps once a step has diverged. No later step changes the state.
+_HALTED = -1
 
 
 class PartitionGradient(NamedTuple):
     """What the traced `gradient` returns for one partition."""
 
-    #: The gradient, then the encoded mutable state. The first bucket ends with the metrics' sums.
+    #: The gradient, the encoded mutable state and the metrics' sums, as `Packing` lays them out.
     buckets: Buckets
+    #: Any small array, on which the host can wait after the buckets have been donated.
+    marker: jax.Array
     #: The keys are the metrics' names, "loss" first. A traced function can return text only as
     #: part of a pytree's structure.
     metric_names: OrderedDict[str, None]
@@ -54,11 +60,11 @@ class PartitionGradient(NamedTuple):
 class Updated(NamedTuple):
     """What the traced `update` returns."""
 
-    #: The next state if `is_good`, and the old state if not.
+    #: The next state, without frozen arrays. It is the old one unless the step is good.
     state: list[jax.Array]
-    metrics: jax.Array
-    is_good: jax.Array
-    is_skipped: jax.Array
+    skips_in_a_row: jax.Array
+    #: All that the host reads: whether the step is good, whether it was skipped, and the metrics.
+    summary: jax.Array
 
 
 class _LossExtras(NamedTuple):
@@ -73,46 +79,57 @@ class TrainPlan(Plan):
 
     def __init__(self, program: Train, seed: int, memo: Path | None = None) -> None:
         self.program = program
-        self.seed = seed
+        self.seed, self.exact = seed, program.exact
         self.max_devices = program.partitions
         self.batches = Batches(program, seed)
         self.fields = FullBatchFields(program, self.batches)
         self._optimizer = optax.with_extra_args_support(program.optimizer)
         self._init = Initializer(program, seed, memo)
         self._params, self._mutable = self._split(self._init.shapes)
-        params = jax.tree.leaves(self._params)
-        opt_state = jax.eval_shape(self._optimizer.init, self._params)
-        self._state_shapes = self._params, self._mutable, opt_state
+        self.param_leaves = describe({"params": self._params})
+        self.frozen = Frozen(program.frozen, self.param_leaves)
+        self._trained = self.frozen.without(self._params)
+        trained = self.frozen.split(self.param_leaves)[0]
+        tracing.check_params(trained, ". Counters and keys belong in the state of mutable=True")
+        opt_state = jax.eval_shape(self._optimizer.init, self._trained)
+        self._state_shapes = self._trained, self._mutable, opt_state
         recipe = {"partitions": program.partitions, "batch_size": program.batch_size}
         # The model comes first, so the gradient's arguments are a prefix of the state.
         model = describe({"params": self._params, "state": self._mutable})
         leaves = model + describe({"opt_state": opt_state})
         self.manifest = Manifest(leaves, {k: int(v) for k, v in recipe.items()})
-        self.param_leaves, self.model_size = leaves[: len(params)], len(model)
-        tracing.check_params(
-            self.param_leaves, ". Counters and keys belong in the state of mutable=True"
-        )
-        self._dtype = jnp.result_type(np.float32, *(leaf.dtype for leaf in params))
+        self.model_size = len(model)
+        #: In a state without its frozen arrays, where the parameters end, and where the model does.
+        self._trained_count = len(trained)
+        self.changing_model_size = len(model) - len(self.frozen.indices)
+        self._dtype = jnp.result_type(np.float32, *(leaf.dtype for leaf in trained))
 
-        arrays = [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in leaves]
-        #: The number of floats that each array of the model takes in its bucket.
-        self._sizes = [leaf.size for leaf in params]
-        self._sizes += map(mutable_state.size, arrays[len(params) : len(model)])
-        self._bucket_leaves = _group_into_buckets(self._sizes)
+        arrays, frozen = self.frozen.split(
+            [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in leaves]
+        )
+        mutable = arrays[len(trained) : self.changing_model_size]
+        self._packing = Packing(
+            [*(leaf.shape for leaf in trained), *((mutable_state.size(x),) for x in mutable)]
+        )
         counter = jax.ShapeDtypeStruct((2,), np.uint32)
-        batch = self.fields.shapes
-        self.gradient = jax.jit(self._gradient).trace(arrays[: len(model)], batch, counter)
+        arguments = arrays[: self.changing_model_size], frozen, self.fields.shapes, counter
+        # The buckets' shapes are known only after tracing, and the loss is not to be traced twice.
+        gradient = jax.jit(self._gradient, inline=True)
+        self.buckets = tracing.shapes_of(gradient.trace(*arguments).out_info.buckets)
+        self.gradient = jax.jit(
+            lambda spare, *arguments: gradient(*arguments), donate_argnums=0, keep_unused=True
+        ).trace(self.buckets, *arguments)
         self.metric_names = list(self.gradient.out_info.metric_names)
-        self.buckets = tracing.shapes_of(self.gradient.out_info.buckets)
         self.add = jax.jit(_add, donate_argnums=0).trace(self.buckets, self.buckets)
-        self.update = jax.jit(self._update, donate_argnums=0).trace(arrays, self.buckets, np.True_)
+        update = jax.jit(self._update, donate_argnums=0)
+        self.update = update.trace(arrays, self.buckets, np.int32(0))
         self.evaluations = evaluation.trace(program, self._init.shapes, seed)
 
     def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
         """The state before the first step, from `init` or from given parameters."""
 
         def init_optimizer(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-            return to_arrays(self._optimizer.init(from_arrays(self._params, arrays)))
+            return to_arrays(self._optimizer.init(from_arrays(self._trained, arrays)))
 
         count = len(self.param_leaves)
         needs_init = params is None or self.model_size > count
@@ -124,7 +141,8 @@ class TrainPlan(Plan):
             for array, leaf in zip(model, self.manifest.leaves, strict=False)
         ]
         # The optimizer's state is copied to the host, or the first device would hold it twice.
-        return [*model, *map(np.array, jax.jit(init_optimizer)(model[:count]))]
+        trained = self.frozen.split(model[:count])[0]
+        return [*model, *map(np.array, jax.jit(init_optimizer)(trained))]
 
     def step_flops(self) -> float:
         return flops.count(self.gradient.jaxpr) * self.program.partitions
@@ -136,9 +154,17 @@ class TrainPlan(Plan):
 
     def compile_ahead(self, executables: Executables) -> None:
         runs = sum_order.even_runs(self.program.partitions, len(executables.gang.devices))
-        Reduction(executables.gang, executables, runs, self.buckets, TIMED_VOTES)
+        Reduction(executables.gang, executables, runs, self.buckets, TIMED_VOTES, exact=self.exact)
+
+    def check_spec(self, spec: JobSpec) -> None:
+        if spec.verify_every and not self.exact:
+            raise InvalidInput(
+                "verify_every compares the bits that two hosts compute, which exact=False lets "
+                "differ; leave out one of them"
+            )
 
     def check(self, spec: JobSpec) -> dict[str, object]:
+        self.check_spec(spec)
         self.batches.load(0, range(self.program.partitions))
         for traced in self.evaluations:
             traced.check()
@@ -153,17 +179,21 @@ class TrainPlan(Plan):
         return model[0], model[1]
 
     def _gradient(
-        self, model: list[jax.Array], batch: list[jax.Array], counter: jax.Array
+        self,
+        model: list[jax.Array],
+        frozen: list[jax.Array],
+        batch: list[jax.Array],
+        counter: jax.Array,
     ) -> PartitionGradient:
         """Differentiate one partition's total loss. `counter` holds the step and the partition."""
         step, partition = counter[0], counter[1]
         key = tracing.step_key(self.seed, step, partition)
         samples = jax.tree.unflatten(jax.tree.structure(self.batches.shapes), batch)
 
-        params, old = model[: len(self.param_leaves)], model[len(self.param_leaves) :]
+        params, old = model[: self._trained_count], model[self._trained_count :]
 
         def total_loss(arrays: list[jax.Array]) -> tuple[jax.Array, _LossExtras]:
-            result, new = self._loss(arrays, old, samples, key)
+            result, new = self._loss(self.frozen.join(arrays, frozen), old, samples, key)
             sums = OrderedDict(
                 (name, [jnp.asarray(part, self._dtype) for part in mean])
                 for name, mean in tracing.means_of_loss(result).items()
@@ -172,15 +202,13 @@ class TrainPlan(Plan):
             return total, _LossExtras(sums, new)
 
         gradients, (metric_sums, new) = jax.grad(total_loss, has_aux=True)(params)
-        flat = [gradient.astype(self._dtype).reshape(-1) for gradient in gradients]
-        flat += [
+        arrays = [gradient.astype(self._dtype) for gradient in gradients]
+        arrays += [
             mutable_state.encode(before, after, partition == 0, self._dtype)
             for before, after in zip(old, new, strict=True)
         ]
-        contents = [[flat[index] for index in group] for group in self._bucket_leaves]
-        contents[0].append(jnp.array(list(metric_sums.values())).reshape(-1))
-        buckets = [jnp.concatenate(bucket) for bucket in contents]
-        return PartitionGradient(buckets, OrderedDict.fromkeys(metric_sums))
+        buckets = self._packing.pack(arrays, jnp.array(list(metric_sums.values())))
+        return PartitionGradient(buckets, partition + 1, OrderedDict.fromkeys(metric_sums))
 
     def _loss(
         self, arrays: list[jax.Array], old: list[jax.Array], batch: PyTree, key: jax.Array
@@ -199,39 +227,27 @@ class TrainPlan(Plan):
             casts.check_fits(array, leaf)
         return result[:2], new
 
-    def _update(self, arrays: list[jax.Array], sums: Buckets, may_skip: jax.Array) -> Updated:
-        """Apply the optimizer to `sums`, the buckets of all of a step's partitions added up."""
-        totals, weights = sums[0][-2 * len(self.metric_names) :].reshape(-1, 2).T
-        weights = jnp.where(weights == 0, 1, weights)  # The batch may be nothing but padding.
-        means = totals / weights
-        gradients, state = [], []
-        for bucket, group in zip(sums, self._bucket_leaves, strict=True):
-            at = 0
-            for index in group:
-                old, part = arrays[index], bucket[at : at + self._sizes[index]]
-                if index < len(self.param_leaves):
-                    gradients.append((part / weights[0]).reshape(old.shape).astype(old.dtype))
-                else:
-                    state.append(mutable_state.decode(old, part, self.program.partitions))
-                at += self._sizes[index]
-        params, _, opt_state = from_arrays(self._state_shapes, arrays)
-        updates, opt_state = self._optimizer.update(
-            from_arrays(self._params, gradients), opt_state, params, value=means[0]
-        )
-        new = to_arrays((optax.apply_updates(params, updates), state, opt_state))
-        if [np.shape(a) for a in new] != [a.shape for a in arrays]:
-            raise InvalidInput("the optimizer's update changes the shape of its state")
-        for array, leaf in zip(new, self.manifest.leaves, strict=True):
-            casts.check_fits(array, leaf)
-        count, size = len(self.param_leaves), self.model_size
+    def _update(self, arrays: list[jax.Array], sums: Buckets, skips: jax.Array) -> Updated:
+        """Apply `sums`, the buckets of all of a step's partitions added up, if the result is good.
+
+        To hold the new state until that is known would be to hold the state twice. So the optimizer
+        runs twice: once into the verdict alone, and once into the old state's memory.
+        """
+        count, size = self._trained_count, self.changing_model_size
+        step = jax.jit(self._apply_optimizer, inline=True)
+        new, gradients, means = step(arrays, sums)
         is_finite = jnp.isfinite(means[0])
         is_skipped = (
             ~is_finite
             & ~divergence.all_finite(gradients)
-            & may_skip
+            & (skips < divergence.MOST_SKIPS)
             & divergence.stays_finite(arrays[size:], new[size:])
         )
         is_good = (is_finite | is_skipped) & divergence.stays_finite(arrays[:count], new[:count])
+        is_good &= skips != _HALTED
+        # The barrier keeps the compiler from sharing the two runs' work.
+        arrays, sums, is_good = jax.lax.optimization_barrier((arrays, sums, is_good))
+        new = step(arrays, sums)[0]
         # The optimizer knows nothing of mutable state, which a skipped step must not spoil either.
         keeps = [is_good] * count + [is_good & is_finite] * (size - count)
         keeps += [is_good] * (len(arrays) - size)
@@ -239,21 +255,31 @@ class TrainPlan(Plan):
             jnp.where(keep, jnp.asarray(after, before.dtype), before)
             for keep, after, before in zip(keeps, new, arrays, strict=True)
         ]
-        return Updated(kept, means, is_good, is_skipped)
+        skips = jnp.where(is_good, jnp.where(is_skipped, skips + 1, 0), _HALTED)
+        return Updated(kept, skips, jnp.hstack([is_good, is_skipped, means]))
+
+    def _apply_optimizer(
+        self, arrays: list[jax.Array], sums: Buckets
+    ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
+        """Returns the next state, the mean gradient and the metrics."""
+        parts, metric_sums = self._packing.unpack(sums)
+        totals, weights = metric_sums.reshape(-1, 2).T
+        weights = jnp.where(weights == 0, 1, weights)  # The batch may be nothing but padding.
+        means = totals / weights
+        pairs, count = list(zip(arrays, parts, strict=False)), self._trained_count
+        gradients = [(part / weights[0]).astype(old.dtype) for old, part in pairs[:count]]
+        state = [mutable_state.decode(*pair, self.program.partitions) for pair in pairs[count:]]
+        params, _, opt_state = from_arrays(self._state_shapes, arrays)
+        updates, opt_state = self._optimizer.update(
+            from_arrays(self._trained, gradients), opt_state, params, value=means[0]
+        )
+        new = to_arrays((optax.apply_updates(params, updates), state, opt_state))
+        if [np.shape(a) for a in new] != [a.shape for a in arrays]:
+            raise InvalidInput("the optimizer's update changes the shape of its state")
+        for array, leaf in zip(new, self.frozen.split(self.manifest.leaves)[0], strict=True):
+            casts.check_fits(array, leaf)
+        return new, gradients, means
 
 
 def _add(left: Buckets, right: Buckets) -> Buckets:
     return [a + b for a, b in zip(left, right, strict=True)]
-
-
-def _group_into_buckets(sizes: Sequence[int]) -> list[list[int]]:
-    """The leaves in each bucket. Neighbours share, so collectives are few and no array is huge."""
-    groups: list[list[int]] = []
-    filled = math.inf
-    for index, size in enumerate(sizes):
-        if filled + size > _BUCKET_ELEMENTS:
-            groups.append([])
-            filled = 0
-        groups[-1].append(index)
-        filled += size
-    return groups

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from podyard_executor.worker.data.batches import PartitionData
-from podyard_executor.worker.data.dispatch import Dispatcher
+from podyard_executor.worker.data.dispatch import Computing, Dispatcher
 from podyard_executor.worker.data.prefetch import Priority, reader
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
@@ -24,15 +27,33 @@ from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.train.corruption_check import CorruptionCheck
-from podyard_executor.worker.forms.train.plan import PartitionGradient, TrainPlan, Updated
+from podyard_executor.worker.forms.train.plan import TrainPlan
+from podyard_executor.worker.forms.train.replica import Replica
 from podyard_executor.worker.reporting.partitions import PartitionTracker
-from podyard_executor.worker.state.arrays import PyTree, StateArray
+from podyard_executor.worker.state.arrays import StateArray
+from podyard_proto.hosts import Phase
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 
 
+@dataclass
+class _Launched:
+    """A step in flight. `compute` fills in the first field, and `exchange` the others."""
+
+    computing: Computing[object]
+    ballots: ArrayLike = 0
+    #: `Updated.summary`, once the first local device has it.
+    summary: Future[list[float]] | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.summary is not None and self.summary.done()
+
+
 class TrainRunner(Runner):
     """Trains on one worker's devices, each of which holds a copy of the whole state."""
+
+    lead = 1
 
     def __init__(
         self, plan: TrainPlan, spec: JobSpec, gang: Gang, executables: Executables
@@ -43,17 +64,16 @@ class TrainRunner(Runner):
             raise InvalidInput(
                 f"the job has {len(gang.devices)} devices but only {self.partitions} partitions"
             )
+        plan.check_spec(spec)
         self.tracker = PartitionTracker(plan.batches.indices)
         self._dispatcher = Dispatcher(gang, self.partitions, plan.fields.load, self.tracker)
         self._gather = functools.partial(plan.fields.gather, executables)
         self._corruption_check = CorruptionCheck(
             gang, self._dispatcher.runs, spec.verify_every, self._compute_again
         )
-        self._gradient = executables.for_each_device("gradient", plan.gradient)
-        self._add = executables.for_each_device("add", plan.add)
-        self._update = executables.for_each_device("update", plan.update)
+        self._replicas = Replica.on_each_device(plan, executables)
         self._make_reduction = functools.partial(
-            Reduction, gang, executables, buckets=plan.buckets, votes=TIMED_VOTES
+            Reduction, gang, executables, buckets=plan.buckets, votes=TIMED_VOTES, exact=plan.exact
         )
         self._reduce = self._make_reduction(self._dispatcher.runs)
         self._evaluator = Evaluator(
@@ -63,83 +83,107 @@ class TrainRunner(Runner):
             gang,
             lambda traced: DevicePass(traced, gang, executables),
         )
-        #: Each of these three has an entry for each local device: its state; the sums of its own
-        #: partitions, from `compute` to `exchange`; and the job's total, from there to `update`.
-        self._states: list[list[jax.Array]] = []
+        #: For each local device, the sums of its own partitions, from `compute` to `exchange`.
         self._sums: list[list[Buckets]] = []
-        self._totals: list[Buckets] = []
-        self._shares: list[int] = []
+        #: The steps in flight, by number.
+        self._launched: dict[int, _Launched] = {}
         self._skips = Skips()
 
     @property
     def arrays(self) -> list[StateArray]:
-        return self._states[0]
+        return self._replicas[0].arrays
 
     def start(self, arrays: Sequence[StateArray], steps: range) -> None:
         self._plan.batches.expect_steps(steps.stop)
         self._dispatcher.start(steps)
-        self._states = [jax.device_put(list(arrays), device) for device in self._gang.local]
-        jax.block_until_ready(self._states)
+        for replica in self._replicas:
+            replica.load(arrays)
+        jax.block_until_ready([replica.arrays for replica in self._replicas])
 
     def compute(self, step: int) -> None:
         launch = functools.partial(self._sum_run, step)
-        self._sums = self._dispatcher.compute(step, launch, jax.block_until_ready, self._gather)
+        computing = self._dispatcher.launch(step, launch, jax.block_until_ready, self._gather)
+        self._launched[step] = _Launched(computing)
 
     def exchange(self, step: int, ballot: Sequence[float]) -> None:
-        """Add up all devices' gradients. Each ballot carries its device's cost as a last vote."""
-        self._corruption_check.compare(step)
-        sums, self._sums = self._sums, []
-        dispatcher = self._dispatcher
-        votes, self._totals = self._reduce(sums, [[*ballot, cost] for cost in dispatcher.costs])
-        self._shares = [len(run) for run in dispatcher.runs]  # Before `rebalance` changes them.
-        if dispatcher.rebalance(step, votes[:, -1].tolist()):
+        """Add up all gradients, and update. A ballot carries its device's cost as a last vote."""
+        dispatcher, launched = self._dispatcher, self._launched[step]
+        if dispatcher.runs != self._reduce.runs:
             self._corruption_check.assign(dispatcher.runs)
             self._reduce = self._make_reduction(dispatcher.runs)
-        self._ballots = votes[:, :-1]
+        self._corruption_check.compare(step, self._wait_for_launched)
+        sums, self._sums = self._sums, []
+        for replica, own in zip(self._replicas, sums, strict=True):
+            own += [replica.take_spare() for _ in range(self._reduce.sums_per_device - len(own))]
+        launched.ballots, totals = self._reduce(sums, [[*ballot, c] for c in dispatcher.costs])
+        summaries = []
+        for device, (replica, own) in enumerate(zip(self._replicas, sums, strict=True)):
+            replica.spares += own[1:]
+            read = functools.partial(_as_list, replica.update(totals[device]))
+            summaries.append(dispatcher.wait_in_background(device, read))
+        launched.summary = summaries[0]
 
     def finish(self, step: int) -> StepResult:
-        totals, self._totals = self._totals, []
-        results: list[Updated] = [
-            update(state, total, np.bool_(self._skips.may_skip))
-            for update, state, total in zip(self._update, self._states, totals, strict=True)
-        ]
-        self._states = [result.state for result in results]
-        means = np.asarray(results[0].metrics).tolist()
-        if not results[0].is_good:
+        launched = self._launched[step]
+        assert launched.summary
+        self._dispatcher.collect(launched.computing)
+        is_good, is_skipped, *means = launched.summary.result()
+        if not is_good:
             raise self._skips.fault(step, means[0])
-        self._skips.note(step, skipped=bool(results[0].is_skipped))
-        metrics = finite_metrics(zip(self._plan.metric_names, means, strict=True))
+        del self._launched[step]
+        self._skips.note(step, skipped=bool(is_skipped))
+        votes = np.asarray(launched.ballots)
+        self._dispatcher.rebalance(votes[:, -1].tolist(), from_step=step + 1 + self.lead)
         return StepResult(
-            metrics,
-            self._ballots,
-            self._shares,
+            finite_metrics(zip(self._plan.metric_names, means, strict=True)),
+            votes[:, :-1],
+            launched.computing.shares,
             max(self._dispatcher.costs),
             warnings=self._skips.warnings,
         )
+
+    def has_data(self, timeout_s: float) -> bool:
+        return self._dispatcher.has_data(timeout_s)
+
+    def has_result(self, step: int) -> bool:
+        summary = self._launched[step].summary
+        return bool(summary and summary.done() and summary.result()[0])
+
+    def device_phase(self) -> Phase | None:
+        for launched in list(self._launched.values()):
+            if not launched.is_done:
+                return "reducing" if launched.computing.is_done else "computing"
+        return None
 
     def evaluates(self, finished: int) -> bool:
         return self._evaluator.due(finished)
 
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
-        return self._evaluator.run([s[: self._plan.model_size] for s in self._states], alive)
+        models = [replica.arrays[: self._plan.model_size] for replica in self._replicas]
+        return self._evaluator.run(models, alive)
 
-    def _sum_run(self, step: int, device: int, run: range, batches: PartitionData) -> list[Buckets]:
-        """Compute a device's run. Returns the sum of each subtree of the sum order within it."""
+    def _sum_run(self, step: int, device: int, run: range, batches: PartitionData) -> jax.Array:
+        """Launch a device's run, and keep its sums. Returns an array that is ready when it ends."""
+        replica = self._replicas[device]
 
         def partition(node: range) -> Buckets:
             self.tracker.processing(node.start)
-            result = self._partition(device, step, node.start, batches[node.start])
+            result = replica.gradient(step, node.start, batches[node.start])
             self._corruption_check.observe(step, node.start, result)
             return result
 
-        nodes = sum_order.subtrees(range(self.partitions), run)
-        return [sum_order.total(node, partition, self._add[device]) for node in nodes]
+        if self._plan.exact:
+            nodes = sum_order.subtrees(range(self.partitions), run)
+            self._sums.append([sum_order.total(node, partition, replica.add) for node in nodes])
+        else:
+            each = (partition(range(number, number + 1)) for number in run)
+            self._sums.append([functools.reduce(replica.add, each)])
+        return replica.marker
 
-    def _partition(self, device: int, step: int, partition: int, batch: PyTree) -> Buckets:
-        model = self._states[device][: self._plan.model_size]
-        counter = np.array([step, partition], np.uint32)
-        result: PartitionGradient = self._gradient[device](model, jax.tree.leaves(batch), counter)
-        return result.buckets
+    def _wait_for_launched(self) -> None:
+        for launched in self._launched.values():
+            if launched.summary:
+                launched.summary.result()
 
     def _compute_again(self, step: int, partition: int) -> Buckets:
         """Read and compute any partition on the first local device, for the corruption check."""
@@ -147,4 +191,9 @@ class TrainRunner(Runner):
             self._plan.fields.load_alone, step, range(partition, partition + 1)
         )
         batches = reader().submit(load, Priority.HIGH).future.result()
-        return self._partition(0, step, partition, batches[partition])
+        return self._replicas[0].gradient(step, partition, batches[partition])
+
+
+def _as_list(array: jax.Array) -> list[float]:
+    values: list[float] = np.asarray(array).tolist()
+    return values

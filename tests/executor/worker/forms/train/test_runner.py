@@ -1,5 +1,6 @@
 """What `Train` takes from the JAX ecosystem, each against the same thing written by hand."""
 
+import math
 import time
 
 import flax.linen as nn
@@ -144,8 +145,9 @@ def test_a_slow_device_is_given_fewer_partitions_and_the_bits_stay(tmp_path, mon
     monkeypatch.setattr(balance, "_FIRST_PATIENCE_S", 0)
     program = linear(partitions=6)
     job = Solo(program, tmp_path, steps=12, devices=2)
-    gradient = job.runner._gradient[1]
-    job.runner._gradient[1] = lambda *arguments: time.sleep(0.05) or gradient(*arguments)
+    slow = job.runner._replicas[1]
+    gradient = slow.gradient
+    slow.gradient = lambda *arguments: time.sleep(0.05) or gradient(*arguments)
     assert job.run(8).result.shares == [3, 3]
     assert job.run().result.shares == [5, 1]
     assert job.bits == Solo(program, tmp_path, steps=12).run().bits
@@ -170,3 +172,21 @@ def test_a_transform_that_works_in_place_leaves_the_data_alone(tmp_path):
     before = X.copy()
     Solo(linear(transform=transform), tmp_path, steps=1).run()
     np.testing.assert_array_equal(X, before)
+
+
+def test_an_inexact_job_is_close_to_the_exact_one(tmp_path):
+    exact = Solo(linear(partitions=6), tmp_path, steps=3).run()
+    inexact = Solo(linear(partitions=6, exact=False), tmp_path, steps=3, devices=4).run()
+    np.testing.assert_allclose(inexact.state.arrays[0], exact.state.arrays[0], rtol=1e-5)
+    with pytest.raises(ValueError, match="verify_every compares the bits"):
+        Solo(linear(exact=False), tmp_path, steps=1, verify_every=2)
+
+
+def test_a_step_is_launched_before_the_one_before_it_is_read(tmp_path):
+    job = Solo(linear(), tmp_path, steps=8, devices=2).run(1)
+    job.snapshotter._next_at = math.inf
+    for _ in range(3):
+        job.loop.take_step()
+    assert (job.loop.launched, job.loop.finished) == (4, 3)
+    job.loop.settle()
+    assert job.bits == Solo(linear(), tmp_path, steps=4).run().bits
