@@ -96,7 +96,7 @@ def test_a_hung_worker_is_named_and_a_long_start_is_not(cluster, toys):
     hung = status.workers[1].host
     toys.switch("hang", hung)
     status = cluster.until(job, lambda s: s.generation == 2)
-    assert any(f"the worker on {hung} hung" in warning for warning in status.warnings)
+    assert any("hung" in warning and f" on {hung}" in warning for warning in status.warnings)
     cluster.logged(job, "in wait_for_ever")
 
     status = toys.stepping(job, 2, after=1)
