@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from podyard_executor.worker.load import load
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
+    from podyard_shared.current_job import job
     from podyard_shared.programs import Map, Mean, Pipeline, Step, Train
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Step",
     "Train",
     "adjust_eta",
+    "job",
     "load",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "Step": "podyard_shared.programs",
     "Train": "podyard_shared.programs",
     "adjust_eta": "podyard_scheduler.forecast.rule_of_thumb",
+    "job": "podyard_shared.current_job",
     "load": "podyard_executor.worker.load",
 }
 

@@ -63,10 +63,12 @@ class Cut(Value, frozen=True):
     holders: tuple[tuple[Peer, ...], ...]
 
 
-class Checkpoint(Value, frozen=True):
+class Checkpoint(Value, frozen=True, omit_defaults=True):
     step: Count
     generation: Count
     path: str
+    #: The metric of `keep_best` at its step, if that had it.
+    score: float | None = None
 
 
 class Source(Value, frozen=True, omit_defaults=True):
@@ -165,6 +167,8 @@ class WorkerReport(Value, frozen=True, omit_defaults=True):
     spent: Spent | None = None
     #: How long it has been waiting for the job's own data; 0 if it is not.
     data_wait_s: float = 0
+    #: How many steps the job is to take in all; 0 if that is not known.
+    steps: Count = 0
 
 
 class JobReport(Value, frozen=True, omit_defaults=True):

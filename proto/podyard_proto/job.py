@@ -81,6 +81,16 @@ class Elastic(Value, frozen=True, omit_defaults=True):
             raise ValueError('a deadline needs policy = "cost"')
 
 
+class KeepBest(Value, frozen=True):
+    """Which checkpoint stays besides the newest: the one at whose step a metric was best."""
+
+    metric: Annotated[str, Meta(min_length=1, max_length=1000)]
+    mode: Literal["min", "max"] = "min"
+
+    def prefers(self, score: float, other: float) -> bool:
+        return score < other if self.mode == "min" else score > other
+
+
 class Checkpointing(Value, frozen=True, omit_defaults=True):
     #: With neither `every` nor `every_steps`, every ten minutes.
     every: PositiveSeconds | None = None
@@ -89,6 +99,7 @@ class Checkpointing(Value, frozen=True, omit_defaults=True):
     keep: Annotated[int, Meta(ge=1, le=1000)] = 3
     resume_from: Path | None = None
     init_from: Path | None = None
+    keep_best: KeepBest | None = None
 
     def __post_init__(self) -> None:
         if self.resume_from and self.init_from:
@@ -142,10 +153,18 @@ class JobSpec(Value, frozen=True, omit_defaults=True):
     requirement_files: Annotated[tuple[Path, ...], Meta(max_length=20)] = ()
     #: The variables of `env` that are masked in its log too. The client fills in their values.
     secrets: Annotated[tuple[Variable, ...], Meta(max_length=100)] = ()
+    #: In place of `steps`: so many passes over a program's data, rounded up to a whole step.
+    epochs: Annotated[float, Meta(gt=0, le=1e9)] | None = None
 
     def __post_init__(self) -> None:
         if (self.program is None) == (self.command is None):
             raise ValueError("a job needs either `program` or `command`, and not both")
+        if self.epochs and self.steps:
+            raise ValueError("give `steps` or `epochs`, not both")
+        if self.command and self.epochs:
+            raise ValueError("`epochs` is for a program; a command reads its data itself")
+        if self.command and self.checkpoint.keep_best:
+            raise ValueError("`keep_best` is for a program; in a command, use Orbax's `best_fn`")
         if self.elastic and self.resources.workers:
             raise ValueError("give `resources.workers` for a fixed size, or [elastic], not both")
 

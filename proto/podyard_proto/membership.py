@@ -151,6 +151,8 @@ class CheckpointCommitted(Message, frozen=True):
     checkpoint: Checkpoint
     #: Its writer, which now removes those that are no longer kept.
     host: Name | None = None
+    #: The path of the checkpoint that `keep_best` keeps from now on.
+    best: str | None = None
 
 
 class SourceDiscarded(Message, frozen=True):
@@ -161,6 +163,8 @@ class SourceDiscarded(Message, frozen=True):
     path: str | None
     newest: Checkpoint | None
     reason: str
+    #: The path of the best checkpoint that is left, for `keep_best`.
+    best: str | None = None
 
 
 class Measured(Message, frozen=True):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from podyard_membership import liveness, loader_health, worker_health
+from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
 from podyard_membership.state import DEATHS, Job
 from podyard_proto import membership as events
@@ -248,9 +249,9 @@ def _end(
 
     if cause == "unreadable" and source:
         left = [kept for kept in job.checkpoints if kept.path != source.checkpoint]
-        newest = left[-1] if left else None
+        newest, best = left[-1] if left else None, best_path(left, job.placed.spec)
         context.emit(
-            events.SourceDiscarded(job.job_id, source.step, source.checkpoint, newest, reason)
+            events.SourceDiscarded(job.job_id, source.step, source.checkpoint, newest, reason, best)
         )
     starts_over = cause in ("stopped", "lost") and not (job.placed.spec.can_resume or job.is_over)
     if starts_over and not job.warnings.get("restart"):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
 from podyard_membership.state import Job
 from podyard_proto import membership as events
@@ -106,7 +107,8 @@ def commit_checkpoints(context: TurnContext, job: Job, host: str) -> None:
             continue
         is_new = (written.generation, written.step) > job.committed
         if is_new and written.step > checkpointed_step(job):
-            context.emit(events.CheckpointCommitted(job.job_id, written, host))
+            best = best_path([*job.checkpoints, written], job.placed.spec)
+            context.emit(events.CheckpointCommitted(job.job_id, written, host, best))
 
 
 def order_save(context: TurnContext, job: Job, *, least_step: int = 1) -> bool:

@@ -65,7 +65,8 @@ def _search(context: TurnContext, job: Job, elastic: Elastic) -> None:
         prices = [info.price_per_hour for info in own if info.price_per_hour is not None]
         needed = 0.0
         if elastic.deadline is not None:
-            steps, spent_s = job.placed.spec.steps or 0, context.now - job.first_started_at
+            steps = job.placed.spec.steps or worker.steps
+            spent_s = context.now - job.first_started_at
             needed = policies.needed_speed(
                 steps, worker.step, elastic.deadline, spent_s, elastic.cooldown
             )
