@@ -13,18 +13,21 @@ if TYPE_CHECKING:
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
     from podyard_shared.current_job import job
-    from podyard_shared.programs import Map, Mean, Pipeline, Step, Train
+    from podyard_shared.programs import Every, Map, Mean, Pipeline, Run, Step, Stream, Train
 
 __all__ = [
     "AsyncClient",
     "Client",
+    "Every",
     "InvalidInput",
     "Map",
     "Mean",
     "Pipeline",
     "PodyardError",
     "QueueState",
+    "Run",
     "Step",
+    "Stream",
     "Train",
     "adjust_eta",
     "job",
@@ -34,13 +37,16 @@ __all__ = [
 _HOMES = {
     "AsyncClient": "podyard.client",
     "Client": "podyard.client",
+    "Every": "podyard_shared.programs",
     "InvalidInput": "podyard_proto.parsing",
     "Map": "podyard_shared.programs",
     "Mean": "podyard_shared.programs",
     "Pipeline": "podyard_shared.programs",
     "PodyardError": "podyard.errors",
     "QueueState": "podyard_scheduler.forecast.rule_of_thumb",
+    "Run": "podyard_shared.programs",
     "Step": "podyard_shared.programs",
+    "Stream": "podyard_shared.programs",
     "Train": "podyard_shared.programs",
     "adjust_eta": "podyard_scheduler.forecast.rule_of_thumb",
     "job": "podyard_shared.current_job",

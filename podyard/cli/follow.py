@@ -149,6 +149,8 @@ def print_outcome(status: JobStatus, json: bool) -> None:
         note(": ".join(filter(None, (" ".join(words), status.reason.rstrip()))))
     if status.checkpoint:
         say(f"checkpoint: {status.checkpoint}")
+    if status.best_checkpoint:
+        say(f"best checkpoint: {status.best_checkpoint}")
 
 
 def _status_line(status: JobStatus) -> str:

@@ -99,6 +99,8 @@ class JobStatus(Message, frozen=True):
     #: The most that it has held at once.
     devices: float = 0
     goodput: Goodput = Goodput()
+    #: With `keep_best`, the checkpoint at whose step the metric was best.
+    best_checkpoint: str | None = None
     params: dict[str, Any] = {}
     #: The sweep that it belongs to, and its values of the fields that the sweep varies.
     sweep: str | None = None

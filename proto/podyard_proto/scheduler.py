@@ -237,6 +237,8 @@ class CheckpointNoted(Message, frozen=True):
     path: str | None
     #: When it was committed; `None` where an older one takes the place of a damaged one.
     time: float | None = None
+    #: The path of the checkpoint that `keep_best` keeps.
+    best: str | None = None
 
 
 class WarningNoted(Message, frozen=True):

@@ -36,7 +36,7 @@ def find_hung(
         worker.phase in ("saving", "evaluating") and worker.silent_s < worker.phase_s / 2
         for worker in workers.values()
     )
-    deadline = startup_timeout
+    deadline = max(startup_timeout, progress_timeout) if in_long_phase else startup_timeout
     if stepping and not in_long_phase:
         usual_s = max(worker.step_s for worker in workers.values())
         deadline = max(progress_timeout, _STEPS_OF_PATIENCE * usual_s)

@@ -1,4 +1,4 @@
-"""Fixtures that import and submit the sharded programs of `tests/programs`."""
+"""Fixtures that import and submit the programs of `tests/programs`."""
 
 import importlib.util
 
@@ -27,6 +27,11 @@ def staged():
 @pytest.fixture(scope="session")
 def contrastive():
     return _module("contrastive")
+
+
+@pytest.fixture(scope="session")
+def streamed():
+    return _module("streamed")
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 Devices must not wait for the host, so the loop launches a step before it reads the result of the
 one before. It *settles*, which is to read the newest step too, only where something is to be done
-with the state: a stop, a snapshot or an evaluation. Workers agree on those by `forms.voting`.
+with the state: a stop, a snapshot, an evaluation or a hook. Workers agree by `forms.voting`.
 """
 
 import collections
@@ -18,15 +18,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from podyard_executor.common.protocol import Context, Launch
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import fingerprint
+from podyard_executor.worker.data.streams.agreement import SharedStream
+from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.faults import Fault, exit_for
-from podyard_executor.worker.forms.base import Ballot, Plan, StepResult
+from podyard_executor.worker.forms.base import MOST_STEPS, Ballot, Metrics, Plan, StepResult
+from podyard_executor.worker.forms.best import BestTracker
+from podyard_executor.worker.forms.hooks import History, Hooks
 from podyard_executor.worker.forms.loading import load_plan
-from podyard_executor.worker.forms.registry import datasets_of, make_runner
+from podyard_executor.worker.forms.registry import datasets_of, evaluated_metrics, make_runner
 from podyard_executor.worker.forms.voting import Agenda
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.reporting.orders import OrderListener
@@ -37,8 +43,9 @@ from podyard_executor.worker.restore import restore
 from podyard_executor.worker.snapshots.base import Snapshotter
 from podyard_executor.worker.snapshots.formats import new_snapshotter
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
-from podyard_executor.worker.state.arrays import ProgramState
+from podyard_executor.worker.state.arrays import Bookmark, ProgramState
 from podyard_proto.hosts import Exit
+from podyard_proto.output import Row
 
 _LAST_BARRIER_MS = 30_000
 _DATA_POLL_S = 0.002
@@ -126,10 +133,14 @@ class WorkerLoop:
         spec = context.spec
         self._plan, self._gang = plan, gang
         self._snapshotter, self._orders, self._progress = snapshotter, orders, progress
-        #: The number of steps finished so far, at this generation's start, and at the job's end.
+        #: The number of steps finished so far, and at this generation's start.
         self._step = self._restored_step = 0
-        self._final_step = plan.steps or spec.steps or 0
-        self._agenda = Agenda(spec.checkpoint, self._final_step, launch.checkpoint_age_s)
+        self._generation = launch.generation.number
+        steps = plan.steps or spec.steps or 0  # A job with a stream need not know.
+        self._agenda = Agenda(spec.checkpoint, steps or MOST_STEPS, launch.checkpoint_age_s)
+        self._best = BestTracker(spec.checkpoint.keep_best, evaluated_metrics(plan))
+        self._hooks = Hooks(plan, gang, context.job_id, lambda: self.runner.arrays, self._alive)
+        self._is_stopped_by_hook = False
         self._in_flight: collections.deque[_InFlight] = collections.deque()
         #: When the last step was finished, and how long it took.
         self._finished_at = self._step_s = 0.0
@@ -141,15 +152,20 @@ class WorkerLoop:
         if context.cache:
             plan.use_cache(SampleCache(context.cache, spec.cache.policy))
         self.runner = make_runner(plan, spec, gang, Executables(context, gang))
+        self._stream = None
+        if isinstance(plan.batches, StreamBatches):
+            self._stream = SharedStream(plan.batches, gang, notice=max(self.runner.lead, 1) + 1)
         source = launch.generation.source
         self._restore_warnings = restore(spec, plan, source, snapshotter, self._start_from)
+        if self._stream:
+            self._end_stream_at(self._stream.early_end(self._step, self._final_step))
 
         self._tensorboard = None
         if spec.tensorboard and gang.rank == 0:
             folder = os.environ["PODYARD_CHECKPOINT_DIR"]
             self._tensorboard = TensorBoardWriter(folder, launch.generation.number, self._step)
         workload = Workload(
-            steps=self._final_step,
+            steps=steps,
             partitions=self.runner.partitions,
             batch_size=plan.manifest.recipe.get("batch_size", 0),
             device_names=device_names(gang.devices, gang.peers),
@@ -161,9 +177,19 @@ class WorkerLoop:
 
     @property
     def state(self) -> ProgramState:
-        """The live state of a loop that has settled. The next step donates its arrays."""
+        """The live state of a loop that has settled. The next step donates its arrays.
+
+        With a stream, all workers must ask for it together.
+        """
         assert not self._in_flight
-        return ProgramState(self._step, self._plan.manifest, self.runner.arrays)
+        positions = self._stream.positions(self._step) if self._stream else ()
+        bookmark = Bookmark(positions, self._hooks.history.encoded, self._is_stopped_by_hook)
+        manifest = msgspec.structs.replace(self._plan.manifest, bookmark=bookmark)
+        return ProgramState(self._step, manifest, self.runner.arrays)
+
+    @property
+    def _final_step(self) -> int:
+        return self._agenda.final_step
 
     @property
     def finished(self) -> int:
@@ -215,7 +241,9 @@ class WorkerLoop:
         Every worker must settle at the same steps.
         """
         self._finish(leave=0)
-        decision = self._agenda.decide(self._step)
+        decision = self._agenda.decide(self._step, is_best=self._best.wants_checkpoint)
+        if decision.checkpoint and self._best.score is not None:
+            self._progress.scored(self._step, self._best.score)
         if decision.snapshot:
             self._progress.enter("saving")
             is_writer = decision.checkpoint and self._gang.rank == 0
@@ -228,7 +256,8 @@ class WorkerLoop:
         """Whether the loop settles after this many steps, whatever the votes."""
         # A recovery is over at its first step, so that one is reported without delay.
         is_first = step == self._restored_step + 1
-        return is_first or not self.runner.lead or self.runner.evaluates(step)
+        needs_state = self._evaluates(step) or self._hooks.are_due(step)
+        return is_first or not self.runner.lead or needs_state
 
     def _launch(self) -> None:
         progress, runner, step = self._progress, self.runner, self.launched
@@ -252,12 +281,12 @@ class WorkerLoop:
             self._orders.stop_only_by_vote()
             # Gloo would give up after 30 s on a peer that is still compiling or loading.
             self._gang.barrier("first-step")
-        runner.exchange(step, self._own_ballot())
+        runner.exchange(step, self._own_ballot(step))
         self._in_flight.append(_InFlight(began, computing_s))
 
     def _finish(self, leave: int) -> None:
         """Read and report the oldest steps in flight, until only `leave` of them are left."""
-        progress, runner = self._progress, self.runner
+        runner = self.runner
         while len(self._in_flight) > leave:
             times = self._in_flight.popleft()
             try:
@@ -269,14 +298,64 @@ class WorkerLoop:
             now = time.monotonic()
             self._step_s, self._finished_at = now - max(times.began, self._finished_at), now
             self._agenda.count(result.ballots)
-            if runner.evaluates(self._step):
-                progress.enter("evaluating")
-                evaluated = runner.evaluate(self._step, lambda: progress.enter("evaluating"))
-                result = dataclasses.replace(result, metrics=result.metrics | evaluated)
-            self._report(result, self._step_s, times.computing_s)
+            if self._stream and result.ballots[:, Ballot._fields.index("dry")].any():
+                self._end_stream_at(self._step - 1 + self._stream.notice)
+            self._conclude(result, times.computing_s)
+
+    def _conclude(self, result: StepResult, computing_s: float) -> None:
+        """Evaluate the step just finished, call its hooks and report it."""
+        step, metrics = self._step, dict(result.metrics)
+        result = dataclasses.replace(result, metrics=metrics)
+        if is_evaluated := self._evaluates(step):
+            metrics |= self._evaluate()
+        # A hook may make this the last step, and the last step's row has an evaluation.
+        may_grow = not is_evaluated and self.runner.evaluates(step, True)
+
+        def last_metrics() -> Metrics:
+            metrics.update(self._evaluate() if may_grow else {})
+            return metrics
+
+        if not may_grow:
+            self._report(result, self._step_s, computing_s)
+        try:
+            row = Row(step, time.time(), self._generation, metrics, result.outcome)
+            is_last = step == self._final_step
+            if self._hooks.after_step(row, is_last=is_last, last_metrics=last_metrics):
+                self._is_stopped_by_hook, self._agenda.final_step = True, step
+                self._say(f"a hook stopped the job after step {step}")
+        finally:
+            if may_grow:
+                self._report(result, self._step_s, computing_s)
+        self._best.note(metrics)
+
+    def _evaluates(self, step: int) -> bool:
+        return self.runner.evaluates(step, step == self._final_step)
+
+    def _evaluate(self) -> Metrics:
+        self._alive()
+        return self.runner.evaluate(self._step, self._alive)
+
+    def _alive(self) -> None:
+        """Show that the worker is busy between two steps, which may take long, and is not hung."""
+        self._progress.enter("evaluating")
+
+    def _end_stream_at(self, step: int) -> None:
+        if step < self._final_step:
+            self._agenda.final_step = step
+            self._say(f"a shard of the stream ends, so step {step} is the job's last")
+
+    def _say(self, news: str) -> None:
+        if self._gang.rank == 0:
+            print(f"podyard: {news}", file=sys.stderr)
 
     def _start_from(self, state: ProgramState) -> None:
         self._step = self._restored_step = state.step
+        bookmark = state.manifest.bookmark
+        self._hooks.history = History(bookmark.history)
+        if bookmark.is_stopped:
+            self._is_stopped_by_hook, self._agenda.final_step = True, state.step
+        if self._stream:
+            self._stream.seek(state.step, bookmark.positions)
         self.runner.start(state.arrays, range(state.step, self._final_step))
 
     def _with_data_warnings(self, warnings: Mapping[str, str]) -> dict[str, str]:
@@ -285,9 +364,9 @@ class WorkerLoop:
             for name, batches in self._datasets.items()
             for topic, text in batches.warnings().items()
         }
-        return self._restore_warnings | of_data | dict(warnings)
+        return self._restore_warnings | of_data | self._hooks.warnings() | dict(warnings)
 
-    def _own_ballot(self) -> Ballot:
+    def _own_ballot(self, step: int) -> Ballot:
         """Rank 0 alone asks for checkpoints, since its host writes them."""
         can_checkpoint = self._gang.rank == 0 and not self._snapshotter.is_checkpointing
         return Ballot(
@@ -295,6 +374,7 @@ class WorkerLoop:
             checkpoint=self._agenda.is_checkpoint_overdue and can_checkpoint,
             busy=not self._snapshotter.is_due,
             slow=self._step_s > _SLOW_STEP_S,
+            dry=bool(self._stream and self._stream.runs_dry(step, self._final_step)),
         )
 
     def _report(self, result: StepResult, step_s: float, computing_s: float) -> None:

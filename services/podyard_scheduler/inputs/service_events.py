@@ -202,13 +202,15 @@ def _host_avoided(context: SchedulingContext, live: LiveJob, event: membership.H
 def _checkpoint_committed(
     context: SchedulingContext, live: LiveJob, event: membership.CheckpointCommitted
 ) -> None:
-    context.emit(events.CheckpointNoted(event.job_id, event.checkpoint.path, context.now))
+    path = event.checkpoint.path
+    context.emit(events.CheckpointNoted(event.job_id, path, context.now, event.best))
 
 
 def _source_discarded(
     context: SchedulingContext, live: LiveJob, event: membership.SourceDiscarded
 ) -> None:
-    context.emit(events.CheckpointNoted(event.job_id, event.newest.path if event.newest else None))
+    path = event.newest.path if event.newest else None
+    context.emit(events.CheckpointNoted(event.job_id, path, best=event.best))
 
 
 def _warned(context: SchedulingContext, live: LiveJob, event: membership.Warned) -> None:

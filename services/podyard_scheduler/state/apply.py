@@ -361,7 +361,7 @@ def _worker(index: JobIndex, job: Job, event: events.WorkerNoted) -> None:
 
 
 def _checkpoint(index: JobIndex, job: Job, event: events.CheckpointNoted) -> None:
-    job.checkpoint = event.path
+    job.checkpoint, job.best_checkpoint = event.path, event.best
     job.books = replace(job.books, saved_at=event.time or job.books.saved_at)
     for dependent in index.dependents.get(job.job_id, {}).values():
         if dependent.source == job.job_id and not dependent.allocation and event.path:

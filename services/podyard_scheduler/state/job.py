@@ -118,6 +118,7 @@ class Job(Struct, gc=False):
     workers: dict[str, WorkerStatus] = {}
     metrics: dict[str, float | None] = {}
     checkpoint: str | None = None
+    best_checkpoint: str | None = None
     warnings: dict[str, str] = {}
     started_at: float | None = None
     ended_at: float | None = None

@@ -27,6 +27,7 @@ def stored_status(job: Job) -> JobStatus:
         workers=tuple(workers),
         metrics=job.metrics,
         checkpoint=job.checkpoint,
+        best_checkpoint=job.best_checkpoint,
         warnings=tuple(job.warnings.values()),
         submitted_at=job.submitted_at,
         started_at=job.started_at,

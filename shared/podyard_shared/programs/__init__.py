@@ -6,9 +6,11 @@ fixed share of the global batch. Nothing here imports JAX.
 """
 
 from podyard_shared.programs.common import Dataset, Mean
+from podyard_shared.programs.hooks import Every, Run
 from podyard_shared.programs.map import Map
 from podyard_shared.programs.pipeline import Pipeline
 from podyard_shared.programs.step import Step
+from podyard_shared.programs.stream import Stream
 from podyard_shared.programs.train import Train
 
-__all__ = ["Dataset", "Map", "Mean", "Pipeline", "Step", "Train"]
+__all__ = ["Dataset", "Every", "Map", "Mean", "Pipeline", "Run", "Step", "Stream", "Train"]

@@ -50,7 +50,8 @@ def check_data(data: Dataset) -> None:
     if not all(hasattr(data, method) for method in ("__len__", "__getitem__")):
         raise InvalidInput(
             f"data needs __len__ and __getitem__, which a {kind} lacks; pass the dataset behind "
-            "it, before any batching or streaming, or list(data) if that fits in memory"
+            "it, before any batching or streaming, or list(data) if that fits in memory. "
+            "Train and Step also take a podyard.Stream"
         )
     try:
         length = len(data)

@@ -13,6 +13,7 @@ from podyard_shared.programs.common import (
     check_optimizer,
     check_partitions,
 )
+from podyard_shared.programs.hooks import Every, check_hooks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +41,11 @@ class Pipeline:
     transform: Callable[[PyTree, Any], PyTree] | None = None
     #: Pretrained arrays, such as a safetensors file. A host reads only its own stages'.
     weights: Any = None
+    #: Functions that rank 0 calls between steps.
+    hooks: Sequence[Every] = ()
 
     def __post_init__(self) -> None:
+        check_hooks(self.hooks)
         stages, norm = self.stages, self.clip_norm
         if not (isinstance(stages, Sequence) and stages and all(map(callable, stages))):
             raise InvalidInput("stages must be a list of functions of (params, x, key)")

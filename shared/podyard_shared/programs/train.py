@@ -1,6 +1,6 @@
 """`podyard.Train`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,13 @@ from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs.common import (
     Dataset,
     PyTree,
-    check_data,
     check_optimizer,
     check_partitions,
 )
 from podyard_shared.programs.distribution import check_distribution
+from podyard_shared.programs.hooks import Every, check_hooks
 from podyard_shared.programs.map import Map, check_evaluate
+from podyard_shared.programs.stream import Stream, check_data_or_stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Train:
     loss: Callable[..., PyTree]
     #: Any optax transformation.
     optimizer: Any
-    data: Dataset
+    data: Dataset | Stream
     #: The global batch, the same at every size of the job.
     batch_size: int
     #: Equal shares of the batch. They are part of the result, and the most devices it can use.
@@ -48,10 +49,13 @@ class Train:
     frozen: Callable[[str], bool] | None = None
     #: False gives up the same bits at any size, for the compiler's own all-reduce and GPU kernels.
     exact: bool = True
+    #: Functions that rank 0 calls between steps.
+    hooks: Sequence[Every] = ()
 
     def __post_init__(self) -> None:
+        check_hooks(self.hooks)
         check_partitions(self.batch_size, self.partitions)
-        check_data(self.data)
+        check_data_or_stream(self.data, self.batch_size, self.partitions)
         if not (self.frozen is None or callable(self.frozen)):
             raise InvalidInput(
                 "frozen must be a function of a parameter's path, such as "

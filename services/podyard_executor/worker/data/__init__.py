@@ -2,6 +2,8 @@
 
     sources -> samples -> shuffle -> batches (with fields) -> prefetch -> dispatch (with balance)
 
+`streams` takes the place of the first four for data that has no index.
+
 Words:
 
 - A *sample* is one item of a dataset: a pytree of arrays. Each of its leaves is a *field*.

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import fingerprint, shuffle, sources
 from podyard_executor.worker.data.fields import Fields
 from podyard_executor.worker.data.samples import Samples
 from podyard_executor.worker.data.shuffle import SampleId
 from podyard_executor.worker.state.arrays import PyTree
-from podyard_shared.programs import Map, Pipeline, Step, Train
+from podyard_shared.programs import Map, Pipeline, Step, Stream, Train
 
 #: The stacked samples of some partitions, by the partition's number.
 PartitionData = dict[int, PyTree]
@@ -43,6 +44,7 @@ class Batches:
         `partitions` is the program's own number unless it is given. `name` tells a program's
         datasets apart in the sample cache.
         """
+        assert not isinstance(program.data, Stream)
         self.seed = seed
         self._transform, self._batch_size = program.transform, int(program.batch_size)
         self.shuffles = getattr(program, "shuffle", False)
@@ -81,6 +83,9 @@ class Batches:
     def expect_steps(self, steps: int) -> None:
         """Turn the cache off for a job that ends within its first epoch, and so rereads nothing."""
         self.samples.worth_caching &= steps * self._batch_size > self.samples.length
+
+    def use_cache(self, cache: SampleCache) -> None:
+        self.samples.use_cache(cache)
 
     def load(self, step: int, partitions: range) -> PartitionData:
         """Read some partitions of a step's batch."""

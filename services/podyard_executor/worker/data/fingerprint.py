@@ -93,17 +93,22 @@ def difference(one: Fingerprint, other: Fingerprint) -> str:
     return ""
 
 
-def _digest(samples: Samples, index: int) -> tuple[bytes, int]:
-    """A sample's digest and its size. The digest is empty if the sample cannot be read now."""
+def digest_of(sample: object) -> tuple[bytes, int]:
+    """A sample's digest and its size."""
     digest, size = xxhash.xxh3_64(), 0
+    for leaf in jax.tree.leaves(with_arrays(sample)):
+        content = _content(leaf)
+        digest.update(content)
+        size += len(content)
+    return digest.digest(), size
+
+
+def _digest(samples: Samples, index: int) -> tuple[bytes, int]:
+    """The digest is empty if the sample cannot be read now."""
     try:
-        for leaf in jax.tree.leaves(with_arrays(samples.get(index))):
-            content = _content(leaf)
-            digest.update(content)
-            size += len(content)
+        return digest_of(samples.get(index))
     except Exception:  # The step that needs the sample reports this, or tolerates it.
         return b"", 0
-    return digest.digest(), size
 
 
 def _content(leaf: object) -> bytes | memoryview:

@@ -7,14 +7,17 @@ states lack them, and then nothing is known.
 from collections.abc import Mapping
 
 from podyard_executor.worker.data.batches import Batches
+from podyard_executor.worker.data.streams.batches import StreamBatches
 
 #: Each entry's name in a message.
 _SETTINGS = {"seed": "seed", "shuffle": "shuffle", "data_length": "the data's length"}
 KEYS = frozenset({*_SETTINGS, "data_digest"})
 
 
-def recipe(batches: Batches) -> dict[str, int]:
-    return {
+def recipe(batches: Batches | StreamBatches) -> dict[str, int]:
+    # `shards` is not among the `KEYS` that may change, since each position belongs to one shard.
+    fixed = {"shards": batches.shards} if isinstance(batches, StreamBatches) else {}
+    return fixed | {
         "seed": batches.seed,
         "shuffle": int(batches.shuffles),
         "data_length": batches.fingerprint.length,

@@ -15,15 +15,19 @@ from numpy.typing import NDArray
 
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data.batches import Batches
+from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.reporting.partitions import PartitionTracker
-from podyard_executor.worker.state.arrays import Leaf, Manifest, StateArray
+from podyard_executor.worker.state.arrays import Leaf, Manifest, PyTree, StateArray
 from podyard_proto.hosts import Phase
 from podyard_proto.job import JobSpec
 from podyard_proto.output import Outcome
+from podyard_shared.programs import Every
 
 #: A step's metrics by name. `None` stands for a value that is not finite.
 Metrics = dict[str, float | None]
+#: No message can count further.
+MOST_STEPS = 2**31 - 1
 
 
 class Ballot(NamedTuple):
@@ -35,6 +39,8 @@ class Ballot(NamedTuple):
     busy: bool
     #: Its steps are long, so the gang had better not run ahead: that would delay a stop.
     slow: bool
+    #: Its part of the job's stream is about to end; see `SharedStream`.
+    dry: bool = False
 
 
 VOTES = len(Ballot._fields)
@@ -116,7 +122,7 @@ class Runner(ABC):
         """What the job's status should say of the live state, even before a step is taken."""
         return {}
 
-    def evaluates(self, finished: int) -> bool:
+    def evaluates(self, finished: int, is_last: bool) -> bool:
         """Whether `evaluate` is due after this many steps. All workers must agree."""
         return False
 
@@ -130,11 +136,16 @@ class Plan(ABC):
 
     manifest: Manifest
     #: The batches that its steps take.
-    batches: Batches
+    batches: Batches | StreamBatches
+    #: The shapes of the state's top-level trees, in the program's own types, by name.
+    trees: Mapping[str, PyTree] = {}
+    #: The metrics that each step has.
+    metric_names: Sequence[str] = ()
+    hooks: Sequence[Every] = ()
     #: The part of the state that `init_from` takes from a checkpoint.
     param_leaves: tuple[Leaf, ...]
     max_devices: int | None = None
-    #: Set by a form that decides for itself how many steps it takes.
+    #: Set where the data decides how many steps there are: for a `Map`, or with `epochs`.
     steps: int | None = None
     #: The only numbers of devices that the program can use. It is empty if any number will do.
     device_counts: tuple[int, ...] = ()

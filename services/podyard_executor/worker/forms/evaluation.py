@@ -35,6 +35,11 @@ def trace(
     return evaluations
 
 
+def metric_names(evaluations: Sequence[TracedMap]) -> list[str]:
+    """The metrics that these evaluations add to a step's."""
+    return [name for e in evaluations for name in aggregates.Totals(e.columns).metrics(e.name)]
+
+
 class Evaluator:
     """Runs a program's evaluations every so many steps, and after the last one."""
 
@@ -42,18 +47,17 @@ class Evaluator:
         self,
         evaluations: Sequence[TracedMap],
         every: int | None,
-        last_step: int | None,
         gang: Gang,
         make_pass: Callable[[TracedMap], Pass],
     ) -> None:
-        self._evaluations, self._every, self._last_step = evaluations, every, last_step
+        self._evaluations, self._every = evaluations, every
         self._gang, self._make_pass = gang, make_pass
         #: The passes are built at first use, so that compiling them does not delay a recovery.
         self._passes: list[Pass] = []
 
-    def due(self, finished: int) -> bool:
+    def due(self, finished: int, is_last: bool) -> bool:
         counted = self._every is not None and finished % self._every == 0
-        return bool(self._evaluations) and (counted or finished == self._last_step)
+        return bool(self._evaluations) and (counted or is_last)
 
     def run(self, states: Sequence[list[jax.Array]], alive: Callable[[], None]) -> Metrics:
         """Make a whole pass for each evaluation. `states` is as for `Pass.compute`."""

@@ -2,20 +2,54 @@
 
 import importlib
 import inspect
+import math
 import sys
+from fractions import Fraction
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from podyard_executor.worker.forms.base import Plan
-from podyard_executor.worker.forms.registry import FORMS, make_plan
+from podyard_executor.worker.data.streams.batches import StreamBatches
+from podyard_executor.worker.forms import best
+from podyard_executor.worker.forms.base import MOST_STEPS, Plan
+from podyard_executor.worker.forms.registry import FORMS, evaluated_metrics, make_plan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, suggest
+from podyard_shared import current_job
 
 _FORM_NAMES = " or ".join(f"podyard.{form.__name__}" for form in FORMS)
 
 
 def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
     """Import the program from the current folder, call it, and trace what it returns."""
+    with current_job.loading(spec):
+        plan = _import_and_trace(spec, memo)
+    fit_to_job(plan, spec)
+    current_job.set_steps(plan.steps or spec.steps)
+    return plan
+
+
+def fit_to_job(plan: Plan, spec: JobSpec) -> None:
+    """Turn `epochs` into steps. Raises `InvalidInput` if the job does not suit the program."""
+    is_stream = isinstance(plan.batches, StreamBatches)
+    if spec.epochs and plan.steps:
+        raise InvalidInput("epochs: a Map makes one pass over its data; leave it out")
+    if spec.epochs and is_stream:
+        raise InvalidInput(
+            "epochs needs data with a length; repeat the Stream in `make`, and give `steps` or "
+            "let the job run until the stream ends"
+        )
+    if spec.epochs:
+        samples = Fraction(str(spec.epochs)) * plan.batches.fingerprint.length
+        plan.steps = math.ceil(samples / plan.manifest.recipe["batch_size"])
+        if plan.steps > MOST_STEPS:
+            raise InvalidInput(f"epochs: that is {plan.steps:,} steps, of {MOST_STEPS:,} at most")
+    if spec.verify_every and is_stream:
+        raise InvalidInput("verify_every needs data that any host can read again, not a Stream")
+    if rule := spec.checkpoint.keep_best:
+        best.check_metric(rule, [*plan.metric_names, *evaluated_metrics(plan)])
+
+
+def _import_and_trace(spec: JobSpec, memo: Path | None) -> Plan:
     assert spec.program is not None
     module_name, _, path = spec.program.partition(":")
     _extend_import_path(module_name.partition(".")[0])
@@ -50,8 +84,8 @@ def load_plan(spec: JobSpec, memo: Path | None = None) -> Plan:
         kind = type(program).__name__
         raise InvalidInput(f"program {spec.program} returned a {kind}, not a {_FORM_NAMES}")
     plan = make_plan(program, spec.seed, memo)
-    if (plan.steps or spec.steps) is None:
-        raise InvalidInput(f"a {form.__name__} job needs `steps`")
+    if not (plan.steps or spec.steps or spec.epochs or isinstance(plan.batches, StreamBatches)):
+        raise InvalidInput(f"a {form.__name__} job needs `steps` or `epochs`")
     return plan
 
 

@@ -6,8 +6,10 @@ import msgspec
 
 from podyard_executor.worker.data import order
 from podyard_executor.worker.data.batches import Batches
+from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
+from podyard_executor.worker.forms import equinox_models, evaluation
 from podyard_executor.worker.forms.base import Plan, Runner
 from podyard_executor.worker.forms.map.plan import ReplicatedMapPlan, ShardedMapPlan
 from podyard_executor.worker.forms.map.runner import ReplicatedMapRunner, ShardedMapRunner
@@ -26,16 +28,23 @@ Program = Train | Map | Step | Pipeline
 
 def make_plan(program: Program, seed: int, memo: Path | None = None) -> Plan:
     """Trace a program. `memo` is a file that spares later processes the tracing of `init`."""
-    plan = _trace(program, seed, memo)
+    plan = _trace(equinox_models.adapt(program), seed, memo)
+    plan.hooks = tuple(getattr(program, "hooks", ()))
     recipe = plan.manifest.recipe | order.recipe(plan.batches)
     plan.manifest = msgspec.structs.replace(plan.manifest, recipe=recipe)
     return plan
 
 
-def datasets_of(plan: Plan) -> dict[str, Batches]:
+def datasets_of(plan: Plan) -> dict[str, Batches | StreamBatches]:
     """All the data that a plan reads, each by the name that the program gave it."""
     evaluations = plan.evaluations if isinstance(plan, TrainPlan | StepPlan) else ()
     return {"data": plan.batches} | {f"evaluate[{e.name!r}].data": e.batches for e in evaluations}
+
+
+def evaluated_metrics(plan: Plan) -> list[str]:
+    """The names of the metrics that only the steps with an evaluation have."""
+    evaluations = plan.evaluations if isinstance(plan, TrainPlan | StepPlan) else ()
+    return evaluation.metric_names(evaluations)
 
 
 def _trace(program: Program, seed: int, memo: Path | None) -> Plan:

@@ -29,7 +29,9 @@ class Agenda:
     """Turns votes, and a job's schedule of checkpoints, into decisions."""
 
     def __init__(self, schedule: Checkpointing, final_step: int, checkpoint_age_s: float) -> None:
-        self._every_steps, self._final_step = schedule.every_steps, final_step
+        self._every_steps = schedule.every_steps
+        #: The step that completes the job. A hook or the end of a stream may bring it forward.
+        self.final_step = final_step
         default_s = math.inf if schedule.every_steps else DEFAULT_CHECKPOINT_S
         self._every_s = schedule.every or default_s
         self._checkpointed_at = time.monotonic() - checkpoint_age_s
@@ -45,12 +47,13 @@ class Agenda:
         """Take in one step's ballots, one in each row."""
         self._votes.append(Ballot(*np.asarray(ballots.any(axis=0)).tolist()))
 
-    def decide(self, step: int) -> Decision:
-        """What to do with the state after `step` steps."""
+    def decide(self, step: int, *, is_best: bool = False) -> Decision:
+        """What to do with the state after `step` steps. `is_best` is for `keep_best`."""
         votes = self._votes
         is_scheduled = self._every_steps is not None and step % self._every_steps == 0
         # The final checkpoint is not left for membership to order, since the bus may be down.
-        checkpoint = is_scheduled or step == self._final_step or any(v.checkpoint for v in votes)
+        is_final = step == self.final_step
+        checkpoint = is_scheduled or is_final or is_best or any(v.checkpoint for v in votes)
         snapshot = checkpoint or any(not vote.busy for vote in votes)
         stop = any(vote.stop for vote in votes)
         return Decision(stop, checkpoint, snapshot, stop or snapshot or any(v.slow for v in votes))

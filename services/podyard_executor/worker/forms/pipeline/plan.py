@@ -24,6 +24,7 @@ class PipelinePlan(Plan):
     """A traced `Pipeline`, and the rule that divides a job's devices into groups for its stages."""
 
     sharded = True
+    batches: Batches
 
     def __init__(self, program: Pipeline, seed: int, memo: Path | None = None) -> None:
         self.program = program
@@ -31,6 +32,8 @@ class PipelinePlan(Plan):
         self.init = ShardedInitializer(program, seed, memo)
         self.traced = TracedPipeline(program, seed, self.init.shapes, self.batches.shapes)
         self.manifest, self.param_leaves = self.traced.manifest, self.traced.param_leaves
+        self.trees = {"params": self.traced.params, "opt_state": self.traced.opt_states}
+        self.metric_names = self.traced.metric_names
         count, self._rows = len(program.stages), self.traced.micro_batch_rows
         # A group's devices split a micro-batch's rows equally.
         widths = [width for width in range(1, self._rows + 1) if self._rows % width == 0]

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import distribution
-from podyard_executor.worker.data.batches import Batches
+from podyard_executor.worker.data.streams.batches import batches_of
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import MeshLayout, MeshSpec
 from podyard_executor.worker.forms import divergence, evaluation, flops, tracing
@@ -74,11 +74,12 @@ class StepPlan(Plan):
 
     def __init__(self, program: Step, seed: int, memo: Path | None = None) -> None:
         self.program, self._seed = program, seed
-        self.batches = Batches(program, seed, 1)
+        self.batches = batches_of(program, seed, 1)
         self._modes = distribution.modes(program.distribution, self.batches.shapes)
         self.init = ShardedInitializer(program, seed, memo)
         self._state_shapes = self.init.shapes
-        leaves = describe({"state": self._state_shapes})
+        self.trees = {"state": self._state_shapes}
+        leaves = describe(self.trees)
         if not leaves:
             raise InvalidInput("init returned no arrays")
         self.manifest = Manifest(leaves, {"batch_size": int(program.batch_size)})
@@ -108,7 +109,7 @@ class StepPlan(Plan):
         return flops.count(self._jaxpr)
 
     def use_cache(self, cache: SampleCache) -> None:
-        self.batches.samples.use_cache(cache)
+        self.batches.use_cache(cache)
         for traced in self.evaluations:
             traced.batches.samples.use_cache(cache)
 

@@ -51,7 +51,6 @@ class StepRunner(Runner):
         self._evaluator = Evaluator(
             plan.evaluations,
             plan.program.eval_every,
-            spec.steps,
             gang,
             lambda traced: MeshPass(traced, gang, executables, self._layout),
         )
@@ -99,8 +98,8 @@ class StepRunner(Runner):
         is_ready = self._launched[step].summary.is_ready()  # type: ignore[attr-defined]
         return is_ready and math.isfinite(self._read(step)[1].get("loss", 0))
 
-    def evaluates(self, finished: int) -> bool:
-        return self._evaluator.due(finished)
+    def evaluates(self, finished: int, is_last: bool) -> bool:
+        return self._evaluator.due(finished, is_last)
 
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
         return self._evaluator.run([self._state], alive)

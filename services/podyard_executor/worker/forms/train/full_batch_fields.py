@@ -7,6 +7,7 @@ import numpy as np
 
 from podyard_executor.worker.data import distribution
 from podyard_executor.worker.data.batches import Batches, PartitionData
+from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices.collectives import AllGather
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.state.arrays import HostArray, PyTree
@@ -20,7 +21,7 @@ class FullBatchFields:
     field, and `gather` fetches the others.
     """
 
-    def __init__(self, program: Train, batches: Batches) -> None:
+    def __init__(self, program: Train, batches: Batches | StreamBatches) -> None:
         self._batches, self._partitions = batches, range(program.partitions)
         modes = distribution.modes(program.distribution, batches.shapes)
         self._broadcast = [field for field, mode in enumerate(modes) if mode == "broadcast"]

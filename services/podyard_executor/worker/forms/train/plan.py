@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from podyard_executor.common.sample_cache import SampleCache
-from podyard_executor.worker.data.batches import Batches
+from podyard_executor.worker.data.streams.batches import batches_of
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
@@ -81,7 +81,7 @@ class TrainPlan(Plan):
         self.program = program
         self.seed, self.exact = seed, program.exact
         self.max_devices = program.partitions
-        self.batches = Batches(program, seed)
+        self.batches = batches_of(program, seed)
         self.fields = FullBatchFields(program, self.batches)
         self._optimizer = optax.with_extra_args_support(program.optimizer)
         self._init = Initializer(program, seed, memo)
@@ -93,6 +93,8 @@ class TrainPlan(Plan):
         tracing.check_params(trained, ". Counters and keys belong in the state of mutable=True")
         opt_state = jax.eval_shape(self._optimizer.init, self._trained)
         self._state_shapes = self._trained, self._mutable, opt_state
+        self.trees = {"params": self._params, "opt_state": opt_state}
+        self.trees |= {"state": self._mutable} if program.mutable else {}
         recipe = {"partitions": program.partitions, "batch_size": program.batch_size}
         # The model comes first, so the gradient's arguments are a prefix of the state.
         model = describe({"params": self._params, "state": self._mutable})
@@ -148,7 +150,7 @@ class TrainPlan(Plan):
         return flops.count(self.gradient.jaxpr) * self.program.partitions
 
     def use_cache(self, cache: SampleCache) -> None:
-        self.batches.samples.use_cache(cache)
+        self.batches.use_cache(cache)
         for traced in self.evaluations:
             traced.batches.samples.use_cache(cache)
 

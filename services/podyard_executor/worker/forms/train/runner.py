@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from podyard_executor.worker.data.batches import PartitionData
 from podyard_executor.worker.data.dispatch import Computing, Dispatcher
 from podyard_executor.worker.data.prefetch import Priority, reader
+from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
@@ -79,7 +80,6 @@ class TrainRunner(Runner):
         self._evaluator = Evaluator(
             plan.evaluations,
             plan.program.eval_every,
-            spec.steps,
             gang,
             lambda traced: DevicePass(traced, gang, executables),
         )
@@ -133,7 +133,9 @@ class TrainRunner(Runner):
         del self._launched[step]
         self._skips.note(step, skipped=bool(is_skipped))
         votes = np.asarray(launched.ballots)
-        self._dispatcher.rebalance(votes[:, -1].tolist(), from_step=step + 1 + self.lead)
+        # A stream's shards are open where they are, and cannot follow a partition elsewhere.
+        if not isinstance(self._plan.batches, StreamBatches):
+            self._dispatcher.rebalance(votes[:, -1].tolist(), from_step=step + 1 + self.lead)
         return StepResult(
             finite_metrics(zip(self._plan.metric_names, means, strict=True)),
             votes[:, :-1],
@@ -155,8 +157,8 @@ class TrainRunner(Runner):
                 return "reducing" if launched.computing.is_done else "computing"
         return None
 
-    def evaluates(self, finished: int) -> bool:
-        return self._evaluator.due(finished)
+    def evaluates(self, finished: int, is_last: bool) -> bool:
+        return self._evaluator.due(finished, is_last)
 
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
         models = [replica.arrays[: self._plan.model_size] for replica in self._replicas]
