@@ -3,6 +3,9 @@
 - A *principal* is a name with a key. Its *role* decides which subjects it may use (`roles`).
 - The *roster* is the cluster's servers and principals (`roster`).
 - The *authority* signs the servers' TLS certificates (`certificates`).
+- The *access list* is the cluster's own record of its principals. A *gatekeeper* beside each server
+  keeps it, by the rules of `admission`, and puts it in force there (`server_folder`, `reload`).
+- A *token* is a principal whose only right is to ask a gatekeeper for a host's key.
 
-`folder` keeps all of these on disk, and `reload` has running servers take up a change.
+`folder` is the admin's copy of all this, and `syncing` brings it and the cluster into step.
 """

@@ -62,6 +62,10 @@ def issue(authority: Pair, name: str, hosts: Iterable[str]) -> Pair:
     return _pair(draft.sign(signer, hashes.SHA256()), key)
 
 
+def expiry(certificate: bytes) -> float:
+    return x509.load_pem_x509_certificate(certificate).not_valid_after_utc.timestamp()
+
+
 def _draft(name: x509.Name, key: ec.EllipticCurvePrivateKey, days: int) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
     return (

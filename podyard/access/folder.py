@@ -2,7 +2,7 @@
 
 access.json            the roster: servers, and each principal's role and public key
 authority/             the certificate authority
-servers/nats-N/        all that one NATS server needs
+servers/nats-N/        all that one NATS server and its gatekeeper need
 ROLEs/NAME/            all that one principal needs: NAME.nk and ca.pem
 """
 
@@ -12,23 +12,34 @@ import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
-import nkeys
 from msgspec.structs import replace
 
-from podyard.access import certificates
+from podyard.access import admission, certificates
 from podyard.access.certificates import Pair
-from podyard.access.roles import SYSTEM, Principal, Role
-from podyard.access.roster import ACCOUNTS_FILE, FORMAT, Roster, Server, server_name
+from podyard.access.roles import GATEKEEPER, SYSTEM
+from podyard.access.roster import (
+    ACCOUNTS_FILE,
+    FORMAT,
+    Roster,
+    Server,
+    accounts_config,
+    server_name,
+)
+from podyard.access.server_folder import Seat, ServerFolder
 from podyard.errors import PodyardError
 from podyard_proto import subjects
+from podyard_proto.access import AccessList, Principal, Role
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_shared import atomic
 from podyard_shared.bus.login import CA_FILE
+from podyard_shared.bus.tokens import KeyPair
 
 _BUILT_IN: dict[str, Role] = {
     SYSTEM: "system",
+    GATEKEEPER: "gatekeeper",
     subjects.ADMIN: "admin",
     **dict.fromkeys(subjects.ALL_SERVICES, "service"),
 }
@@ -46,8 +57,13 @@ class AccessFolder:
         return self.path / "servers" / server_name(number)
 
     def credentials(self, role: Role, name: str) -> Path:
-        folder = self.path / (SYSTEM if role == "system" else f"{role}s/{name}")
+        folder = self.path / (role if role in ("system", "gatekeeper") else f"{role}s/{name}")
         return folder / f"{name}.nk"
+
+    def url(self, role: Role, name: str, server: Server | None = None) -> str:
+        """The URL that connects as a principal of this folder: to one server, or to any."""
+        servers = f"tls://{server.address()}" if server else self.read().url
+        return f"{servers}?creds={quote(str(self.credentials(role, name)))}"
 
     def read(self) -> Roster:
         try:
@@ -84,7 +100,12 @@ class AccessFolder:
                 self._write_pair(self._authority, certificates.new_authority())
                 _write(self.path / ".gitignore", b"*\n")  # Keeps keys out of commits and bundles.
             self._write_servers(roster)
-            return self._admit(roster, new)
+            roster = self._admit(roster, new)
+            for number in range(len(roster.servers)):
+                for name in (SYSTEM, GATEKEEPER):
+                    key = self.credentials(_BUILT_IN[name], name)
+                    _write(self.server(number) / key.name, key.read_bytes())
+            return roster
 
     def add(self, role: Role, names: Sequence[str]) -> Roster:
         self.read()
@@ -101,14 +122,35 @@ class AccessFolder:
                 if name not in before.principals:
                     hint = suggest(name, before.principals)[:300]
                     raise InvalidInput(f"nobody is named {name[:80]!r}; {hint}")
-                if name == SYSTEM:
-                    raise InvalidInput("`system` cannot be revoked: it is what reloads the servers")
+                if name in (SYSTEM, GATEKEEPER):
+                    raise InvalidInput(f"`{name}` cannot be revoked: it is what puts that in force")
             kept = {name: one for name, one in before.principals.items() if name not in names}
-            roster = self._save(replace(before, principals=kept))
+            revoked = (*before.revoked, *(before.principals[name].key for name in names))
+            roster = self._save(
+                replace(before, principals=kept, revoked=revoked[-admission.REVOKED_KEPT :])
+            )
             for name in names:
                 folder = self.credentials(before.principals[name].role, name).parent
                 shutil.rmtree(folder, ignore_errors=True)
             return roster
+
+    def adopt(self, listed: AccessList, sent: Roster) -> Roster:
+        """Take up the cluster's list, which answers `sent`. What changed here since is kept."""
+        with self._locked():
+            now = self.read()
+            added = {
+                name: one for name, one in now.principals.items() if name not in sent.principals
+            }
+            revoked = (*listed.revoked, *(key for key in now.revoked if key not in sent.revoked))
+            gone = set(revoked)
+            principals = {
+                name: one
+                for name, one in (listed.principals | added).items()
+                if one.key not in gone
+            }
+            return self._save(
+                replace(now, principals=principals, revoked=revoked, revision=listed.revision)
+            )
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -119,16 +161,20 @@ class AccessFolder:
     def _admit(self, roster: Roster, new: Sequence[tuple[Role, str]]) -> Roster:
         principals, authority = dict(roster.principals), self._read_authority().certificate
         for role, name in new:
-            seed = nkeys.encode_seed(secrets.token_bytes(32), nkeys.PREFIX_BYTE_USER)
-            _write(path := self.credentials(role, name), seed + b"\n")
+            key = KeyPair.new()
+            _write(path := self.credentials(role, name), f"{key.seed}\n".encode())
             _write(path.with_name(CA_FILE), authority)
-            principals[name] = Principal(role, nkeys.from_seed(seed).public_key.decode())
+            principals[name] = Principal(role, key.public)
         return self._save(replace(roster, principals=principals))
 
     def _save(self, roster: Roster) -> Roster:
-        accounts = roster.accounts_config()
+        accounts = accounts_config(roster.principals)
         for number in range(len(roster.servers)):
-            _write(self.server(number) / ACCOUNTS_FILE, accounts)
+            server = ServerFolder(self.server(number))
+            if not server.has_gatekeeper:
+                _write(server.path / ACCOUNTS_FILE, accounts)
+            if GATEKEEPER in roster.principals:
+                _write(server.seat_file, msgspec.json.encode(Seat(number, roster)))
         # The roster is written last, so that a command that was cut short can be given again.
         _write(self._roster, msgspec.json.format(msgspec.json.encode(roster)))
         return roster

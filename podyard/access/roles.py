@@ -1,24 +1,24 @@
 """What each role may do on the bus.
 
 The server checks no permission on a reply subject, so whoever shares an account with a stream or
-a subscriber can have answers written to it. Hence every user, host and sensor has an account to
-itself, into which only its own subjects are imported. Services and admins share the account that
-holds the streams.
+a subscriber can have answers written to it. Hence every user, host, sensor, feed and token has
+an account to itself, into which only its own subjects are imported. Services, gatekeepers and
+admins share the account that holds the streams.
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
-from podyard_proto import subjects
-from podyard_proto.base import Value
+from podyard_proto import access, subjects
+from podyard_proto.access import Principal
 from podyard_proto.subjects import ALL_SERVICES, ANY, ROOT
 from podyard_shared.bus import bundle_store
 
-Role = Literal["user", "admin", "host", "sensor", "service", "system"]
 Config = dict[str, Any]
 
 CONTROL = "control"
 SYSTEM = "system"
+GATEKEEPER = "podyard-gatekeeper"
 
 #: What one service alone may publish, besides its own log, lease and snapshots.
 _SENT_BY = {
@@ -32,20 +32,18 @@ _SENT_BY = {
     "membership": [f"{ROOT}.host.>", *(f"{ROOT}.{kind}.>" for kind in subjects.RELAYED)],
     "provisioner": [
         subjects.supply(),
+        access.TOKEN_SUBJECT,
+        access.RELEASE_SUBJECT,
         *(subjects.command("provisioner", verb) for verb in ("drain", "forget")),
     ],
 }
 #: The first tokens, after the root, of what comes in from other accounts and goes out to them.
-_INBOUND = ("cmd", "heartbeat", "telemetry", "thermal", "output", "relay", "bundle")
+_INBOUND = ("cmd", "heartbeat", "telemetry", "thermal", "output", "relay", "bundle", "join")
 _OUTBOUND = ("job", "host", *subjects.RELAYED)
 
 
-class Principal(Value, frozen=True):
-    """A user, host, sensor or service that may connect."""
-
-    role: Role
-    #: The public half of its nkey.
-    key: str
+def is_service(name: str) -> bool:
+    return name in _SENT_BY
 
 
 def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
@@ -62,7 +60,7 @@ def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
         match principal.role:
             case "system":
                 found[SYSTEM] = {"users": [login]}
-            case "admin":
+            case "admin" | "gatekeeper":
                 control["users"].append(login)
             case "service":
                 control["users"].append(login | {"permissions": _service(name)})
@@ -72,6 +70,10 @@ def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
                 found[account] = _own_account(login, sends=[subjects.thermal(name)])
             case "host":
                 found[account] = _host(name, login)
+            case "token":
+                found[account] = _own_account(login, sends=[access.join_subject(name)])
+            case "feed":
+                found[account] = _feed(name, login)
     return found
 
 
@@ -95,6 +97,14 @@ def _user(name: str, login: Config) -> Config:
         hears=[f"{ROOT}.{kind}.{name}.*" for kind in ("job", *subjects.RELAYED)],
         never=[subjects.command(name, verb) for verb in subjects.ADMIN_VERBS],
     )
+
+
+def _feed(name: str, login: Config) -> Config:
+    """It may ask which jobs have ended, and the server passes that on as the admin's question."""
+    own, admins = (subjects.command(user, "ended") for user in (name, subjects.ADMIN))
+    account = _own_account(login, sends=[own])
+    account["imports"] = [{"service": {"account": CONTROL, "subject": admins}, "to": own}]
+    return account
 
 
 def _host(name: str, login: Config) -> Config:

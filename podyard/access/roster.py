@@ -3,11 +3,13 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 
 import msgspec
 
 from podyard.access import roles
-from podyard.access.roles import Config, Principal
+from podyard.access.roles import Config
+from podyard_proto.access import Principal
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.addresses import host_and_port
@@ -51,25 +53,13 @@ class Roster(Value, frozen=True):
     listen: str | None
     route_password: str
     principals: dict[str, Principal]
+    #: As in the cluster's `AccessList`. The revision is 0 until a gatekeeper has answered.
+    revoked: tuple[str, ...] = ()
+    revision: int = 0
 
     @property
     def url(self) -> str:
         return "tls://" + ",".join(server.address() for server in self.servers)
-
-    @property
-    def tag(self) -> str:
-        """A digest of the principals. A server shows it among its tags once it has loaded them."""
-        digest = hashlib.sha256(msgspec.json.encode(self.principals, order="sorted"))
-        return f"podyard-access:{digest.hexdigest()[:16]}"
-
-    def accounts_config(self) -> bytes:
-        return _render(
-            {
-                "server_tags": [self.tag],
-                "system_account": roles.SYSTEM,
-                "accounts": roles.accounts(self.principals),
-            }
-        )
 
     def server_config(self, number: int) -> bytes:
         """One server's `nats.conf`. Its paths are relative, so its folder can be moved."""
@@ -97,6 +87,23 @@ class Roster(Value, frozen=True):
                 ],
             }
         return _render(config) + f"include {ACCOUNTS_FILE}\n".encode()
+
+
+def tag_of(principals: Mapping[str, Principal]) -> str:
+    """A digest of who may connect. A server shows it among its tags once it has loaded them."""
+    logins = {name: {"role": one.role, "key": one.key} for name, one in principals.items()}
+    digest = hashlib.sha256(msgspec.json.encode(logins, order="sorted"))
+    return f"podyard-access:{digest.hexdigest()[:16]}"
+
+
+def accounts_config(principals: Mapping[str, Principal]) -> bytes:
+    return _render(
+        {
+            "server_tags": [tag_of(principals)],
+            "system_account": roles.SYSTEM,
+            "accounts": roles.accounts(principals),
+        }
+    )
 
 
 def server_name(number: int) -> str:

@@ -10,7 +10,7 @@ TASKS = {
     "Steer jobs": ("cancel", "pause", "resume", "scale"),
     "Look inside a job": ("stacks", "profile", "exec", "partitions"),
     "See the cluster": ("hosts", "pods", "queue", "map", "usage", "doctor"),
-    "Start a cluster": ("up", "down", "serve", "executor", "access"),
+    "Start a cluster": ("up", "down", "control", "join", "serve", "executor", "access"),
     "Maintain a cluster": ("cordon", "drain", "undrain", "backup", "restore", "simulate"),
 }
 

@@ -10,6 +10,7 @@ from podyard.client.paging import pages
 from podyard.errors import PodyardError
 from podyard_proto import subjects
 from podyard_proto.base import Message
+from podyard_proto.feed import Ended, EndedPage
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_proto.search_verbs import Curve, Find, Found, GetCurve, Listed, Search, SearchPage
 from podyard_shared import job_ids
@@ -55,6 +56,10 @@ class Finder(Connection):
         """
         request = _checked(Search, options | {"text": text})
         return await self.request("search", request, SearchPage)
+
+    async def ended(self, cursor: int = 0) -> EndedPage:
+        """One page of the jobs that have ended since `cursor`, with the cursor to go on from."""
+        return await self.request("ended", _checked(Ended, {"cursor": cursor}), EndedPage)
 
     async def search_all(self, text: str = "", **options: Any) -> AsyncIterator[Listed]:
         """The rows of every page of `search`."""

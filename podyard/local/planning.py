@@ -71,10 +71,10 @@ def make_plan(
         http: Flags = {"http": f"{LOOPBACK}:{port}"}
         if name in ALL_SERVICES:
             return ProcessSpec(
-                (*PODYARD, "serve", name, *_words(http | {"config": shape.config})), port
+                (*PODYARD, "serve", name, *as_words(http | {"config": shape.config})), port
             )
         flags = hosts[name] | http | {"name": name, "dir": folder.hosts / name}
-        return ProcessSpec((*PODYARD, "executor", *_words(flags)), port, is_host=True)
+        return ProcessSpec((*PODYARD, "executor", *as_words(flags)), port, is_host=True)
 
     return ClusterPlan(
         format=FORMAT,
@@ -142,7 +142,7 @@ def _refuse_changes(old: ClusterShape, new: ClusterShape, running: Collection[st
     raise InvalidInput(f"the cluster is running with {change}; run `podyard down` to change that")
 
 
-def _words(flags: Flags) -> list[str]:
+def as_words(flags: Flags) -> list[str]:
     words = []
     for flag, value in flags.items():
         if value is not None:

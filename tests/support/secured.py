@@ -111,6 +111,16 @@ class Secured(Processes):
         self.start_server(number, "--http_port", port := free_port())
         self.until(f"nats-{number}", lambda: http_get(f"http://127.0.0.1:{port}/healthz"))
 
+    def start_gatekeepers(self, *numbers):
+        """One beside each of these servers, or of all. Returns once they are healthy."""
+        names = {f"gatekeeper-{n}": n for n in numbers or range(len(self.servers))}
+        for name, number in names.items():
+            self.http[name] = f"127.0.0.1:{free_port()}"
+            words = ["access", "serve", self.access.server(number), "--http", self.http[name]]
+            self.spawn(name, [*PODYARD, *words])
+        for name in names:
+            self.until(name, lambda name=name: http_get(f"http://{self.http[name]}/healthz"))
+
     def restart_servers(self):
         for number in range(len(self.servers)):
             self.stop(f"nats-{number}")

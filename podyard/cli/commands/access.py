@@ -4,11 +4,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from podyard.access.roles import Role
 from podyard.access.roster import Roster, Server
-from podyard.cli.options import Json
+from podyard.cli.options import Http, Json
 from podyard.cli.output import FAILED, export_line, note, print_json, print_table, say
 from podyard_proto import subjects
+from podyard_proto.access import Role
+from podyard_proto.parsing import InvalidInput, parse_duration
+from podyard_shared import bus
+from podyard_shared.wording import counted
 
 if TYPE_CHECKING:
     from podyard.access.folder import AccessFolder
@@ -77,7 +80,7 @@ def init(
 
 @command.command
 async def add(
-    role: Literal["user", "admin", "host", "sensor"],
+    role: Literal["user", "admin", "host", "sensor", "feed"],
     names: Annotated[list[str], Parameter(help="A sensor is named after its thermal zone.")],
     /,
     *,
@@ -86,7 +89,7 @@ async def add(
     json: Json = False,
 ) -> int:
     """Make credentials, and have the running servers accept them."""
-    folder = _open(dir)
+    folder = await _open_current(dir, reload)
     roster = folder.add(role, names)
     if not json:
         for name in names:
@@ -99,12 +102,81 @@ async def add(
 
 @command.command
 async def revoke(
-    names: list[str], /, *, dir: Folder = _DEFAULT, reload: Reload = True, json: Json = False
+    *names: str,
+    pod: str | None = None,
+    dir: Folder = _DEFAULT,
+    reload: Reload = True,
+    json: Json = False,
 ) -> int:
-    """Withdraw credentials, and have the running servers drop their connections."""
-    folder = _open(dir)
-    roster = folder.revoke(names)
+    """Withdraw credentials or tokens, and have the running servers drop their connections.
+
+    Parameters
+    ----------
+    pod
+        Withdraw this pod's tokens, and the keys of all hosts that joined with them.
+    """
+    if not (names or pod):
+        raise InvalidInput("give the names to revoke, or --pod")
+    folder = await _open_current(dir, reload)
+    of_pod = [name for name, one in folder.read().principals.items() if pod and one.pod == pod]
+    if pod and not of_pod:
+        raise InvalidInput(f"the pod {pod[:80]!r} has no token, and no host that joined with one")
+    roster = folder.revoke(list(dict.fromkeys([*names, *of_pod])))
     return await _apply(folder, roster, [], reload, json)
+
+
+@command.command
+async def token(
+    pod: str,
+    /,
+    *,
+    hosts: int = 1,
+    valid_for: str = "1h",
+    dir: Folder = _DEFAULT,
+    json: Json = False,
+) -> None:
+    """Print a token with which a pod's hosts join: `podyard join TOKEN` on each.
+
+    Parameters
+    ----------
+    pod
+        A name for the machines that are joining. They become POD-0, POD-1 and so on.
+    hosts
+        How many may join with it.
+    valid_for
+        How long they have to do so, up to 30 days.
+    """
+    from podyard.access.syncing import make_token
+
+    made = await make_token(_open(dir), pod, hosts, parse_duration(valid_for))
+    if json:
+        print_json({"token": made.text, "name": made.name, "expires_at": made.expires_at})
+    else:
+        note(f"{counted(hosts, 'host')} may join within {valid_for}, with `podyard join TOKEN`:")
+        print(made.text)
+
+
+@command.command
+def serve(
+    server_folder: Path,
+    /,
+    *,
+    address: str | None = None,
+    http: Http = "127.0.0.1:0",
+    json: Json = False,
+) -> int:
+    """Run a NATS server's gatekeeper, which lets hosts join and puts changes in force there.
+
+    Parameters
+    ----------
+    server_folder
+        The folder that the server runs in, on this machine.
+    address
+        Where to reach the server from here, if not where its clients do.
+    """
+    from podyard.access import gatekeeper
+
+    return gatekeeper.run(server_folder, Server.parse(address) if address else None, http)
 
 
 @command.command(name="reload")
@@ -115,15 +187,15 @@ async def reload_(*, dir: Folder = _DEFAULT, json: Json = False) -> int:
 
 
 @command.command(name="list")
-def list_(*, dir: Folder = _DEFAULT, json: Json = False) -> None:
+async def list_(*, dir: Folder = _DEFAULT, json: Json = False) -> None:
     """Show who may connect."""
-    folder = _open(dir)
+    folder = await _open_current(dir, _open(dir).read().revision > 0)
     roster = folder.read()
     listed = _listed(folder, roster, list(roster.principals))
     if json:
         print_json(listed)
     else:
-        print_table(["name", "role", "credentials"], [list(one.values()) for one in listed])
+        print_table(["name", "role", "credentials", "pod"], [list(one.values()) for one in listed])
 
 
 def _open(path: Path) -> "AccessFolder":
@@ -132,12 +204,34 @@ def _open(path: Path) -> "AccessFolder":
     return AccessFolder(path)
 
 
+async def _open_current(path: Path, ask_the_cluster: bool) -> "AccessFolder":
+    """The folder, once it has learnt who has joined and what other admins have changed."""
+    from podyard.access.syncing import sync
+
+    folder = _open(path)
+    try:
+        if ask_the_cluster:
+            await sync(folder)
+    except bus.Unreachable as error:
+        if folder.read().revision:
+            note(f"podyard: the list in {folder.path} may be out of date: {error}")
+    return folder
+
+
 def _listed(folder: "AccessFolder", roster: Roster, names: list[str]) -> list[dict[str, str]]:
-    roles = {name: roster.principals[name].role for name in names}
-    return [
-        {"name": name, "role": role, "credentials": str(folder.credentials(role, name))}
-        for name, role in roles.items()
-    ]
+    rows = []
+    for name in names:
+        principal = roster.principals[name]
+        key = folder.credentials(principal.role, name)
+        rows.append(
+            {
+                "name": name,
+                "role": principal.role,
+                "credentials": str(key) if key.exists() else "",
+                "pod": principal.pod or "",
+            }
+        )
+    return rows
 
 
 async def _apply(
@@ -148,9 +242,9 @@ async def _apply(
     json: bool,
     certificates: bool = False,
 ) -> int:
-    from podyard.access.reload import reload_servers
+    from podyard.access.syncing import put_in_force
 
-    behind = await reload_servers(folder, roster, certificates=certificates) if reload else {}
+    behind = await put_in_force(folder, certificates=certificates) if reload else {}
     if json:
         print_json({"url": roster.url, "added": _listed(folder, roster, added), "behind": behind})
     elif reload and not behind:
@@ -158,7 +252,5 @@ async def _apply(
     for server, cause in behind.items():
         note(f"podyard: the change is not in force on {server}: {cause}")
     if behind:
-        note(
-            "The change is saved. A server takes it up as it starts, or at `podyard access reload`."
-        )
+        note("The change is saved. `podyard access reload` finishes it, once that is mended.")
     return FAILED if behind else 0

@@ -9,10 +9,12 @@ a thinned history.
 from functools import partial
 
 from podyard_proto import limits
+from podyard_proto.feed import Ended
 from podyard_proto.job_verbs import Jobs
 from podyard_proto.storage_verbs import Events, History, Logs, Upload
 from podyard_scheduler.storage.archive import Archive
 from podyard_scheduler.storage.events import read_events
+from podyard_scheduler.storage.feed import read_ended
 from podyard_scheduler.storage.output import read_history, read_logs
 from podyard_scheduler.storage.retention import BundleRetention
 from podyard_scheduler.storage.uploads import Uploads
@@ -25,5 +27,6 @@ def handlers(archive: Archive, retention: BundleRetention) -> dict[str, Handler]
         "logs": Handler(Logs, partial(read_logs, archive)),
         "history": Handler(History, partial(read_history, archive)),
         "events": Handler(Events, partial(read_events, archive)),
+        "ended": Handler(Ended, read_ended),
         "jobs": Handler(Jobs, archive.list_jobs),
     }

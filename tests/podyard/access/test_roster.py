@@ -9,7 +9,7 @@ import stat
 import pytest
 
 from podyard import Client
-from podyard.access.reload import reload_servers
+from podyard.access.syncing import put_in_force
 from podyard.cli import main
 from podyard_proto import subjects
 from podyard_shared import bus
@@ -49,7 +49,8 @@ async def test_people_come_and_go_on_three_servers_and_nobody_else_notices(tmp_p
         for dave in daves:
             await eventually(lambda dave=dave: is_answered(dave, "dave"))
 
-        assert await reload_servers(secured.access, secured.access.revoke(["dave"])) == {}
+        secured.access.revoke(["dave"])
+        assert await put_in_force(secured.access) == {}
         await eventually(lambda: not any(dave.is_connected for dave in daves))
         for url in urls:
             with pytest.raises(bus.Unreachable, match="wrong or revoked"):
@@ -67,12 +68,13 @@ async def test_people_come_and_go_on_three_servers_and_nobody_else_notices(tmp_p
 async def test_a_server_that_has_an_old_copy_or_is_down_is_named(tmp_path):
     with Secured(tmp_path, user=["alice"]) as secured:
         accounts = secured.access.server(0) / "accounts.conf"
-        old, roster = accounts.read_bytes(), secured.access.revoke(["alice"])
+        old = accounts.read_bytes()
+        secured.access.revoke(["alice"])
         accounts.write_bytes(old)
-        (cause,) = (await reload_servers(secured.access, roster)).values()
+        (cause,) = (await put_in_force(secured.access)).values()
         assert f"copy {accounts}" in cause
         secured.stop("nats-0")
-        (cause,) = (await reload_servers(secured.access, roster)).values()
+        (cause,) = (await put_in_force(secured.access)).values()
         assert "cannot connect" in cause
 
 

@@ -1,0 +1,150 @@
+"""Join tokens: making one, reading one, and joining a cluster with it.
+
+A token is a key whose only right is to ask for a host's key, packed into one word with the
+cluster's address and the authority to trust.
+"""
+
+import base64
+import contextlib
+import secrets
+import ssl
+import time
+from collections.abc import AsyncIterator
+from typing import NamedTuple, Self, TypeVar
+
+import msgspec
+import nkeys
+from nats.aio.client import Client
+from nats.errors import NoRespondersError
+
+from podyard_proto import access
+from podyard_proto.base import Message, Name
+from podyard_proto.parsing import InvalidInput, parse
+from podyard_proto.replies import Refused
+from podyard_shared.bus import connection
+from podyard_shared.bus.login import Login
+
+Reply = TypeVar("Reply", bound=Message)
+
+_PREFIX = "podyard1."
+#: A gatekeeper answers once every server has reloaded.
+_ANSWER_S = 60.0
+
+
+class NoGatekeeper(connection.Unreachable):
+    """The bus is there, but no gatekeeper runs beside any of its servers."""
+
+
+class KeyPair(NamedTuple):
+    """An nkey: its secret seed, and its public half."""
+
+    seed: str
+    public: str
+
+    @classmethod
+    def new(cls) -> Self:
+        seed = nkeys.encode_seed(secrets.token_bytes(32), nkeys.PREFIX_BYTE_USER)
+        return cls.from_seed(seed.decode())
+
+    @classmethod
+    def from_seed(cls, seed: str) -> Self:
+        return cls(seed, nkeys.from_seed(seed.encode()).public_key.decode())
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    """All that a machine needs in order to join. `text` is the form that people paste."""
+
+    name: Name
+    pod: Name
+    expires_at: float
+    url: str
+    #: The authority's certificate, in DER form.
+    authority: bytes
+    seed: str
+
+    def __repr__(self) -> str:
+        return f"<token {self.name} for the pod {self.pod}>"
+
+    @property
+    def text(self) -> str:
+        return _PREFIX + base64.urlsafe_b64encode(msgspec.msgpack.encode(self)).decode()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Line breaks and quotes, as terminals and chats add them, do no harm."""
+        word = "".join(text.split()).strip("'\"`")
+        if not word.startswith(_PREFIX):
+            raise InvalidInput("that is no token; `podyard access token POD` makes one")
+        try:
+            packed = base64.urlsafe_b64decode(word.removeprefix(_PREFIX) + "==")
+            token = msgspec.msgpack.decode(packed, type=cls)
+            token.login()
+        except (ValueError, msgspec.DecodeError, ssl.SSLError):
+            raise InvalidInput("the token is damaged or cut short; copy all of it") from None
+        return token
+
+    def login(self) -> Login:
+        first, *others = self.url.removeprefix("tls://").split(",")
+        servers = tuple(f"tls://{server}" for server in (first, *others))
+        context = ssl.create_default_context(cadata=self.authority)
+        return Login(servers, self.name, context, {"nkeys_seed_str": self.seed})
+
+
+async def make_token(client: Client, pod: str, hosts: int, valid_for_s: float) -> Token:
+    """A token for that many hosts of a pod. `client` is an admin's or the provisioner's."""
+    key = KeyPair.new()
+    fields = {"key": key.public, "pod": pod, "hosts": hosts, "valid_for_s": valid_for_s}
+    made = await ask(
+        client, access.TOKEN_SUBJECT, parse(access.MakeToken, fields), access.TokenMade
+    )
+    authority = ssl.PEM_cert_to_DER_cert(made.authority)
+    return Token(made.name, pod, made.expires_at, made.url, authority, key.seed)
+
+
+async def release_pod(client: Client, pod: str) -> tuple[str, ...]:
+    """Withdraw a pod's tokens and its hosts' keys. Returns their names."""
+    request = access.ReleasePod(pod)
+    return (await ask(client, access.RELEASE_SUBJECT, request, access.PodReleased)).names
+
+
+async def join(token: Token, request: access.Join) -> access.Joined:
+    """Raises `InvalidInput` if the token is used up, expired, or not for this pod or cluster."""
+    async with _connected(token) as client:
+        return await ask(client, access.join_subject(token.name), request, access.Joined)
+
+
+async def ask(client: Client, subject: str, request: Message, reply: type[Reply]) -> Reply:
+    """Ask any gatekeeper. Raises `InvalidInput` for a refusal, and `Unreachable` for no answer."""
+    try:
+        message = await client.request(subject, connection.encode(request), timeout=_ANSWER_S)
+    except NoRespondersError:
+        raise NoGatekeeper(
+            "no gatekeeper answers; run `podyard access serve` beside each NATS server"
+        ) from None
+    except connection.BUS_ERRORS as error:
+        cause = connection.describe(error)
+        raise connection.Unreachable(f"the gatekeeper did not answer: {cause}") from None
+    answer: Reply | Refused = msgspec.json.decode(message.data, type=reply | Refused)
+    if not isinstance(answer, Refused):
+        return answer
+    if answer.code == "unavailable":
+        raise connection.Unreachable(answer.message)
+    raise InvalidInput(answer.message)
+
+
+@contextlib.asynccontextmanager
+async def _connected(token: Token) -> AsyncIterator[Client]:
+    try:
+        client = await connection.connect(token.login(), name="join")
+    except connection.Unreachable as error:
+        if "is not trusted" in str(error):
+            raise InvalidInput(f"the token is not for the cluster at {token.url}") from None
+        if "authorization violation" not in str(error):
+            raise
+        # The cluster's clock decides. This machine's only helps to say why.
+        why = "has expired" if token.expires_at < time.time() else "was revoked"
+        raise InvalidInput(f"the token {why}; `podyard access token` makes a new one") from None
+    try:
+        yield client
+    finally:
+        await connection.close(client)
