@@ -38,7 +38,7 @@ class Connection:
         """`timeout` is how long a request is repeated while nobody answers it."""
         self._login = Login.read(require_url(url))
         self.user = subjects.token(user or user_of(self._login), "user name")
-        self._timeout = parse_duration(timeout)
+        self.timeout = parse_duration(timeout)
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
         #: The requests that wait for a reply, and their subjects.
@@ -55,7 +55,7 @@ class Connection:
         """The NATS connection, which is made on first use."""
         async with self._connecting:
             if self._bus is None or self._bus.is_closed:
-                patience = min(self._timeout, CONNECT_TIMEOUT_S)
+                patience = min(self.timeout, CONNECT_TIMEOUT_S)
                 try:
                     self._bus = await bus.connect(
                         self._login,
@@ -83,7 +83,7 @@ class Connection:
         if len(data) > most:
             raise InvalidInput(f"the request is too large: {len(data):,} bytes, of {most:,}")
 
-        timeout = self._timeout if timeout is None else timeout
+        timeout = self.timeout if timeout is None else timeout
         deadline = time.monotonic() + timeout
         service = subjects.ANSWERED_BY.get(verb, "scheduler")
         patience = 1.0

@@ -8,6 +8,7 @@ from typing import Literal
 
 from podyard_proto.accounting import Spent
 from podyard_proto.base import Count, Message, Name, Positive, Value
+from podyard_proto.files import KeptOutputs
 from podyard_proto.inventory import Geometry, HostInfo, Share
 from podyard_proto.job import JobSpec
 
@@ -197,6 +198,9 @@ class JobReport(Value, frozen=True, omit_defaults=True):
     #: From the job's resolver, until they are logged: the versions that it chose, or why it cannot.
     pins: tuple[str, ...] = ()
     install_error: str = ""
+    #: The outputs that it has copied to storage, and whether it is copying more.
+    outputs: KeptOutputs | None = None
+    keeping: bool = False
 
 
 class Heartbeat(Message, frozen=True, omit_defaults=True):

@@ -155,6 +155,8 @@ class JobSpec(Value, frozen=True, omit_defaults=True):
     secrets: Annotated[tuple[Variable, ...], Meta(max_length=100)] = ()
     #: In place of `steps`: so many passes over a program's data, rounded up to a whole step.
     epochs: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    #: The most that each host keeps of the files that the job creates or changes; 0 keeps none.
+    max_output_gb: Gigabytes = 50
 
     def __post_init__(self) -> None:
         if (self.program is None) == (self.command is None):

@@ -30,3 +30,12 @@ PARAMS_DEPTH = 100
 #: One report from a job's process to its executor.
 CHILD_MESSAGE_BYTES = 16 * MIB
 REQUEST_ID_SECONDS = 30 * 24 * 3600.0
+#: What one host keeps of a job's outputs, the size of their list, and how long copying may take.
+OUTPUT_FILES = 10_000
+OUTPUT_LIST_BYTES = 64 * MIB
+KEEPING_S = 3600.0
+#: The outputs that a status lists: how many, and the length of all their paths.
+LISTED_OUTPUTS = 50
+LISTED_OUTPUT_CHARS = 4000
+#: The part of a file for which one checksum may be asked.
+SUMMED_BYTES = 8 * MIB

@@ -4,6 +4,7 @@ from typing import Literal
 
 from podyard_proto.accounting import Spent
 from podyard_proto.base import Count, Message, Name, Positive
+from podyard_proto.files import KeptOutputs, Size
 from podyard_proto.hosts import Checkpoint, Ending, Generation, Peer, Save
 from podyard_proto.inventory import HostInfo
 from podyard_proto.layout import Placed, Withdrawn
@@ -167,6 +168,26 @@ class SourceDiscarded(Message, frozen=True):
     best: str | None = None
 
 
+class OutputsKept(Message, frozen=True):
+    """A host has copied files of the job to storage."""
+
+    job_id: Name
+    host: Name
+    kept: KeptOutputs
+
+
+class OutputsListed(Message, frozen=True):
+    """The outputs of all the job's hosts together."""
+
+    job_id: Name
+    folder: str
+    #: The host that wrote each `OutputList` in the folder, by the list's name.
+    hosts: dict[Name, Name]
+    #: The size of each of the first files, by path, and whether there are more.
+    files: dict[str, Size]
+    more: bool = False
+
+
 class Measured(Message, frozen=True):
     """The job's speed at one size, for its scaling policy; 0 for a size that it was not given."""
 
@@ -247,6 +268,8 @@ Event = (
     | SaveOrdered
     | CheckpointCommitted
     | SourceDiscarded
+    | OutputsKept
+    | OutputsListed
     | Measured
     | ResizeRequested
     | HostAvoided

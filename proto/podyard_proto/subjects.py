@@ -154,6 +154,16 @@ def ping(host: str) -> str:
     return f"{ROOT}.host.{token(host, 'host name')}.ping"
 
 
+def ask(host: str, verb: str) -> str:
+    """Where the scheduler asks a host for something on a user's behalf. Nobody else may."""
+    return f"{ROOT}.ask.{token(host, 'host name')}.{token(verb, 'verb')}"
+
+
+def files(user: str, host: str) -> str:
+    """Where a user reads files from a host, with a ticket."""
+    return f"{ROOT}.files.{token(user, 'user name')}.{token(host, 'host name')}"
+
+
 def telemetry(host: str) -> str:
     return f"{ROOT}.telemetry.{token(host, 'host name')}"
 

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from podyard_proto import limits
+from podyard_proto.files import KeptOutputs
 from podyard_proto.hosts import JobReport
 
 Metrics = dict[str, float | None]
@@ -65,8 +66,15 @@ def trim_report(report: JobReport) -> JobReport:
         device_counts=report.device_counts[:_DEVICE_COUNTS],
         pins=tuple(pin[:_TOPIC_CHARS] for pin in report.pins[:_PINS]),
         install_error=trim_text(report.install_error),
+        outputs=report.outputs and _trim_outputs(report.outputs),
         save_error=trim_text(report.save_error, limits.WARNING_CHARS),
     )
+
+
+def _trim_outputs(kept: KeptOutputs) -> KeptOutputs:
+    files = kept.files[: limits.LISTED_OUTPUTS]
+    left_out = trim_text(kept.left_out, limits.WARNING_CHARS)
+    return replace(kept, files=files, more=kept.more or files != kept.files, left_out=left_out)
 
 
 def _left_out(kept: int, total: int) -> str:

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from podyard_membership import running_generation, saved_state
+from podyard_membership import outputs, running_generation, saved_state
 from podyard_membership.context import TurnContext
 from podyard_membership.state import Job
 from podyard_proto import membership as events
@@ -130,7 +130,7 @@ def _devices_per_worker(context: TurnContext, job: Job, host: str) -> int:
 def _between_generations(context: TurnContext, job: Job) -> bool:
     """Save the job if it must be saved; then finish it, or start its next generation if possible.
 
-    Returns whether the job is waiting for a checkpoint to be written or pruned.
+    Returns whether the job is waiting for its outputs, or for a checkpoint to be written or pruned.
     """
     verdict = _verdict(context, job)
     too_few_hosts = len(job.shares) < max([job.placed.min_workers, *job.sizes[:1]])
@@ -148,6 +148,8 @@ def _between_generations(context: TurnContext, job: Job) -> bool:
             return True
     elif job.is_program and _holders_are_leaving(context, job):
         saved_state.order_save(context, job)
+    if verdict and any(outputs.is_keeping(context, job, host) for host in job.hosts):
+        return True
     if verdict:
         if failure and verdict.state == "completed":
             verdict = Verdict("failed", failure)

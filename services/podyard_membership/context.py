@@ -33,6 +33,8 @@ class Observations:
     reached: dict[str, int] = field(default_factory=dict)
     #: For each job: since when each of its hosts has looked slow.
     slow_since: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: For each job: the hosts that were copying its outputs when it was last looked at.
+    keeping: dict[str, set[str]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -51,6 +53,7 @@ class TurnContext:
         self.turn.events.append(event)
         if isinstance(event, events.Forgotten):
             self.observed.reached.pop(event.job_id, None)
+            self.observed.keeping.pop(event.job_id, None)
 
     def warn(self, job: Job, topic: str, text: str) -> None:
         """Set the job's warning on a topic; empty text clears it."""

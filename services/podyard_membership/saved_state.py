@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from podyard_membership import outputs
 from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
 from podyard_membership.state import Job
@@ -164,6 +165,7 @@ def drop_unneeded(context: TurnContext, job: Job) -> None:
         busy = host in job.releasing or host in job.members or context.is_not_yet_heard(host)
         if not (
             busy
+            or outputs.is_keeping(context, job, host)
             or (job.order and job.order.host == host)
             or _is_keeper_needed(context, job, host, members_suffice)
         ):

@@ -123,6 +123,9 @@ class Job:
     speeds: dict[int, float] = field(default_factory=dict)
     request: events.ResizeRequested | None = None
 
+    #: What each host has kept of its outputs, by the name of that host's list.
+    outputs: dict[str, events.OutputsKept] = field(default_factory=dict)
+
     @property
     def job_id(self) -> str:
         return self.placed.job_id
@@ -226,6 +229,8 @@ class State:
             case events.SourceDiscarded():
                 job.checkpoints = [kept for kept in job.checkpoints if kept.path != event.path]
                 job.unreadable.append(event)
+            case events.OutputsKept():
+                job.outputs[event.kept.name] = event
             case events.Measured():
                 job.speeds[event.workers] = event.steps_per_s
             case events.ResizeRequested():

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from podyard_proto import records
 from podyard_proto.base import Value
+from podyard_proto.files import KeptOutputs
 from podyard_proto.hosts import OUTCOMES, Checkpoint, JobReport, WorkerReport
 from podyard_proto.records import UnreadableLog
 from podyard_shared import atomic
@@ -30,6 +31,9 @@ class StoredOutcome(Value, frozen=True):
     format: int = records.FORMAT
     worker: WorkerReport | None = None
     written: tuple[Checkpoint, ...] = ()
+    #: As that worker's host last reported them.
+    outputs: KeptOutputs | None = None
+    keeping: bool = False
 
 
 class Outcomes:
@@ -53,6 +57,9 @@ class Outcomes:
         is_newer = ended and worker and worker.generation > _generation(before.worker)
         written = tuple(dict.fromkeys((*before.written, *report.written)))[-_CHECKPOINTS:]
         kept = StoredOutcome(worker=worker if is_newer else before.worker, written=written)
+        if kept.worker:
+            kept = replace(kept, outputs=report.outputs or before.outputs)
+            kept = replace(kept, keeping=report.keeping if worker else before.keeping)
         if kept != before:
             self._kept[report.job_id] = kept
             try:
@@ -68,6 +75,10 @@ class Outcomes:
             if report.worker is None:
                 written = report.written or kept.written
                 found[job_id] = replace(report, worker=kept.worker, written=written)
+                found[job_id] = replace(found[job_id], outputs=kept.outputs)
+                if kept.keeping:
+                    text = "an executor restarted before it had kept the job's outputs"
+                    found[job_id] = replace(found[job_id], warnings={"outputs lost": text})
         return tuple(found.values())
 
     def forget_all_but(self, job_ids: Collection[str]) -> None:

@@ -69,11 +69,13 @@ class EndedJob(Struct, frozen=True, gc=False):
     hosts: tuple[str, ...] = ()
     #: Whether it had left memory, and was read back from the archive.
     recalled: bool = False
+    outputs_dir: str | None = None
+    output_hosts: dict[str, str] = {}
 
     @property
     def size(self) -> int:
         """Roughly, in bytes."""
-        return len(self.status) + 16 * len(self.hosts)
+        return len(self.status) + 16 * len(self.hosts) + 32 * len(self.output_hosts)
 
 
 class State(Struct):

@@ -15,6 +15,7 @@ from nats.aio.client import Client
 
 from podyard_proto import job_verbs, limits, records, subjects
 from podyard_proto.base import Message, Value
+from podyard_proto.files import Fetch
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import JobList, Jobs, JobStatus
 from podyard_proto.parsing import InvalidInput, parse
@@ -149,7 +150,7 @@ def decode(stored: streams.Stored) -> ArchivedJob:
 
 def _named_by(request: Message) -> Iterable[str]:
     # These are answered from storage, which leaves the core alone.
-    is_read = isinstance(request, Logs | History | Events | GetCurve | GetSpec)
+    is_read = isinstance(request, Logs | History | Events | Fetch | GetCurve | GetSpec)
     names = [None if is_read else getattr(request, "job_id", None)]
     if isinstance(request, job_verbs.Submit | job_verbs.DryRun):
         try:

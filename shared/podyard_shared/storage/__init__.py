@@ -19,13 +19,19 @@ from podyard_shared.storage.local import LocalLocation
 from podyard_shared.storage.location import File, Location
 from podyard_shared.storage.s3 import S3Location
 
-__all__ = ["File", "Location", "is_url", "locate"]
+__all__ = ["File", "Location", "is_url", "locate", "variables_of"]
 
 _OBJECT_STORES: dict[str, type[GcsLocation | S3Location]] = {"gs": GcsLocation, "s3": S3Location}
 
 
 def is_url(path: str) -> bool:
     return "://" in path
+
+
+def variables_of(path: str) -> tuple[str, ...]:
+    """The environment variables that say how to reach a path or a URL."""
+    kind = _OBJECT_STORES.get(path.partition("://")[0]) if is_url(path) else None
+    return kind.variables if kind else ()
 
 
 def locate(path: str | os.PathLike[str], environment: Mapping[str, str] | None = None) -> Location:
