@@ -1,22 +1,22 @@
 """The scheduler on public job traces, and on a very long queue.
 
-    python benchmarks/scheduling.py --traces FOLDER [--only PART...] [--match TEXT]
+    python benchmarks/scheduling.py --traces FOLDER [--unseen FOLDER] [--only PART...]
 
 The folder's README.md has the table of reference results, which also names each trace and the
-size of its pool. All parts together take about 25 minutes; `estimates` is most of that.
+size of its pool. All parts together take about 10 minutes.
 """
 
 import argparse
+import csv
 import gc
-import heapq
+import math
 import random
 import re
 import time
-from collections import deque
 from pathlib import Path
-from statistics import fmean
 
 from podyard.simulator import Pool, read_trace, simulate
+from podyard.simulator.trace_job import TraceJob
 from podyard_layout.core import LayoutCore
 from podyard_layout.emulation import emulate, round_up
 from podyard_proto import layout, membership
@@ -24,7 +24,6 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.job import JobSpec, Resources
 from podyard_proto.job_verbs import Submit
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.shell.core import Command, Configured
 
@@ -43,6 +42,41 @@ def read_reference(folder):
     for name, devices, policy, cells in ROW.findall((folder / "README.md").read_text()):
         table.setdefault((name, int(devices)), {})[policy] = cells.replace("|", " ").split()
     return table
+
+
+def unseen_traces(folder):
+    """ElasticFlow's raw ITP clusters of 1,000 jobs or more, but for the one among the traces.
+
+    Each comes with its name and a pool, in hosts of 8 devices, that it loads to 85%.
+    """
+    for path in sorted(folder.glob("cluster*.csv")):
+        with path.open() as file:
+            rows = [
+                [int(row[column]) for column in ("submission_time", "duration", "num_gpu")]
+                for row in csv.DictReader(file)
+            ]
+        rows = sorted((row for row in rows if row[1] and row[2]), key=lambda row: row[0])
+        if len(rows) >= 1000 and path.stem != "cluster04":
+            jobs = [TraceJob(str(n), t - rows[0][0], *rest) for n, (t, *rest) in enumerate(rows)]
+            load = sum(job.devices * job.runtime_s for job in jobs) / jobs[-1].submit_s
+            devices = max(load / 0.85, *(job.devices for job in jobs))
+            yield path.stem, jobs, 8 * math.ceil(devices / 8)
+
+
+def like_jobs(seed=2):
+    """Made-up traces whose jobs all run about as long, which is the worst case for least_served."""
+    for sigma, sizes, load in (
+        (0.2, (8,), 0.85),
+        (0.2, (1, 2, 4, 8, 16), 0.8),
+        (0.5, (4, 32, 48), 0.6),
+    ):
+        dice, now, jobs = random.Random(seed), 0, []
+        drawn = [(round(dice.lognormvariate(8, sigma)), dice.choice(sizes)) for _ in range(2000)]
+        gap = sum(seconds * size for seconds, size in drawn) / len(drawn) / (64 * load)
+        for number, (seconds, size) in enumerate(drawn):
+            now += round(dice.expovariate(1 / gap))
+            jobs.append(TraceJob(str(number), now, seconds, size))
+        yield f"like jobs of {sizes} devices", jobs, 64
 
 
 def timed(jobs, devices, settings, **options):
@@ -66,11 +100,19 @@ def reference(jobs, devices, expected):
 def least_served(jobs, devices, expected):
     settings = ClusterSettings(strategy="least_served")
     result, took = timed(jobs, devices, settings, runtimes_known=False, restart_cost=60)
-    summary, easy = result.summary(), float(expected["easy"][1])
+    summary = result.summary()
+    if expected:
+        easy = float(expected["easy"][1])
+    else:
+        easy = simulate(jobs, Pool(devices), POLICIES["easy"]).summary()["mean_wait_s"]
+    if not easy:
+        yield f"mean delay {summary['mean_delay_s']:.0f} s; under EASY no job waits"
+        return
     yield (
         f"mean delay {summary['mean_delay_s']:.0f} s, {summary['mean_delay_s'] / easy:.2f} times "
-        f"EASY's (no scheduler can beat {least_delay(jobs, devices) / easy:.2f}); worst "
-        f"{summary['max_delay_s'] / 86400:.1f} days; {summary['preemptions']} preemptions; {took}"
+        f"EASY's {easy:.0f} s (no scheduler can beat {least_delay(jobs, devices) / easy:.2f}); "
+        f"worst {summary['max_delay_s'] / 86400:.1f} days; {summary['preemptions']} "
+        f"preemptions; {took}"
     )
 
 
@@ -86,35 +128,6 @@ def least_delay(jobs, devices):
             delay, excess = delay + waiting * (now - before), excess - waiting * large
         present[size], before = present.get(size, 0) + sign, now
     return delay / len(jobs)
-
-
-def estimates(jobs, devices, expected):
-    result, took = timed(jobs, devices, POLICIES["fifo"], runtimes_known=False, eta=True)
-    summary = result.summary()
-    oldest, rule = (fmean(errors) for errors in zip(*naive_errors(result), strict=True))
-    error = summary["eta_mean_abs_error_s"]
-    yield (
-        f"error {error:.0f} s, {error / max(oldest, 1):.2f} times that of the oldest job's age "
-        f"({oldest:.0f} s); adjust_eta {rule:.0f} s; {summary['eta_coverage']:.0%} inside; {took}"
-    )
-
-
-def naive_errors(result):
-    """Of the age of the oldest waiting job, and of `adjust_eta`, for each job under fifo."""
-    waiting, running = deque(), []
-    free, started, waited = result.devices, 0, 0
-    for job in result.outcomes:
-        now = job.job.submit_s
-        while waiting and waiting[0].start_s <= now:
-            first = waiting.popleft()
-            heapq.heappush(running, (first.finish_s, first.devices))
-            free, started, waited = free - first.devices, started + 1, waited + first.wait_s
-        while running and running[0][0] <= now:
-            free += heapq.heappop(running)[1]
-        queue = QueueState(len(waiting), free, result.devices, waited / max(1, started))
-        age = now - waiting[0].job.submit_s if waiting else 0
-        yield abs(age - job.wait_s), abs(adjust_eta(0, queue) - job.wait_s)
-        waiting.append(job)
 
 
 def decision_p99(pending, grid, rounds=300, **settings):
@@ -181,11 +194,12 @@ def decisions():
 
 
 def main():
-    parts = {part.__name__: part for part in (reference, least_served, estimates)}
+    parts = {part.__name__: part for part in (reference, least_served)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--traces", type=Path, help="the folder of traces")
     parser.add_argument("--only", nargs="+", choices=[*parts, "decisions"])
     parser.add_argument("--match", default="", help="only the traces whose names hold this")
+    parser.add_argument("--unseen", type=Path, help="the folder of ElasticFlow's raw traces")
     arguments = parser.parse_args()
     chosen = arguments.only or [*(parts if arguments.traces else ()), "decisions"]
     if not arguments.traces and chosen != ["decisions"]:
@@ -195,10 +209,16 @@ def main():
             for line in decisions():
                 print(f"decisions, {line}", flush=True)
             continue
-        for (name, devices), expected in read_reference(arguments.traces).items():
-            if arguments.match in name:
-                for line in parts[part](read_trace(arguments.traces / name), devices, expected):
-                    print(f"{part}, {name} at {devices}: {line}", flush=True)
+        cases = [
+            (name, read_trace(arguments.traces / name), devices, expected)
+            for (name, devices), expected in read_reference(arguments.traces).items()
+        ]
+        if part == "least_served":
+            unseen = unseen_traces(arguments.unseen) if arguments.unseen else ()
+            cases += [(*case, None) for case in (*unseen, *like_jobs())]
+        for name, jobs, devices, expected in cases:
+            for line in parts[part](jobs, devices, expected) if arguments.match in name else ():
+                print(f"{part}, {name} at {devices}: {line}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """From a forecast to what a user is told: a wait, and an interval that holds four times in five."""
 
-import heapq
 import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
-from statistics import median
 from typing import NamedTuple, TypedDict
 
+from podyard_scheduler.forecast.blending import Blend, Evidence
+from podyard_scheduler.forecast.calibration import Calibration
 from podyard_scheduler.forecast.predictions import (
     Forecast,
     Prediction,
@@ -22,47 +22,12 @@ from podyard_scheduler.forecast.rule_of_thumb import adjust_eta
 from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.live_job import LiveJob
 
-#: The share of jobs that should start beyond each end of their interval.
-_TAIL = 0.1
-#: The most ends of intervals that await their check, and the most jobs added for one forecast.
-_WATCHED = 20_000
+#: The most jobs of one forecast whose intervals are checked against their real starts.
 _WATCHED_AT_ONCE = 200
 #: In a replay, each submission earns the next forecast this much of its `cost`.
 _CREDIT = 12
-
-# The constants below were fitted by replaying traces; see `benchmarks/scheduling.py`.
-
-#: A predicted wait counts for at most this many times the present and typical waits together.
-_MAX_OVER_OBSERVED = 1.3
-#: The estimate lies between these parts of the way from the present wait to the predicted one.
-_NEAR, _FAR = 0.3, 0.67
-#: How far a very uncertain estimate is pulled down towards the typical wait.
-_PULL_TO_TYPICAL = 0.3
-#: From this spread, and from this many jobs ahead, observed waits have their full weight.
-_UNCERTAIN_SPREAD = 0.1
-_LONG_QUEUE = 4
-#: An interval's width grows with the spread up to `_MAX_SPREAD`, and falls with the root of the
-#: number of jobs ahead. That number is taken as `_EXTRA_JOBS` more, to steady short queues.
-_WIDTH = 2
-_MAX_SPREAD = 5
-_EXTRA_JOBS = 10
-#: Calibration can scale an interval by no less and no more than this.
-_MIN_REACH, _MAX_REACH = 0.2, 6
 #: The rule of thumb is taken to be right to within this factor.
 _RULE_ERROR = 10
-
-_LOW, _HIGH = 0, 1
-
-
-class _Check(NamedTuple):
-    """One end of an interval that a user was told, to be held against the job's real start."""
-
-    time: float
-    job_id: str
-    #: `_LOW` or `_HIGH`.
-    end: int
-    #: How far the outcome moves the calibration.
-    weight: float
 
 
 class EtaFields(TypedDict, total=False):
@@ -87,21 +52,11 @@ EstimateWait = Callable[[JobIndex, LiveJob, float], Wait | None]
 
 
 class Estimator:
-    """Turns the newest forecast into start estimates, and calibrates their intervals.
-
-    Calibration is online quantile tracking: each end of the interval moves out after a miss and a
-    little way in after a hit, until one job in ten falls beyond it. None of this is stored, so a
-    restart begins afresh.
-    """
+    """Turns the newest forecast into start estimates, and calibrates their intervals."""
 
     def __init__(self) -> None:
         self.forecast: Forecast | None = None
-        #: How far an interval reaches below and above, in units of the estimate's uncertainty.
-        self._reach = [1.0, 1.0]
-        #: How many jobs have been watched, and how many jobs were ahead of them on average.
-        self._samples, self._mean_ahead = 0, 0.0
-        #: A heap of the ends of intervals whose time has not come.
-        self._watched: list[_Check] = []
+        self._blend, self._calibration = Blend(), Calibration()
 
     def wait(self, index: JobIndex, live: LiveJob, now: float) -> Wait | None:
         """The job's start estimate; `None` if waiting cannot help it. It changes nothing."""
@@ -138,58 +93,24 @@ class Estimator:
 
     def _watch(self, index: JobIndex, live: LiveJob, now: float) -> None:
         """Note the interval that a new job is given now, to check it when its ends pass."""
-        self._calibrate(index, now)
+        self._calibration.learn(now, lambda job_id: _start_of(index, job_id))
         prediction = self._prediction(index, live)
-        if prediction and prediction.start > now and len(self._watched) < _WATCHED:
+        if prediction and prediction.start > now:
             _, low, high = self.blend(index, live, prediction, now)
-            # Jobs that wait together err together, so in a long queue each counts for less.
-            self._samples = min(self._samples + 1, _WATCHED)
-            self._mean_ahead += (prediction.jobs_ahead - self._mean_ahead) / self._samples
-            weight = 1 / (self._mean_ahead + _EXTRA_JOBS)
-            for end, seconds in ((_LOW, low), (_HIGH, high)) if high > low + 1 else ():
-                heapq.heappush(self._watched, _Check(now + seconds, live.job.job_id, end, weight))
+            self._calibration.watch(live.job.job_id, now, low, high)
 
     def blend(self, index: JobIndex, live: LiveJob, prediction: Prediction, now: float) -> Wait:
-        """Combine a prediction with the waits that jobs are really having.
-
-        Where run times are guessed, the errors of a long queue add up instead of cancelling. So the
-        estimate leans on the *present* wait, which is how much longer the oldest job ahead has
-        waited, and on the queue's *typical* wait. With known run times, or few jobs ahead, the
-        prediction stands.
-        """
-        forecast_s, spread = max(0.0, prediction.start - now), prediction.spread
-        waited = now - live.job.since
+        """Combine a prediction with the waits that jobs are really having."""
         account = index.state.accounts.get(live.queue.name)
-        typical = max(0.0, account.typical_wait_s - waited) if account else 0
-        present = max(0.0, live.job.since - prediction.oldest)
-        bounded = (
-            min(forecast_s, _MAX_OVER_OBSERVED * (present + typical)) if typical else forecast_s
+        evidence = Evidence(
+            predicted=max(0.0, prediction.start - now),
+            spread=prediction.spread,
+            jobs_ahead=prediction.jobs_ahead,
+            present=max(0.0, live.job.since - prediction.oldest),
+            typical=account.typical_wait_s if account else 0,
         )
-        near, far = (present + share * (bounded - present) for share in (_NEAR, _FAR))
-        observed_s = median((near, typical, far))
-        if 0 < typical < observed_s:
-            observed_s -= (observed_s - typical) * _PULL_TO_TYPICAL * spread**2 / (1 + spread**2)
-        observed_weight = min(1.0, spread / _UNCERTAIN_SPREAD) * min(
-            1.0, prediction.jobs_ahead / _LONG_QUEUE
-        )
-        seconds = forecast_s + (observed_s - forecast_s) * observed_weight
-        # The more jobs are ahead, the more their errors average out.
-        width = _WIDTH * (1 + min(spread, _MAX_SPREAD))
-        scale = min(spread, width / math.sqrt(prediction.jobs_ahead + _EXTRA_JOBS))
-        below, above = self._reach
-        return Wait(seconds, seconds * math.exp(-below * scale), seconds * math.exp(above * scale))
-
-    def _calibrate(self, index: JobIndex, now: float) -> None:
-        """Check the ends of intervals that have passed, and widen or narrow later intervals."""
-        while self._watched and self._watched[0].time <= now:
-            time, job_id, end, weight = heapq.heappop(self._watched)
-            record = index.state.jobs.get(job_id) or index.state.ended.get(job_id)
-            if record is None or (record.started_at is None and record.state != "pending"):
-                continue
-            started = record.started_at is not None and record.started_at <= time
-            missed = started if end == _LOW else not started
-            reach = self._reach[end] * math.exp(weight * (missed - _TAIL))
-            self._reach[end] = min(_MAX_REACH, max(_MIN_REACH, reach))
+        seconds = self._blend.seconds(evidence)
+        return Wait(seconds, *self._calibration.interval(seconds, prediction.spread))
 
     def _prediction(self, index: JobIndex, live: LiveJob) -> Prediction | None:
         """The job's own prediction, or else one extrapolated from the last job ahead with one."""
@@ -212,6 +133,14 @@ class Estimator:
             oldest = min(subqueue.job_at(0).job.since for subqueue in index.subqueues.values())
             return prediction._replace(oldest=max(oldest, prediction.oldest))
         return prediction
+
+
+def _start_of(index: JobIndex, job_id: str) -> float | None:
+    """When the job first started: infinite while it waits, and `None` if it has left the queue."""
+    record = index.state.jobs.get(job_id) or index.state.ended.get(job_id)
+    if record and record.started_at is None and record.state == "pending":
+        return math.inf
+    return record.started_at if record else None
 
 
 def wait_by_rule_of_thumb(index: JobIndex, live: LiveJob, now: float) -> Wait:
