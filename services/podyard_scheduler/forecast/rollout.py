@@ -69,6 +69,7 @@ class Rollout:
         """A fresh index of the copied jobs, which the caller may change."""
         accounts = {key: copy(account) for key, account in self._accounts.items()}
         state = State(self._settings, self._hosts, accounts=accounts, starts=self._starts)
+        state.history = self._history.copy_of_widest_groups()
         index = JobIndex(state, self._policy, self._fleet.copy())
         for job_id, job in self.jobs.items():
             state.jobs[job_id] = copy(job)

@@ -77,13 +77,15 @@ def make_room(
         return False
     capacity = _capacity_for(context, head)
     for _ in range(_ATTEMPTS):
-        plan = _plan(context, capacity.copy(), head, need, minimum, victims)
+        after = capacity.copy()
+        plan = _plan(context, after, head, need, minimum, victims)
         if plan is None:
             return False
         shares, kept = plan
         losses = [(v, v.live.job.devices - index.fleet.devices(rest)) for v, rest in kept]
         if (spared := rules.first_overstepped(head, minimum.devices, losses)) is None:
-            _carry_out(context, head, shares, kept)
+            if rules.is_worth_idling(head, [victim for victim, rest in kept if not rest], after):
+                _carry_out(context, head, shares, kept)
             return bool(head.job.claim)
         victims = [victim for victim in victims if victim is not spared]
     return False

@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 from podyard_scheduler.planning.context import SchedulingContext
 from podyard_scheduler.planning.order import aged_level, within_quota
 from podyard_scheduler.planning.sizing import cooldown_ends_at
-from podyard_scheduler.state.capacity import LEVELS
+from podyard_scheduler.state.capacity import LEVELS, Capacity
 from podyard_scheduler.state.live_job import LiveJob, ServiceLevel
+from podyard_scheduler.state.run_times import GittinsRanks
 from podyard_scheduler.state.strategies import (
     SERVICE_RATIO,
     TOP_LEVEL,
@@ -85,6 +86,24 @@ class PreemptionRules:
             lost[user] += taken
         return None
 
+    def is_worth_idling(self, head: LiveJob, stopped: list[Victim], after: Capacity) -> bool:
+        """Whether `head` has waited long enough to make up for the devices that a stop leaves idle.
+
+        `after` is the capacity once `head` has started. Idle devices delay all the work to come,
+        while the wait that a stop saves is unknown: room may come free at any moment. So, as in the
+        ski-rental problem, the job waits until that has cost as much as the stop would.
+        """
+        jobs = [victim.live.job for victim in stopped if victim.ground == "service"]
+        if not jobs or head.job.promoted or head.job.is_short:
+            return True
+        kind = jobs[0].kind
+        freed = sum(job.devices for job in jobs)
+        idle = min(freed, after.fleet.free(kind), after.headroom(head.quota_queue))
+        if idle <= 0:
+            return True
+        pool = min(after.fleet.total(kind), after.cap, head.queue.limit)
+        return self._context.is_due(head.job.since + self._settings.idle_patience * idle / pool)
+
     def _allows(
         self,
         head: LiveJob,
@@ -152,7 +171,12 @@ class PreemptionRules:
             for level, number, live in self._by_service:
                 if (level, number) <= own:
                     break
-                if live.queue is queue and live.job.shares and self._strategy_applies(head, live):
+                if (
+                    live.queue is queue
+                    and live.job.shares
+                    and self._strategy_applies(head, live)
+                    and not self._ends_sooner(live, head, devices)
+                ):
                     yield Victim(live, "service", -level)
         if not (reclaims or policy != "first_come" or queue.strategy == "priority"):
             return
@@ -199,6 +223,27 @@ class PreemptionRules:
     def _may_interrupt(self, live: LiveJob) -> bool:
         job = live.job
         return job.spec.can_resume and self._context.is_due(job.protected_until)
+
+    def _ends_sooner(self, live: LiveJob, head: LiveJob, devices: float) -> bool:
+        """Whether a running job is likely to end sooner than `head` would, and for less service.
+
+        Then a stop would add more delay than it saves. Without this, jobs of like length would take
+        turns and all end late.
+        """
+        if head.job.promoted or head.job.is_short:
+            return False
+        job, ranks = live.job, self._ranks
+        running, waiting = ranks.of(job, self._now), ranks.of(head.job, self._now)
+        if running is None or waiting is None:
+            return False
+        if running > waiting or running * job.devices > waiting * devices:
+            return False
+        self._context.wake(ranks.changes_at(job, self._now))
+        return True
+
+    @cached_property
+    def _ranks(self) -> GittinsRanks:
+        return GittinsRanks(self._index.state.history)
 
     @cached_property
     def _by_service(self) -> list[tuple[int, int, LiveJob]]:

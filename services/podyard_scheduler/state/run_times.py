@@ -38,6 +38,8 @@ _TYPICAL_JOBS = 4
 _CHECK_EVERY = 64
 #: A job that has outlasted all others may run to this many times its age.
 _MAX_OVERRUN = 1.2
+#: A Gittins rank needs this many past jobs that ran at least as long.
+_FEWEST_FOR_RANK = 10
 #: Chances are kept below 1, where the cumulative hazard is infinite.
 _ALMOST_SURE = 0.9999
 
@@ -91,6 +93,54 @@ class RunTimeHistory(Struct):
 
     def expected(self, job: Job) -> float:
         return next((self.typical[key] for key in _owners(job) if key in self.typical), 0)
+
+    def copy_of_widest_groups(self) -> "RunTimeHistory":
+        """All that `GittinsRanks` reads, in a history of its own."""
+        return RunTimeHistory(ends={key: dict(self.ends.get(key, {})) for key in ("s", "e")})
+
+
+class GittinsRanks:
+    """How near jobs are to their ends, by the history of all past jobs at one moment.
+
+    A job's *Gittins rank* is the run time that must be spent, on average, for each job like it that
+    ends, over the most favourable horizon. Where run times are unknown, serving the lowest rank
+    gives the least mean delay. Ranks rise with age where a few jobs are far longer than the rest,
+    and fall where jobs are alike.
+    """
+
+    def __init__(self, history: RunTimeHistory) -> None:
+        self._ends = history.ends
+        self._ranks: dict[tuple[str, int], float | None] = {}
+
+    def of(self, job: Job, now: float) -> float | None:
+        """The job's rank in seconds; `None` if too few past jobs ran for as long."""
+        edges, unit = _scale(job)
+        key = "e" if job.spec.estimate else "s", _bin(edges, job.run_time(now) / unit)
+        if key not in self._ranks:
+            self._ranks[key] = self._rank(*key, edges)
+        rank = self._ranks[key]
+        return None if rank is None else rank * unit
+
+    def changes_at(self, job: Job, now: float) -> float:
+        """When a running job next has another rank."""
+        (edges, unit), ran_s = _scale(job), job.run_time(now)
+        left_s = edges[_bin(edges, ran_s / unit) + 1] * unit - ran_s
+        # The extra second keeps rounding from leaving the job in its bin. The last bin has no end.
+        return now + left_s + 1 if ran_s < edges[-2] * unit else math.inf
+
+    def _rank(self, group: str, first: int, edges: tuple[float, ...]) -> float | None:
+        ends = {slot: n for slot, n in self._ends.get(group, {}).items() if slot >= first}
+        reached = sum(ends.values())
+        if reached < _FEWEST_FOR_RANK:
+            return None
+        rank, spent, ended = math.inf, 0.0, 0.0
+        for slot in range(first, max(ends) + 1):
+            count = ends.get(slot, 0)
+            spent += (reached - ended - count / 2) * (edges[slot + 1] - edges[slot])
+            ended += count
+            if count:
+                rank = min(rank, spent / ended)
+        return rank
 
 
 class RunTimeModel:
