@@ -26,6 +26,7 @@ _SENT_BY = {
         f"{ROOT}.job.>",
         f"{ROOT}.archive.>",
         f"{bundle_store.PREFIX}.>",
+        subjects.ask(ANY, ANY),
         subjects.demand(),
     ],
     "layout": [],
@@ -38,7 +39,17 @@ _SENT_BY = {
     ],
 }
 #: The first tokens, after the root, of what comes in from other accounts and goes out to them.
-_INBOUND = ("cmd", "heartbeat", "telemetry", "thermal", "output", "relay", "bundle", "join")
+_INBOUND = (
+    "cmd",
+    "heartbeat",
+    "telemetry",
+    "thermal",
+    "output",
+    "relay",
+    "bundle",
+    "files",
+    "join",
+)
 _OUTBOUND = ("job", "host", *subjects.RELAYED)
 
 
@@ -51,6 +62,7 @@ def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
     control: Config = {
         "jetstream": "enabled",
         "users": [],
+        "imports": [],
         "exports": [{"service": f"{ROOT}.{first}.>"} for first in _INBOUND]
         + [{"stream": f"{ROOT}.{first}.>"} for first in _OUTBOUND],
     }
@@ -70,6 +82,10 @@ def accounts(principals: Mapping[str, Principal]) -> dict[str, Config]:
                 found[account] = _own_account(login, sends=[subjects.thermal(name)])
             case "host":
                 found[account] = _host(name, login)
+                control["imports"] += [
+                    {"service": {"account": account, "subject": subject}}
+                    for subject in _answered_by(name)
+                ]
             case "token":
                 found[account] = _own_account(login, sends=[access.join_subject(name)])
             case "feed":
@@ -93,7 +109,7 @@ def _service(name: str) -> Config:
 def _user(name: str, login: Config) -> Config:
     return _own_account(
         login,
-        sends=[subjects.command(name, ANY)],
+        sends=[subjects.command(name, ANY), subjects.files(name, ANY)],
         hears=[f"{ROOT}.{kind}.{name}.*" for kind in ("job", *subjects.RELAYED)],
         never=[subjects.command(name, verb) for verb in subjects.ADMIN_VERBS],
     )
@@ -114,13 +130,20 @@ def _host(name: str, login: Config) -> Config:
     # only when the server says that nobody listens.
     account = _own_account(login, sends, hears=[subjects.desired(name), subjects.ping(name)])
     allowed = account["users"][0]["permissions"]["publish"]["allow"]
-    allowed += [subjects.ping(name), "_INBOX.>"]
+    allowed += [subjects.ping(name), "_INBOX.>", "_R_.>"]
+    account["users"][0]["permissions"]["subscribe"]["allow"] += _answered_by(name)
+    account["exports"] = [{"service": one, "accounts": [CONTROL]} for one in _answered_by(name)]
     for kind in subjects.RELAYED:
         # These subjects name no host, so the server maps them to one that names the sender.
         relay = {"account": CONTROL, "subject": f"{ROOT}.relay.{name}.{kind}.>"}
         account["imports"].append({"service": relay, "to": f"{ROOT}.{kind}.>"})
         allowed.append(f"{ROOT}.{kind}.*.*")
     return account
+
+
+def _answered_by(host: str) -> list[str]:
+    """The requests that reach a host, by way of the services' account."""
+    return [subjects.ask(host, ANY), subjects.files(ANY, host)]
 
 
 def _own_account(

@@ -105,6 +105,11 @@ class JobStatus(Message, frozen=True):
     #: The sweep that it belongs to, and its values of the fields that the sweep varies.
     sweep: str | None = None
     swept: dict[str, Any] = {}
+    #: The size of each file that the job has created or changed, by path; whether there are more
+    #: than these, which the verb `fetch` finds; and the folder in storage that has them.
+    outputs: dict[str, int] = {}
+    more_outputs: bool = False
+    outputs_dir: str | None = None
 
 
 class JobList(Message, frozen=True):

@@ -241,6 +241,16 @@ class CheckpointNoted(Message, frozen=True):
     best: str | None = None
 
 
+class OutputsNoted(Message, frozen=True):
+    """As membership's `OutputsListed`."""
+
+    job_id: Name
+    folder: str
+    hosts: dict[Name, Name]
+    files: dict[str, int]
+    more: bool = False
+
+
 class WarningNoted(Message, frozen=True):
     job_id: Name
     topic: str
@@ -274,5 +284,6 @@ Event = (
     | ProgressNoted
     | WorkerNoted
     | CheckpointNoted
+    | OutputsNoted
     | WarningNoted
 )

@@ -213,6 +213,14 @@ def _source_discarded(
     context.emit(events.CheckpointNoted(event.job_id, path, best=event.best))
 
 
+def _outputs_listed(
+    context: SchedulingContext, live: LiveJob, event: membership.OutputsListed
+) -> None:
+    context.emit(
+        events.OutputsNoted(event.job_id, event.folder, event.hosts, event.files, event.more)
+    )
+
+
 def _warned(context: SchedulingContext, live: LiveJob, event: membership.Warned) -> None:
     context.emit(
         events.WarningNoted(event.job_id, event.topic, trim_text(event.text, WARNING_CHARS))
@@ -235,5 +243,6 @@ _ABOUT_A_JOB: dict[type, Callable[[SchedulingContext, LiveJob, Any], None]] = {
     membership.HostAvoided: _host_avoided,
     membership.CheckpointCommitted: _checkpoint_committed,
     membership.SourceDiscarded: _source_discarded,
+    membership.OutputsListed: _outputs_listed,
     membership.Warned: _warned,
 }

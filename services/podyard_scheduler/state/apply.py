@@ -296,7 +296,15 @@ def _retire(index: JobIndex, job: Job) -> None:
     goodput.close(state, job)
     status = msgspec.json.encode(stored_status(job))
     ended = EndedJob(
-        job.number, job.user, job.state, job.started_at, job.checkpoint, status, job.hosts
+        job.number,
+        job.user,
+        job.state,
+        job.started_at,
+        job.checkpoint,
+        status,
+        job.hosts,
+        outputs_dir=job.outputs_dir,
+        output_hosts=job.output_hosts,
     )
     _remember(state, job.job_id, ended)
     if state.unarchived is None:
@@ -368,6 +376,11 @@ def _checkpoint(index: JobIndex, job: Job, event: events.CheckpointNoted) -> Non
             _start_from(dependent, event.path)
 
 
+def _outputs(index: JobIndex, job: Job, event: events.OutputsNoted) -> None:
+    job.outputs, job.more_outputs = event.files, event.more
+    job.outputs_dir, job.output_hosts = event.folder, event.hosts
+
+
 def _warning(index: JobIndex, job: Job, event: events.WarningNoted) -> None:
     job.warnings.pop(event.topic, None)
     if event.text:
@@ -401,5 +414,6 @@ _NOTES: dict[type, Callable[[JobIndex, Job, Any], None]] = {
     events.ProgressNoted: _progress,
     events.WorkerNoted: _worker,
     events.CheckpointNoted: _checkpoint,
+    events.OutputsNoted: _outputs,
     events.WarningNoted: _warning,
 }

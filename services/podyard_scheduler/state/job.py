@@ -127,6 +127,11 @@ class Job(Struct, gc=False):
     #: The sweep that it belongs to, and the fields in which the sweep's jobs differ.
     sweep: str | None = None
     swept: tuple[str, ...] = ()
+    #: As in its status, and the host that wrote each list of outputs.
+    outputs: dict[str, int] = {}
+    more_outputs: bool = False
+    outputs_dir: str | None = None
+    output_hosts: dict[str, str] = {}
 
     @property
     def runs(self) -> bool:
