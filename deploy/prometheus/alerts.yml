@@ -61,3 +61,21 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} has a job that has waited six hours, and has run none for an hour."
           action: "`podyard jobs --state pending` gives the reason; raise the queue's quota, or add hosts."
+
+      - alert: PodyardPodUnaccounted
+        expr: max by (pod) (podyard_provisioned_pod_unaccounted) > 0
+        for: 30m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.pod }} may be costing money, and nothing accounts for it."
+          action: "Read `podyard pods`. Mend what keeps it from being deleted, or delete it in its cloud."
+
+      - alert: PodyardProvisionerDown
+        expr: |
+          sum(last_over_time(podyard_provisioned_pods[1d])) > 0
+          unless max(podyard_leader{service="provisioner"}) == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "The provisioner has pods and no leader."
+          action: "Start `podyard serve provisioner`; until then no pod is replaced or given back."

@@ -105,3 +105,33 @@ tests:
             exp_annotations:
               summary: "starved has a job that has waited six hours, and has run none for an hour."
               action: "`podyard jobs --state pending` gives the reason; raise the queue's quota, or add hosts."
+
+  - name: PodyardPodUnaccounted
+    interval: 1m
+    input_series:
+      - { series: 'podyard_provisioned_pod_unaccounted{pod="stuck"}', values: 1x40 }
+      - { series: 'podyard_provisioned_pod_unaccounted{pod="deleted"}', values: 1x5 stale }
+    alert_rule_test:
+      - { eval_time: 29m, alertname: PodyardPodUnaccounted, exp_alerts: [] }
+      - eval_time: 32m
+        alertname: PodyardPodUnaccounted
+        exp_alerts:
+          - exp_labels: { severity: critical, pod: stuck }
+            exp_annotations:
+              summary: "stuck may be costing money, and nothing accounts for it."
+              action: "Read `podyard pods`. Mend what keeps it from being deleted, or delete it in its cloud."
+
+  - name: PodyardProvisionerDown
+    interval: 1m
+    input_series:
+      - { series: 'podyard_provisioned_pods{source="spot",state="ready"}', values: 2x10 stale }
+      - { series: 'podyard_leader{service="provisioner"}', values: 1x10 stale }
+    alert_rule_test:
+      - { eval_time: 10m, alertname: PodyardProvisionerDown, exp_alerts: [] }
+      - eval_time: 18m
+        alertname: PodyardProvisionerDown
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: "The provisioner has pods and no leader."
+              action: "Start `podyard serve provisioner`; until then no pod is replaced or given back."

@@ -52,6 +52,8 @@ class Outlook(Value, frozen=True):
     reason: str
     #: When their pods should be ready, if any are coming.
     ready_at: float | None = None
+    #: Whether no source could ever serve them.
+    unfit: bool = False
 
 
 class PodStatus(Value, frozen=True):

@@ -4,6 +4,7 @@ from podyard_membership import liveness
 from podyard_membership.context import TurnContext
 from podyard_membership.state import State
 from podyard_proto import membership as events
+from podyard_proto import subjects
 from podyard_proto.base import Message
 from podyard_proto.host_verbs import Drain, Forget, HostList, Hosts, HostStatus, Undrain
 from podyard_proto.parsing import suggest
@@ -31,6 +32,9 @@ def answer(context: TurnContext, command: Command) -> Message:
         hint = suggest(request.host, sorted(state.hosts)[:_PAGE])[:300]
         return Refused("not_found", f"there is no host {request.host}; {hint}")
     if isinstance(request, Forget):
+        # A server with the accounts of an earlier release lets any user send this verb.
+        if command.user not in (subjects.ADMIN, "provisioner"):
+            return Refused("invalid", "only an admin can forget a host")
         if host.state != "lost" or host.jobs:
             return Refused("invalid", "only a lost host with no jobs can be forgotten")
         last = _status(state, request.host)

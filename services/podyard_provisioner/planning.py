@@ -39,6 +39,8 @@ class Plan:
     #: By job: its pods that are not ready yet, or else the sources that cannot make them now.
     coming: dict[str, list[str]] = field(default_factory=dict)
     held_up_by: dict[str, list[str]] = field(default_factory=dict)
+    #: The jobs that fit on no source's pods.
+    unfit: list[str] = field(default_factory=list)
 
 
 class _Option(NamedTuple):
@@ -130,6 +132,8 @@ class DryRun:
                 failed[alike] = self._sources_for(want, need)
             if failed[alike]:
                 self._plan.held_up_by[want.job_id] = failed[alike]
+            elif not want.holds and self._allowed(want) == math.inf:
+                self._plan.unfit.append(want.job_id)
         return self._plan
 
     def _serve(self, want: Want, need: Need) -> bool:
@@ -207,8 +211,7 @@ class DryRun:
     def _size(self, fleet: Fleet, want: Want, need: Need) -> int:
         """The most workers that the job could have; 0 if that gains it nothing."""
         low, high = _limits(fleet, want, need)
-        allowed = min(self._headroom[None], self._headroom.get(want.queue, math.inf))
-        if allowed < math.inf:
+        if (allowed := self._allowed(want)) < math.inf:
             allowed += self._devices_held(fleet, want)
             high = min(high, int(allowed / fleet.demand(need, 1) + 1e-9))
         low = max(low, len(want.holds) + 1)
@@ -217,6 +220,9 @@ class DryRun:
                 return size
             high = size - 1
         return 0
+
+    def _allowed(self, want: Want) -> float:
+        return min(self._headroom[None], self._headroom.get(want.queue, math.inf))
 
     def _devices_held(self, fleet: Fleet, want: Want) -> float:
         return fleet.devices(_known(fleet, want))

@@ -76,6 +76,9 @@ def _outlooks(context: TurnContext, plan: Plan) -> tuple[Outlook, ...]:
         why = "; ".join(_why_no_pod(context, source) for source in some)
         reason = trim_text(f"no pod can be made for it now: {why}", limits.WARNING_CHARS)
         outlooks.append(Outlook(tuple(job_ids), reason))
+    if plan.unfit:
+        reason = "no source makes a pod that it fits on"
+        outlooks.append(Outlook(tuple(plan.unfit), reason, unfit=True))
     return tuple(outlooks)
 
 

@@ -39,10 +39,10 @@ def arguments(unit, command, variables, instance=""):
 
 
 def test_each_service_has_a_port_of_its_own_on_loopback():
-    names = "scheduler", "layout", "membership"
+    names = "scheduler", "layout", "membership", "provisioner"
     found = [arguments("podyard@.service", serve, {}, name) for name in names]
     assert [one["service"] for one in found] == list(names)
-    assert [one["http"] for one in found] == [f"127.0.0.1:940{n}" for n in (1, 2, 3)]
+    assert [one["http"] for one in found] == [f"127.0.0.1:940{n}" for n in (1, 2, 3, 4)]
 
 
 @pytest.fixture
@@ -100,6 +100,6 @@ def test_systemd_accepts_the_units(tmp_path):
 
 @pytest.mark.slow
 def test_shellcheck_accepts_the_scripts():
-    scripts = list((ROOT / "deploy").rglob("*.sh"))
+    scripts = [path for top in ("deploy", "services") for path in (ROOT / top).rglob("*.sh")]
     done = subprocess.run([tool("shellcheck"), *scripts], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")

@@ -41,6 +41,17 @@ queues.research.quota = 2
 [[layout.pods]]
 name = "default"
 hosts = [{ name = "spare", tflops = 1e-6 }, { name = "host-0", zone = "west" }]
+# One zone has no capacity, and in the other a pod is made whose hosts never join.
+[provision.slow]
+provider = "command"
+accelerator = "h100"
+zones = ["full", "open"]
+min_pods = 1
+create = ["sh", "-c", '''
+[ $PODYARD_ZONE = open ] || exit 10
+printf '[{"name":"%s","owner":"%s"}]' $PODYARD_POD $PODYARD_OWNER >FOLDER/$PODYARD_ZONE''']
+list = ["sh", "-c", "cat FOLDER/$PODYARD_ZONE || echo []"]
+delete = ["true"]
 """
 WITH_CHIPS = """
 import sys
@@ -59,7 +70,7 @@ sys.exit(main())
 def configure(folder, cluster):
     """The shipped configuration, with this cluster's addresses and a faster pace."""
     config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())
-    addresses = {name: urlsplit(cluster.metrics[name]).netloc for name in subjects.SERVICES}
+    addresses = {name: urlsplit(cluster.metrics[name]).netloc for name in subjects.ALL_SERVICES}
     services, executors = config["scrape_configs"]
     services["static_configs"][0]["targets"] = list(addresses.values())
     discovery = executors["http_sd_configs"][0]
@@ -98,10 +109,11 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("operate")
     program("prometheus")
     with contextlib.ExitStack() as stack:
-        cluster = Cluster(folder / "cluster", hosts=2, devices_per_host=1, config=CONFIG)
+        config = CONFIG.replace("FOLDER", str(folder))
+        cluster = Cluster(folder / "cluster", hosts=2, devices_per_host=1, config=config)
         client = stack.enter_context(cluster).client
         prometheus = stack.enter_context(Prometheus(configure(folder, cluster)))
-        wait_until(lambda: len(prometheus.now("up == 1", "instance")) == 5, interval=0.3)
+        wait_until(lambda: len(prometheus.now("up == 1", "instance")) == 6, interval=0.3)
         began = time.time()
         spec = {
             "name": "paced",
@@ -213,7 +225,8 @@ def test_every_query_of_every_dashboard_returns_sensible_data(run):
     assert {title for (_, title), peak in peaks.items() if not peak} <= calm
     exact = {
         ("cluster", "Ready hosts"): 1,
-        ("cluster", "Services with a leader"): 3,
+        ("cluster", "Services with a leader"): 4,
+        ("cluster", "Blocked zones"): 1,
         ("cluster", "Waiting jobs"): 1,
         ("queues", "Quota used"): 0.5,
         ("job", "Workers"): 1,

@@ -79,7 +79,7 @@ class Provisioning:
             return status
         # That the job fits none of the hosts that there are now is beside the point.
         parts = [status.reason, outlook.reason]
-        if not job.runs and not index.minimum(live.request).kinds:
+        if not (job.runs or outlook.unfit or index.minimum(live.request).kinds):
             parts = [outlook.reason, job.reason]
         status = replace(status, reason="; ".join(filter(None, parts))[: limits.REASON_CHARS])
         if outlook.ready_at is None or job.runs:
