@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from msgspec.structs import astuple
 
 from podyard.cli.output import FAILED, print_json, say
+from podyard.comparing import written
 from podyard_proto.accounting import Goodput
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job_verbs import Estimate, JobStatus
 from podyard_proto.output import Line
 from podyard_proto.parsing import format_duration
 
+_PAIRS_CHARS = 500
 _LOSSES = {
     "startup_s": "start-up",
     "compile_s": "compile",
@@ -30,6 +32,9 @@ def print_status(status: JobStatus, json: bool) -> None:
         ("job", f"{status.job_id} ({status.name})"),
         ("state", status.state),
         ("reason", status.reason),
+        ("sweep", status.sweep and f"{status.sweep} ({_pairs(status.swept)})"),
+        ("params", _pairs(status.params)),
+        ("labels", _pairs(status.labels)),
         ("starts in", start_time(status)),
         ("step", steps_done(status)),
         ("metrics", metrics_line(status.metrics)),
@@ -123,6 +128,11 @@ def log_line(line: Line) -> str:
     # A progress bar redraws itself after a carriage return; show where it ended.
     text = line.text.rstrip("\r").rpartition("\r")[2]
     return f"[{source}] {'podyard: ' if line.stream == 'podyard' else ''}{text}"
+
+
+def _pairs(table: Mapping[str, object]) -> str:
+    text = " ".join(f"{name}={written(value)}" for name, value in table.items())
+    return text if len(text) <= _PAIRS_CHARS else f"{text[:_PAIRS_CHARS]}... (--json has all)"
 
 
 def _duration(seconds: float | None) -> str:

@@ -25,6 +25,21 @@ JobId = Annotated[str, Parameter(help="A job's id, a unique prefix of it, or its
 Jobs = Annotated[
     str, Parameter(help="A job's id, a unique prefix of it, its name, or a sweep's id.")
 ]
+MoreJobs = Annotated[str, Parameter(help="More jobs or sweeps.")]
+JobWords = Annotated[
+    str,
+    Parameter(
+        help="A job file; a Python file; or `--` and then a command, to be run in a copy of the "
+        "current folder."
+    ),
+]
+#: The words after `--`, which the parser alone cannot tell from the others.
+AfterDashes = Annotated[tuple[str, ...], Parameter(parse=False)]
+Workers = Annotated[int | None, Parameter(help="Short for --set resources.workers=N.")]
+RequestId = Annotated[
+    str | None,
+    Parameter(help="Any text of your own. Using it again gives the same job, for 30 days."),
+]
 JobFile = Annotated[Path, Parameter(help="A job file in TOML, YAML or JSON.")]
 Overrides = Annotated[
     list[str] | None,

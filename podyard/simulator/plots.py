@@ -5,20 +5,12 @@ from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
+from podyard import charts
 from podyard.simulator.results import Result
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.printable import printable
 
-_FORMATS = (".png", ".svg", ".pdf")
 _BUCKETS = 200
-
-
-def check(path: Path) -> None:
-    """Refuse a plot that could not be drawn, before a long replay and not after it."""
-    if path.suffix.lower() not in _FORMATS:
-        raise InvalidInput(f"{path}: a plot's name must end in {', '.join(_FORMATS)}")
-    if not find_spec("matplotlib"):
-        raise InvalidInput("--plot needs matplotlib: install podyard[plot]")
 
 
 def draw(results: Mapping[str, Result], path: Path) -> None:
@@ -27,10 +19,7 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
     waits, use = figure.subplots(1, 2)
     for title, result in results.items():
-        # Matplotlib reads text between dollar signs as a formula, and hides a label that starts
-        # with an underscore.
-        name = printable(title).replace("$", r"\$")
-        name = f" {name}" if name.startswith("_") else name
+        name = charts.label(title)
         lines = waits.ecdf([job.wait_s for job in result.outcomes], label=name)
         if result.preemptions or result.migrations or result.interruptions:
             delays = [job.delay_s for job in result.outcomes]

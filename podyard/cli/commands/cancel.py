@@ -1,17 +1,21 @@
 import contextlib
 
 from podyard.cli.describe import print_status
-from podyard.cli.options import JobId, Json, Url
+from podyard.cli.options import Jobs, Json, MoreJobs, Url
+from podyard.cli.steering import only_job, steer_all
 from podyard.client import AsyncClient
 
 #: Most jobs stop well within this. One that uses its whole grace is shown as still running.
 PATIENCE_S = 3.0
 
 
-async def command(job: JobId, /, *, url: Url = None, json: Json = False) -> None:
-    """Stop a job for good. Its logs and checkpoints are kept."""
+async def command(job: Jobs, /, *more: MoreJobs, url: Url = None, json: Json = False) -> int:
+    """Stop jobs for good. Their logs and checkpoints are kept."""
     async with AsyncClient(url) as client:
-        status = await client.cancel(job)
+        if not (job_id := await only_job(client, [job, *more])):
+            return await steer_all(client, "cancel", [job, *more], json)
+        status = await client.cancel(job_id)
         with contextlib.suppress(TimeoutError):
-            status = await client.wait(job, PATIENCE_S)
+            status = await client.wait(job_id, PATIENCE_S)
     print_status(status, json)
+    return 0

@@ -23,7 +23,7 @@ async def command(
     Parameters
     ----------
     job
-        Only this job's events.
+        Only this job's events. Give its id, a unique prefix of that, or its name.
     all
         Every event in the services' logs, with its fields; --json always has them all.
     """

@@ -1,10 +1,14 @@
 from podyard.cli.describe import print_order
-from podyard.cli.options import JobId, Json, Url
+from podyard.cli.options import Jobs, Json, MoreJobs, Url
+from podyard.cli.steering import effect, only_job, steer_all
 from podyard.client import AsyncClient
 
 
-async def command(job: JobId, /, *, url: Url = None, json: Json = False) -> None:
-    """Stop a job at the end of a step, and free its devices until it is resumed."""
+async def command(job: Jobs, /, *more: MoreJobs, url: Url = None, json: Json = False) -> int:
+    """Stop jobs at the end of a step, and free their devices until they are resumed."""
     async with AsyncClient(url) as client:
-        status = await client.pause(job)
-    print_order(status, json, "is paused" if status.state == "paused" else "is stopping, to pause")
+        if not (job_id := await only_job(client, [job, *more])):
+            return await steer_all(client, "pause", [job, *more], json)
+        status = await client.pause(job_id)
+    print_order(status, json, effect("pause", status))
+    return 0

@@ -1,10 +1,14 @@
 from podyard.cli.describe import print_order
-from podyard.cli.options import JobId, Json, Url
+from podyard.cli.options import Jobs, Json, MoreJobs, Url
+from podyard.cli.steering import effect, only_job, steer_all
 from podyard.client import AsyncClient
 
 
-async def command(job: JobId, /, *, url: Url = None, json: Json = False) -> None:
-    """Put a paused job back in the queue."""
+async def command(job: Jobs, /, *more: MoreJobs, url: Url = None, json: Json = False) -> int:
+    """Put paused jobs back in the queue."""
     async with AsyncClient(url) as client:
-        status = await client.resume(job)
-    print_order(status, json, "is running" if status.state == "running" else "is in the queue")
+        if not (job_id := await only_job(client, [job, *more])):
+            return await steer_all(client, "resume", [job, *more], json)
+        status = await client.resume(job_id)
+    print_order(status, json, effect("resume", status))
+    return 0

@@ -10,7 +10,8 @@ from cyclopts import Parameter
 from podyard.cli.describe import exit_code
 from podyard.cli.follow import follow, print_outcome
 from podyard.cli.left_out import note_left_out
-from podyard.cli.options import Json, Overrides, Ship, Url
+from podyard.cli.options import AfterDashes, JobWords, Json, Overrides, Ship, Url, Workers
+from podyard.cli.job_source import job_source, with_workers
 from podyard.cli.output import INTERRUPTED, note
 from podyard.client import AsyncClient
 from podyard.client.address import find_url
@@ -27,34 +28,20 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def command(
-    *job: str,
-    workers: int | None = None,
+    *job: JobWords,
+    workers: Workers = None,
     overrides: Overrides = None,
     ship: Ship = True,
     url: Url = None,
     json: Json = False,
-    after_dashes: Annotated[tuple[str, ...], Parameter(parse=False)] = (),
+    after_dashes: AfterDashes = (),
 ) -> int:
     """Submit a job and follow it to its end. Ctrl-C cancels it.
 
     With no cluster, it starts a temporary one on this machine.
-
-    Parameters
-    ----------
-    job
-        A job file; or `--` and then a command, to be run in a copy of the current folder.
-    workers
-        Short for --set resources.workers=N.
     """
-    overrides = list(overrides or ())
-    if workers is not None:
-        overrides += ["elastic=null", f"resources.workers={workers}"]
-    if after_dashes and job == after_dashes:
-        spec = load_job({"command": job}, overrides=overrides)
-    elif len(job) == 1:
-        spec = load_job(Path(job[0]), overrides=overrides)
-    else:
-        raise InvalidInput("give a job file, or `--` and a command: podyard run -- python main.py")
+    source = job_source("run", job, after_dashes)
+    spec = load_job(source, overrides=with_workers(overrides, workers))
 
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
