@@ -10,7 +10,23 @@ from podyard_proto.job_verbs import JobStatus
 Mode = Literal["min", "max"]
 
 _HIGHER_IS_BETTER = frozenset(
-    "acc accuracy auc auroc bleu f1 iou miou precision psnr recall return reward rouge score".split()
+    [
+        "acc",
+        "accuracy",
+        "auc",
+        "auroc",
+        "bleu",
+        "f1",
+        "iou",
+        "miou",
+        "precision",
+        "psnr",
+        "recall",
+        "return",
+        "reward",
+        "rouge",
+        "score",
+    ]
 )
 
 

@@ -86,7 +86,9 @@ def _read_axis(text: str) -> tuple[str, list[str]]:
     if not all(values):
         raise InvalidInput(f'--sweep {text[:80]!r}: a value is missing; write "" for empty text')
     if _is_verbatim(field := field.strip()):
-        values = [value[1:-1] if re.fullmatch(r"""(["']).*\1""", value) else value for value in values]
+        values = [
+            value[1:-1] if re.fullmatch(r"""(["']).*\1""", value) else value for value in values
+        ]
     return field, values
 
 

@@ -34,7 +34,7 @@ def _python_job(path: Path, arguments: Sequence[str]) -> JobSource:
     except OSError as error:
         raise InvalidInput(f"{path}: {error.strerror}") from None
     path, here = path.parent.resolve() / path.name, Path.cwd()
-    name = "".join(c if c.isascii() and c.isalnum() or c == "_" else "-" for c in path.stem)[:63]
+    name = "".join(c if (c.isascii() and c.isalnum()) or c == "_" else "-" for c in path.stem)[:63]
     if _is_program(source):
         if arguments:
             raise InvalidInput(f"{path.name} is a program, which takes --set params.NAME=VALUE")

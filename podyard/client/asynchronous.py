@@ -3,32 +3,26 @@
 import asyncio
 import contextlib
 import time
-import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 from datetime import date
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import msgspec
 from nats.aio.msg import Msg
 
-from podyard.client.finding import Finder
+from podyard.client import many
 from podyard.client.paging import pages
+from podyard.client.submitting import Submitter
+from podyard.comparing import Mode
 from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
 from podyard_proto.accounting import Usage, UsagePage, UsageRow
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.output import Line, Partition, Partitions, Stage
-from podyard_proto.parsing import InvalidInput, parse_duration
+from podyard_proto.parsing import parse_duration
 from podyard_proto.provisioning import PodList, Pods, PodStatus, SourceStatus
 from podyard_proto.states import ENDED
 from podyard_shared.bus.connection import BUS_ERRORS
-from podyard_shared.job_ids import is_job_id
-
-if TYPE_CHECKING:
-    from podyard.client.uploading import Uploader
-    from podyard.job_file import JobSource
-    from podyard_proto.job import JobSpec
 
 #: Jobs outlive an outage of the control plane, so following one waits this long for it.
 OUTAGE_S = 300.0
@@ -44,48 +38,12 @@ class JobStatus(job_verbs.JobStatus, frozen=True, tag="JobStatus"):
         return msgspec.json.decode(msgspec.json.encode(self))[field]
 
 
-class AsyncClient(Finder):
+class AsyncClient(Submitter):
     """A connection to a cluster, with a coroutine for each thing that a user can ask.
 
     The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder. A job is
     given by its id, a unique prefix of that, or its name.
     """
-
-    async def submit(
-        self,
-        spec_or_path: "JobSource",
-        params: Mapping[str, Any] | None = None,
-        request_id: str | None = None,
-        *,
-        ship: bool = True,
-    ) -> str:
-        """Ship the job's folder and return its id. The same `request_id` gives the same job.
-
-        With `ship=False`, the hosts find `workdir` at the same path as this machine does.
-        """
-        # Imported here, like the uploader, so that commands that only ask start faster.
-        from podyard.job_environment import with_secrets
-        from podyard.job_file import load_job
-
-        spec = with_secrets(load_job(spec_or_path, params))
-        await self._check_origin(spec)
-        if ship and not spec.bundle:
-            digest = await self._uploader.upload(spec)
-            spec = msgspec.structs.replace(spec, bundle=digest, workdir=None)
-        request = job_verbs.Submit(msgspec.to_builtins(spec), request_id or uuid.uuid4().hex)
-        return (await self.request("submit", request, job_verbs.Accepted)).job_id
-
-    async def estimate(
-        self, spec_or_path: "JobSource", params: Mapping[str, Any] | None = None
-    ) -> job_verbs.Estimate:
-        """When the job would start if it were submitted now. Nothing is shipped or stored."""
-        from podyard.job_environment import with_secrets
-        from podyard.job_file import load_job
-
-        spec = with_secrets(load_job(spec_or_path, params))
-        await self._check_origin(spec)
-        request = job_verbs.DryRun(msgspec.to_builtins(spec))
-        return await self.request("estimate", request, job_verbs.Estimate)
 
     async def queues(self) -> list[job_verbs.QueueStatus]:
         return list((await self.request("queue", job_verbs.Queues(), job_verbs.QueueList)).queues)
@@ -115,6 +73,16 @@ class AsyncClient(Finder):
     async def scale(self, job_id: str, workers: int) -> JobStatus:
         request = job_verbs.Scale(await self.resolve(job_id), workers)
         return await self.request("scale", request, JobStatus)
+
+    async def steer(self, order: many.Order, jobs: str | Iterable[str]) -> many.Steered:
+        """Cancel, pause or resume several jobs or sweeps. One that refuses stops no other."""
+        return await many.steer(self, order, [jobs] if isinstance(jobs, str) else jobs)
+
+    async def compare(
+        self, jobs: str | Iterable[str], metric: str | None = None, mode: Mode | None = None
+    ) -> list[dict[str, Any]]:
+        """A row for each job, best first, with its `job_id`, `params`, `differs` and `metrics`."""
+        return await many.compare(self, jobs, metric, mode)
 
     async def jobs(self) -> list[JobStatus]:
         """The user's jobs, oldest first."""
@@ -303,12 +271,6 @@ class AsyncClient(Finder):
                 return
             await asyncio.sleep(POLL_S)
 
-    @cached_property
-    def _uploader(self) -> "Uploader":
-        from podyard.client.uploading import Uploader
-
-        return Uploader(self)
-
     async def _patient_status(self, job_id: str) -> JobStatus:
         return await self.request("status", job_verbs.Status(job_id), JobStatus, OUTAGE_S)
 
@@ -319,28 +281,6 @@ class AsyncClient(Finder):
             if error.code != "not_found":
                 raise
             return True  # Its output may outlive the scheduler's memory of it.
-
-    async def _check_origin(self, spec: "JobSpec") -> None:
-        """Refuse a `resume_from` or `init_from` that names nothing, before any code is shipped.
-
-        A job's id is sent as it is. The scheduler follows that job's checkpoints until this one
-        starts, so a job that waits for another gets its last.
-        """
-        from podyard.job_file import is_bare_name
-
-        for field in ("resume_from", "init_from"):
-            source = getattr(spec.checkpoint, field)
-            if not source or not is_bare_name(source):
-                continue
-            unknown = InvalidInput(f"checkpoint.{field}: no folder or job is {source!r}")
-            if not is_job_id(source):
-                raise unknown
-            try:
-                await self.request("status", job_verbs.Status(source), JobStatus)
-            except PodyardError as error:
-                if error.code != "not_found":
-                    raise
-                raise unknown from None
 
 
 def _missed(service: str) -> dict[str, Any]:

@@ -8,18 +8,22 @@ from datetime import date
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from podyard.client.asynchronous import AsyncClient, JobStatus
+from podyard.client.many import Order, Steered
+from podyard.comparing import Mode
 from podyard.errors import PodyardError
 from podyard_proto.accounting import UsageRow
 from podyard_proto.base import Message
 from podyard_proto.host_verbs import HostStatus
+from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import Estimate, QueueStatus
 from podyard_proto.output import Line, Partition, Stage
 from podyard_proto.provisioning import PodStatus, SourceStatus
-from podyard_proto.search_verbs import Curve, Listed, SearchPage
+from podyard_proto.search_verbs import Curve, Found, Listed, SearchPage
 from podyard_shared import bus
 
 if TYPE_CHECKING:
     from podyard.job_file import JobSource
+    from podyard.sweeps import Grid
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -74,6 +78,42 @@ class Client:
     ) -> Estimate:
         """When the job would start if it were submitted now. Nothing is shipped or stored."""
         return self._run(self._client.estimate(spec_or_path, params))
+
+    def sweep(
+        self,
+        spec_or_path: "JobSource",
+        grid: "Grid",
+        overrides: Iterable[str] = (),
+        request_id: str | None = None,
+        *,
+        ship: bool = True,
+    ) -> Found:
+        """Submit a job for each combination, as of `{"params.lr": [0.1, 0.01], "seed": [0, 1]}`."""
+        return self._run(self._client.sweep(spec_or_path, grid, overrides, request_id, ship=ship))
+
+    def rerun(
+        self,
+        job: str,
+        overrides: Iterable[str] = (),
+        request_id: str | None = None,
+        *,
+        resume: bool = False,
+    ) -> str:
+        """Submit a job's code and spec again; with `resume`, from its last checkpoint."""
+        return self._run(self._client.rerun(job, overrides, request_id, resume=resume))
+
+    def spec(self, job: str) -> JobSpec:
+        return self._run(self._client.spec(job))
+
+    def steer(self, order: Order, jobs: str | Iterable[str]) -> Steered:
+        """Cancel, pause or resume several jobs or sweeps."""
+        return self._run(self._client.steer(order, jobs))
+
+    def compare(
+        self, jobs: str | Iterable[str], metric: str | None = None, mode: Mode | None = None
+    ) -> list[dict[str, Any]]:
+        """A row for each job, best first, with its `job_id`, `params`, `differs` and `metrics`."""
+        return self._run(self._client.compare(jobs, metric, mode))
 
     def queues(self) -> list[QueueStatus]:
         return self._run(self._client.queues())

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
 
 from podyard import comparing
 from podyard.errors import PodyardError
@@ -30,7 +30,9 @@ class Steered(NamedTuple):
     skipped: list[str]
 
 
-async def each(ask: Callable[[T], Awaitable[R]], items: Sequence[T], at_once: int = _AT_ONCE) -> list[R]:
+async def each(
+    ask: Callable[[T], Awaitable[R]], items: Sequence[T], at_once: int = _AT_ONCE
+) -> list[R]:
     """The answers for all the items, in order, asked for a few at a time."""
     answers: list[R] = []
     for first in range(0, len(items), at_once):
@@ -39,6 +41,8 @@ async def each(ask: Callable[[T], Awaitable[R]], items: Sequence[T], at_once: in
 
 
 async def steer(client: "AsyncClient", order: Order, jobs: Iterable[str]) -> Steered:
+    if order not in get_args(Order):
+        raise InvalidInput(f"unknown order {order!r}; {suggest(order, get_args(Order))}")
     found = [await client.find(job) for job in jobs]
     ids = list(dict.fromkeys(job_id for one in found for job_id in one.job_ids))
     named = [one.job_ids[0] for one in found if not one.sweep]
@@ -65,7 +69,10 @@ async def steer(client: "AsyncClient", order: Order, jobs: Iterable[str]) -> Ste
 
 
 async def compare(
-    client: "AsyncClient", jobs: Iterable[str], metric: str | None, mode: comparing.Mode | None
+    client: "AsyncClient",
+    jobs: str | Iterable[str],
+    metric: str | None,
+    mode: comparing.Mode | None,
 ) -> list[dict[str, Any]]:
     if mode not in (None, "min", "max"):
         raise InvalidInput(f'mode must be "min" or "max", not {mode!r}')
@@ -100,4 +107,6 @@ async def compare(
             statuses, comparing.differences(statuses), metrics, strict=True
         )
     ]
-    return sorted(rows, key=lambda r: ((value := r["metrics"].get(by)) is None, sign * (value or 0)))
+    return sorted(
+        rows, key=lambda r: ((value := r["metrics"].get(by)) is None, sign * (value or 0))
+    )

@@ -1,14 +1,11 @@
 """Pictures of replays. Matplotlib is an extra, and is loaded only to draw."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
 from podyard import charts
 from podyard.simulator.results import Result
-from podyard_proto.parsing import InvalidInput
-from podyard_shared.printable import printable
 
 _BUCKETS = 200
 

@@ -67,8 +67,14 @@ def test_only_what_differs_is_shown():
     def job(params, seed):
         return JobStatus("j-1", "n", "u", "pending", params=params, swept={"seed": seed})
 
-    jobs = job({"a": 1, "m": {"w": 1, "d": 2}}, 0), job({"a": 1, "m": {"w": True, "d": 2}, "x": None}, 1)
-    assert comparing.differences(jobs) == [{"m.w": 1, "seed": 0}, {"m.w": True, "seed": 1, "x": None}]
+    jobs = (
+        job({"a": 1, "m": {"w": 1, "d": 2}}, 0),
+        job({"a": 1, "m": {"w": True, "d": 2}, "x": None}, 1),
+    )
+    assert comparing.differences(jobs) == [
+        {"m.w": 1, "seed": 0},
+        {"m.w": True, "seed": 1, "x": None},
+    ]
     modes = map(comparing.usual_mode, ("loss", "val/accuracy", "reward_loss", "accumulated"))
     assert list(modes) == ["min", "max", "min", "min"]
 

@@ -82,7 +82,9 @@ def _print(rows: list[Listed]) -> None:
         for job, differs in zip(jobs, differences(jobs), strict=True)
     }
     cells = [
-        _sweep_cells(row.job, row.folded) if row.folded else _cells(row.job, differing[row.job.job_id])
+        _sweep_cells(row.job, row.folded)
+        if row.folded
+        else _cells(row.job, differing[row.job.job_id])
         for row in rows
     ]
     # These columns are shown only where they tell rows apart.

@@ -3,15 +3,12 @@ import contextlib
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from podyard.cli.describe import exit_code
 from podyard.cli.follow import follow, print_outcome
+from podyard.cli.job_source import job_source, with_workers
 from podyard.cli.left_out import note_left_out
 from podyard.cli.options import AfterDashes, JobWords, Json, Overrides, Ship, Url, Workers
-from podyard.cli.job_source import job_source, with_workers
 from podyard.cli.output import INTERRUPTED, note
 from podyard.client import AsyncClient
 from podyard.client.address import find_url
@@ -20,7 +17,6 @@ from podyard.job_file import files_of, load_job
 from podyard.local.cluster import LocalCluster
 from podyard.local.temporary import cluster_for
 from podyard_proto.job import JobSpec
-from podyard_proto.parsing import InvalidInput
 from podyard_proto.states import ENDED
 from podyard_shared import bus
 

@@ -5,7 +5,16 @@ from cyclopts import Parameter
 from podyard import sweeps
 from podyard.cli.describe import print_estimate
 from podyard.cli.job_source import job_source, with_workers
-from podyard.cli.options import AfterDashes, JobWords, Json, Overrides, RequestId, Ship, Url, Workers
+from podyard.cli.options import (
+    AfterDashes,
+    JobWords,
+    Json,
+    Overrides,
+    RequestId,
+    Ship,
+    Url,
+    Workers,
+)
 from podyard.cli.output import note, print_json, say
 from podyard.client import AsyncClient
 from podyard.job_file import load_job

@@ -47,7 +47,9 @@ def cli(secured, tmp_path):
     def run(*words, code=0, **env):
         done = podyard(*words, url=secured.url("alice"), cwd=tmp_path, env=env)
         assert done.returncode == code, done.stdout + done.stderr
-        return json.loads(done.stdout) if "--json" in words else done.stdout + done.stderr * bool(code)
+        return (
+            json.loads(done.stdout) if "--json" in words else done.stdout + done.stderr * bool(code)
+        )
 
     return run
 
@@ -69,8 +71,14 @@ def test_a_sweep_is_compared_and_its_best_job_goes_on(secured, cli, tmp_path):
     rows = cli("compare", sweep, longer, "--plot", "loss.svg", "--json")
     assert [row["job_id"] for row in rows] == [longer, fast, slow]
     assert ElementTree.parse(tmp_path / "loss.svg").getroot().tag.endswith("svg")
-    table = list(csv.DictReader(cli("compare", sweep, longer, "--csv", "--mode", "max").splitlines()))
-    assert [(row["lr"], row["note"]) for row in table] == [("0.01", ""), ("0.1", ""), ("0.1", "'=$x$<b>")]
+    table = list(
+        csv.DictReader(cli("compare", sweep, longer, "--csv", "--mode", "max").splitlines())
+    )
+    assert [(row["lr"], row["note"]) for row in table] == [
+        ("0.01", ""),
+        ("0.1", ""),
+        ("0.1", "'=$x$<b>"),
+    ]
     assert float(table[0]["loss"]) == rows[-1]["metrics"]["loss"]
     assert "LR" in cli("compare", slow, fast)
     assert "loss" in cli("compare", sweep, "--metric", "los", code=2)
