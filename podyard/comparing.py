@@ -9,25 +9,10 @@ from podyard_proto.job_verbs import JobStatus
 
 Mode = Literal["min", "max"]
 
-_HIGHER_IS_BETTER = frozenset(
-    [
-        "acc",
-        "accuracy",
-        "auc",
-        "auroc",
-        "bleu",
-        "f1",
-        "iou",
-        "miou",
-        "precision",
-        "psnr",
-        "recall",
-        "return",
-        "reward",
-        "rouge",
-        "score",
-    ]
-)
+_HIGHER_IS_BETTER = {
+    *("acc", "accuracy", "auc", "auroc", "f1", "precision", "recall", "iou", "miou"),
+    *("bleu", "rouge", "psnr", "return", "reward", "score"),
+}
 
 
 def usual_mode(metric: str) -> Mode:

@@ -17,7 +17,8 @@ def job_source(verb: str, words: Sequence[str], after_dashes: Sequence[str]) -> 
         return _python_job(Path(before[0]).expanduser(), words[1:])
     if len(words) != 1:
         raise InvalidInput(
-            f"give a job file, a Python file, or `--` and a command: podyard {verb} -- python main.py"
+            "give a job file, a Python file, or `--` and a command: "
+            f"podyard {verb} -- python main.py"
         )
     return Path(words[0])
 

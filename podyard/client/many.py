@@ -86,7 +86,7 @@ async def compare(
             return status.metrics
         curve = await client.curve(status.job_id, by, points=10)
         names.update(dict.fromkeys(curve.metrics))
-        return status.metrics | {by: value for value in curve.values[-1:]}
+        return status.metrics | ({by: curve.values[-1]} if curve.values else {})
 
     metrics = await each(last_metrics, statuses, at_once=2)
     if metric and names and metric not in names:

@@ -23,6 +23,7 @@ TRAIN = """
             optimizer=optax.sgd(lr),
             data=np.ones((8, 2), np.float32),
             batch_size=2,
+            partitions=1,
         )
 """
 COUNT = """
