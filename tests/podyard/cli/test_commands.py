@@ -89,7 +89,7 @@ def test_steering_a_job_and_a_host(cli, cluster):
         (["status", "j-none"], 1, "no job j-none"),
         (["logs", "j-none"], 1, "no job j-none"),
         (["drain", "nobody"], 1, "nobody"),
-        (["scale", "j-1", "0"], 2, "workers"),
+        (["scale", "j-0000000001", "0"], 2, "workers"),
         (["wait", "j-1", "--timeout", "soon"], 2, "not a duration"),
         (["submit", "missing.toml"], 2, "missing.toml: No such file"),
         (["submit", "job.toml", "--set", "retires=1"], 2, "did you mean 'retries'?"),

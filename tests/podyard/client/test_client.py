@@ -103,8 +103,10 @@ async def test_history_keeps_the_last_generation_of_each_step(cluster):
         # The first generation's host was cut off, so its rows come last.
         for host, generation, steps in [("b", 2, (2, 3)), ("a", 1, (1, 2))]:
             rows = Rows(tuple(Row(step, 0, generation, {"loss": step}) for step in steps))
-            await js.publish(subjects.output(host, "admin", "j-1", "metrics"), bus.encode(rows))
-        history = await client.history("j-1")
+            await js.publish(
+                subjects.output(host, "admin", "j-0000000001", "metrics"), bus.encode(rows)
+            )
+        history = await client.history("j-0000000001")
     assert [(row["step"], row["generation"]) for row in history] == [(1, 1), (2, 2), (3, 2)]
 
 
