@@ -11,6 +11,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from podyard.client import many
+from podyard.client.finding import JobStatus as JobStatus
 from podyard.client.paging import pages
 from podyard.client.submitting import Submitter
 from podyard.comparing import Mode
@@ -31,13 +32,6 @@ POLL_S = 0.2
 _PARTITIONS_S = 3.0
 
 
-class JobStatus(job_verbs.JobStatus, frozen=True, tag="JobStatus"):
-    """A job's status. Read it as `status.state`, or as JSON: `status["metrics"]["loss"]`."""
-
-    def __getitem__(self, field: str) -> Any:
-        return msgspec.json.decode(msgspec.json.encode(self))[field]
-
-
 class AsyncClient(Submitter):
     """A connection to a cluster, with a coroutine for each thing that a user can ask.
 
@@ -53,10 +47,6 @@ class AsyncClient(Submitter):
         first, last = (max(0, (d - date(1970, 1, 1)).days) if d else None for d in (since, until))
         found = pages(self, "usage", Usage(first or 0, last, 0), UsagePage)
         return [row async for page in found for row in page.rows]
-
-    async def status(self, job_id: str) -> JobStatus:
-        request = job_verbs.Status(await self.resolve(job_id))
-        return await self.request("status", request, JobStatus)
 
     async def cancel(self, job_id: str) -> JobStatus:
         request = job_verbs.Cancel(await self.resolve(job_id))

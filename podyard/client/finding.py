@@ -8,7 +8,7 @@ import msgspec
 from podyard.client.connection import Connection
 from podyard.client.paging import pages
 from podyard.errors import PodyardError
-from podyard_proto import subjects
+from podyard_proto import job_verbs, subjects
 from podyard_proto.base import Message
 from podyard_proto.feed import Ended, EndedPage
 from podyard_proto.parsing import InvalidInput, suggest
@@ -16,8 +16,15 @@ from podyard_proto.search_verbs import Curve, Find, Found, GetCurve, Listed, Sea
 from podyard_shared import job_ids
 
 
+class JobStatus(job_verbs.JobStatus, frozen=True, tag="JobStatus"):
+    """A job's status. Read it as `status.state`, or as JSON: `status["metrics"]["loss"]`."""
+
+    def __getitem__(self, field: str) -> Any:
+        return msgspec.json.decode(msgspec.json.encode(self))[field]
+
+
 class Finder(Connection):
-    """The part of `AsyncClient` that finds jobs, and reads their curves."""
+    """The part of `AsyncClient` that finds jobs, and reads their statuses and curves."""
 
     async def resolve(self, job: str) -> str:
         """The id of a job that is given by its id, a unique prefix of that, or its name.
@@ -47,6 +54,10 @@ class Finder(Connection):
             if error.code == "not_found" and job_ids.is_job_id(job):
                 return Found((job,))  # Output may be stored under an id that no job has any more.
             raise
+
+    async def status(self, job_id: str) -> JobStatus:
+        request = job_verbs.Status(await self.resolve(job_id))
+        return await self.request("status", request, JobStatus)
 
     async def search(self, text: str = "", **options: Any) -> SearchPage:
         """One page of the jobs that match, with their `total` and the next page's `cursor`.

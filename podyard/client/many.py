@@ -2,20 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from podyard import comparing
+from podyard.client.finding import Finder, JobStatus
 from podyard.errors import PodyardError
-from podyard_proto.job_verbs import JobStatus
+from podyard_proto.job_verbs import Cancel, Pause, Resume
 from podyard_proto.parsing import InvalidInput, suggest
-
-if TYPE_CHECKING:
-    from podyard.client.asynchronous import AsyncClient
 
 T = TypeVar("T")
 R = TypeVar("R")
 Order = Literal["cancel", "pause", "resume"]
 
+_REQUESTS = {"cancel": Cancel, "pause": Pause, "resume": Resume}
 #: Well under what the scheduler answers at once, so that other users are served meanwhile.
 _AT_ONCE = 16
 
@@ -40,9 +39,9 @@ async def each(
     return answers
 
 
-async def steer(client: "AsyncClient", order: Order, jobs: Iterable[str]) -> Steered:
-    if order not in get_args(Order):
-        raise InvalidInput(f"unknown order {order!r}; {suggest(order, get_args(Order))}")
+async def steer(client: Finder, order: Order, jobs: Iterable[str]) -> Steered:
+    if order not in _REQUESTS:
+        raise InvalidInput(f"unknown order {order!r}; {suggest(order, _REQUESTS)}")
     found = [await client.find(job) for job in jobs]
     ids = list(dict.fromkeys(job_id for one in found for job_id in one.job_ids))
     named = [one.job_ids[0] for one in found if not one.sweep]
@@ -51,7 +50,7 @@ async def steer(client: "AsyncClient", order: Order, jobs: Iterable[str]) -> Ste
 
     async def tell(job_id: str) -> JobStatus:
         try:
-            status: JobStatus = await getattr(client, order)(job_id)
+            return await client.request(order, _REQUESTS[order](job_id), JobStatus)
         except PodyardError as error:
             if error.code != "conflict":
                 raise
@@ -60,7 +59,6 @@ async def steer(client: "AsyncClient", order: Order, jobs: Iterable[str]) -> Ste
             else:
                 steered.skipped.append(job_id)
             return await client.status(job_id)
-        return status
 
     # The newest are stopped first, or each would start on the devices that an older one frees.
     direction = 1 if order == "resume" else -1
@@ -69,7 +67,7 @@ async def steer(client: "AsyncClient", order: Order, jobs: Iterable[str]) -> Ste
 
 
 async def compare(
-    client: "AsyncClient",
+    client: Finder,
     jobs: str | Iterable[str],
     metric: str | None,
     mode: comparing.Mode | None,
