@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from podyard.client import AsyncClient, Client
     from podyard.errors import PodyardError
-    from podyard_executor.worker.load import load
+    from podyard.loading import load
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
     from podyard_shared.current_job import job
@@ -50,7 +50,7 @@ _HOMES = {
     "Train": "podyard_shared.programs",
     "adjust_eta": "podyard_scheduler.forecast.rule_of_thumb",
     "job": "podyard_shared.current_job",
-    "load": "podyard_executor.worker.load",
+    "load": "podyard.loading",
 }
 
 

@@ -134,6 +134,12 @@ class AccessFolder:
                 shutil.rmtree(folder, ignore_errors=True)
             return roster
 
+    def refresh(self) -> Roster:
+        """Write the servers' accounts again, with what this release allows each role."""
+        self.read()
+        with self._locked():
+            return self._save(self.read())
+
     def adopt(self, listed: AccessList, sent: Roster) -> Roster:
         """Take up the cluster's list, which answers `sent`. What changed here since is kept."""
         with self._locked():

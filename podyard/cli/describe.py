@@ -1,6 +1,7 @@
 """Jobs, hosts and their output in words."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from msgspec.structs import astuple
 
@@ -44,6 +45,7 @@ def print_status(status: JobStatus, json: bool) -> None:
         ("generation", str(status.generation or "")),
         ("workers", workers),
         ("checkpoint", status.checkpoint or ""),
+        ("outputs", outputs_lines(status)),
         *(("warning", warning) for warning in status.warnings),
     ]
     for label, text in rows:
@@ -93,6 +95,27 @@ def goodput_lines(goodput: Goodput) -> str:
         f"{seconds / whole:4.0%}  {name} ({format_duration(seconds)})"
         for name, seconds in parts.items()
     )
+
+
+def outputs_lines(status: JobStatus, most: int = 20) -> str:
+    """The job's first outputs with their sizes, one to a line."""
+    lines = [
+        f"{path}  ({size:,} bytes)".replace("\n", "\\n") for path, size in status.outputs.items()
+    ]
+    if status.more_outputs or len(lines) > most:
+        lines[most:] = ["and more"]
+    return "\n".join(lines)
+
+
+def print_outputs(status: JobStatus, *, is_temporary: bool) -> None:
+    """Say what a job has made, and how to get it. Nothing can be fetched once a cluster is gone."""
+    if not (lines := outputs_lines(status, most=5)):
+        return
+    where = f"podyard fetch {status.job_id}"
+    if is_temporary and status.outputs_dir:
+        folders = [path for path in Path(status.outputs_dir).glob("rank-*") if path.is_dir()]
+        where = str(folders[0]) if len(folders) == 1 else status.outputs_dir
+    say(f"outputs: {where}\n  " + lines.replace("\n", "\n  "))
 
 
 def start_time(forecast: JobStatus | Estimate) -> str:

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import AsyncIterator, Iterable
 from datetime import date
-from typing import Any, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
 
 import msgspec
 from nats.aio.msg import Msg
@@ -25,6 +27,9 @@ from podyard_proto.provisioning import PodList, Pods, PodStatus, SourceStatus
 from podyard_proto.states import ENDED
 from podyard_shared.bus.connection import BUS_ERRORS
 
+if TYPE_CHECKING:
+    from podyard.client.fetching import Fetched, OnProgress
+    from podyard.client.job_files import JobFiles
 #: Jobs outlive an outage of the control plane, so following one waits this long for it.
 OUTAGE_S = 300.0
 POLL_S = 0.2
@@ -196,6 +201,30 @@ class AsyncClient(Submitter):
         if not rows:
             await self.status(job_id)
         return [rows[step] for step in sorted(rows)]
+
+    async def files(self, job_id: str, *, checkpoint: bool = False) -> "JobFiles":
+        """All the job's outputs, or the files of its newest checkpoint, to list and to read."""
+        from podyard.client.job_files import JobFiles
+
+        return await JobFiles.open(self, await self.resolve(job_id), checkpoint)
+
+    async def fetch(
+        self,
+        job_id: str,
+        path: str | None = None,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        checkpoint: bool = False,
+        on_progress: "OnProgress | None" = None,
+    ) -> "Fetched":
+        """Copy the job's outputs, or its checkpoint, into a folder. Calling it again resumes."""
+        from podyard.client.fetching import fetch
+
+        job_id = await self.resolve(job_id)
+        folder = Path(job_id if to is None else to).expanduser().absolute()
+        return await fetch(
+            await self.files(job_id, checkpoint=checkpoint), path, folder, on_progress
+        )
 
     async def partitions(self, job_id: str) -> list[Partition]:
         """The partitions of a running job's batch in progress, and of the batch before."""

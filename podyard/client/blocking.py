@@ -1,6 +1,7 @@
 """`AsyncClient` for ordinary code. It has a loop of its own, so it works inside a notebook's."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
@@ -22,6 +23,8 @@ from podyard_proto.search_verbs import Curve, Found, Listed, SearchPage
 from podyard_shared import bus
 
 if TYPE_CHECKING:
+    from podyard.client.fetching import Fetched, OnProgress
+    from podyard.client.job_files import JobFile
     from podyard.job_file import JobSource
     from podyard.sweeps import Grid
 
@@ -197,6 +200,24 @@ class Client:
     def history(self, job_id: str) -> list[dict[str, Any]]:
         """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
         return self._run(self._client.history(job_id))
+
+    def files(self, job_id: str, *, checkpoint: bool = False) -> list["JobFile"]:
+        """All the job's outputs, or the files of its newest checkpoint."""
+        return self._run(self._client.files(job_id, checkpoint=checkpoint)).under(None)
+
+    def fetch(
+        self,
+        job_id: str,
+        path: str | None = None,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        checkpoint: bool = False,
+        on_progress: "OnProgress | None" = None,
+    ) -> "Fetched":
+        """Copy the job's outputs, or its checkpoint, into a folder. Calling it again resumes."""
+        return self._run(
+            self._client.fetch(job_id, path, to, checkpoint=checkpoint, on_progress=on_progress)
+        )
 
     def partitions(self, job_id: str) -> list[Partition]:
         """The partitions of a running job's batch in progress, and of the batch before."""

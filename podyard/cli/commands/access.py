@@ -183,7 +183,7 @@ def serve(
 async def reload_(*, dir: Folder = _DEFAULT, json: Json = False) -> int:
     """Have the running servers read their configuration again, and check that it is current."""
     folder = _open(dir)
-    return await _apply(folder, folder.read(), [], True, json, certificates=True)
+    return await _apply(folder, folder.refresh(), [], True, json, certificates=True)
 
 
 @command.command(name="list")

@@ -4,7 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
-from podyard.cli.describe import exit_code
+from podyard.cli.describe import exit_code, print_outputs
 from podyard.cli.follow import follow, print_outcome
 from podyard.cli.job_source import job_source, with_workers
 from podyard.cli.left_out import note_left_out
@@ -50,13 +50,15 @@ def command(
     note(f"No cluster is running, so this job gets a temporary one: {shape.describe()}.")
     with LocalCluster.temporary(shape) as ready:
         try:
-            return asyncio.run(_run(ready.url, spec, ship, json))
+            return asyncio.run(_run(ready.url, spec, ship, json, is_temporary=True))
         finally:
             for number in STOP_SIGNALS:  # The clean-up is quick, and must be finished.
                 signal.signal(number, signal.SIG_IGN)
 
 
-async def _run(url: str, spec: JobSpec, ship: bool, json: bool) -> int:
+async def _run(
+    url: str, spec: JobSpec, ship: bool, json: bool, *, is_temporary: bool = False
+) -> int:
     interrupts: asyncio.Queue[None] = asyncio.Queue()
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, interrupts.put_nowait, None)
@@ -68,6 +70,8 @@ async def _run(url: str, spec: JobSpec, ship: bool, json: bool) -> int:
         note(f"Submitted {job_id} ({spec.name}).")
         status = await follow(client, job_id, sys.stderr if json else sys.stdout)
         print_outcome(status, json)
+        if not json:
+            print_outputs(status, is_temporary=is_temporary)
         if ship:
             note_left_out(status, Path(spec.workdir or "."))
         return INTERRUPTED if interrupted and status.state == "cancelled" else exit_code(status)

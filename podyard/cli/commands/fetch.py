@@ -1,0 +1,89 @@
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich import filesize, progress
+
+from podyard.cli.options import JobId, Json, Url
+from podyard.cli.output import console, note, print_json, print_table, say
+from podyard.client import AsyncClient
+
+Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
+
+
+async def command(
+    job: JobId,
+    path: str | None = None,
+    /,
+    *,
+    to: Path | None = None,
+    checkpoint: Switch = False,
+    list_only: Annotated[Switch, Parameter(name="--list")] = False,
+    url: Url = None,
+    json: Json = False,
+) -> None:
+    """Copy a job's outputs, or its checkpoint, to this machine. Run it again to resume.
+
+    Parameters
+    ----------
+    path
+        Only this file or folder.
+    to
+        The folder to copy into; by default one named after the job. Its other files stay.
+    checkpoint
+        Copy the newest checkpoint in place of the outputs.
+    list_only
+        Only list the files.
+    """
+    async with AsyncClient(url) as client:
+        if list_only:
+            await _list(client, job, path, checkpoint, json)
+            return
+        with _bar() as bar:
+            task = bar.add_task("", total=None)
+            fetched = await client.fetch(
+                job,
+                path,
+                to=to,
+                checkpoint=checkpoint,
+                on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+            )
+    for line in fetched.left_out:
+        note(f"left out on {line}")
+    if json:
+        print_json(fetched)
+    elif not fetched.files:
+        say(f"{job} has no outputs")
+    else:
+        count, size = len(fetched.files), sum(file.size for file in fetched.files)
+        files = f"{count:,} file{'s' * (count != 1)}, {filesize.decimal(size)}"
+        there = size - fetched.transferred
+        resumed = f" ({filesize.decimal(there)} was there already)" if there else ""
+        say(f"fetched {files}, to {fetched.to}{resumed}")
+
+
+async def _list(
+    client: AsyncClient, job: str, path: str | None, checkpoint: bool, json: bool
+) -> None:
+    found = await client.files(job, checkpoint=checkpoint)
+    files = found.under(path)
+    if json:
+        print_json({"files": files, "left_out": found.left_out, "missing": found.missing})
+        return
+    rows = ((file.path.replace("\n", "\\n"), filesize.decimal(file.size)) for file in files)
+    print_table(["path", "size"], rows)
+    for line in (*(f"left out on {line}" for line in found.left_out), *found.missing):
+        note(line)
+
+
+def _bar() -> progress.Progress:
+    screen = console(stderr=True)
+    return progress.Progress(
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=screen,
+        transient=True,
+        disable=not screen.is_terminal,
+    )
