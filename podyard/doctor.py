@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import secrets
 import shutil
 import socket
 import time
@@ -17,7 +16,6 @@ from podyard.client.address import find_url
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
 from podyard.local.nats_server import MAINTAINED, OLDEST
-from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.tool_messages import SelftestReport
 from podyard_executor.hardware import Hardware
 from podyard_executor.processes.process_tree import job_environment
@@ -32,7 +30,7 @@ from podyard_proto.inventory import Geometry, HostInfo, Share
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import QueueList, Queues
 from podyard_proto.layout_verbs import GetMap, MapPage
-from podyard_shared import bus
+from podyard_shared import bus, storage
 from podyard_shared.bus.login import redact
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS
 from podyard_shared.wording import counted
@@ -42,7 +40,7 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 _BUS_TIMEOUT_S = 3.0
 #: No deadline depends on two clocks, but a gang's exits and logs are sorted by their hosts' clocks.
 _SKEW_WARNING_S, _SKEW_FAILURE_S = 0.5, 30.0
-_TEST_BYTES = 8 * 2**20
+_STORAGE_TIMEOUT_S = 120.0
 _LOW_DISK_BYTES = 2**30
 
 
@@ -55,13 +53,13 @@ class Finding(Value, frozen=True):
 
 
 async def examine(
-    hardware: Hardware, url: str | None, storage: str, timeout: float
+    hardware: Hardware, url: str | None, folder: str, timeout: float
 ) -> AsyncIterator[Finding]:
     """Runs every check, and yields each finding as soon as it is known."""
     yield check_devices(hardware)
     for finding in await check_cluster(url):
         yield finding
-    yield await asyncio.to_thread(check_storage, storage)
+    yield await check_storage(folder)
     yield await check_collective(hardware, timeout)
 
 
@@ -158,25 +156,20 @@ def compare_clocks(before: float, theirs: float, after: float) -> Finding:
     return Finding("clock", status, f"{skew:.1f} s {side} the bus server's; run NTP on both")
 
 
-def check_storage(root: str) -> Finding:
-    """Writes, renames and reads a file, as saving and restoring a checkpoint do."""
-    data = secrets.token_bytes(_TEST_BYTES)
+async def check_storage(root: str) -> Finding:
+    """Writes a small checkpoint, reads it back and removes it, as a job does at its start."""
+    path = {"PYTHONPATH": job_environment(os.environ, {})["PYTHONPATH"]}
+    child = ToolProcess[str]("storage_trial", str, path)
     try:
-        place = checkpoint_paths.locate(root)
-        draft, final = (place / f".doctor-{secrets.token_hex(8)}" for _ in range(2))
-        place.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.rename(final)
-            is_same = final.read_bytes() == data
-        finally:
-            draft.unlink(missing_ok=True)
-            final.unlink(missing_ok=True)
-    except Exception as error:  # Each kind of storage has errors of its own.
-        return Finding("storage", "failed", f"cannot use {root}: {error}")
-    if not is_same:
-        return Finding("storage", "failed", f"{place} gives back other bytes than were written")
-    if "://" in root:
+        failure = await child.ask(root, _STORAGE_TIMEOUT_S)
+    except NoAnswer as error:
+        failure = str(error)
+    finally:
+        await child.close()
+    if failure:
+        return Finding("storage", "failed", f"cannot use {root}: {failure}")
+    place = str(storage.locate(root))
+    if storage.is_url(root):
         return Finding("storage", "ok", f"{place} takes checkpoints")
     free = shutil.disk_usage(place).free
     status: Status = "warning" if free < _LOW_DISK_BYTES else "ok"

@@ -131,6 +131,8 @@ class Assignment(Value, frozen=True, omit_defaults=True):
     resolver: Name | None = None
     #: The versions that it chose, as NAME==VERSION.
     pins: tuple[str, ...] = ()
+    #: Whether the job will never run again.
+    is_over: bool = False
 
 
 class Desired(Message, frozen=True):
@@ -147,6 +149,8 @@ class Exit(Value, frozen=True, omit_defaults=True):
     time: float = 0
     #: The hosts at fault, where the worker knows them.
     hosts: tuple[Name, ...] = ()
+    #: For `unreadable`: storage failed, and what is in it may well be whole.
+    is_passing: bool = False
 
 
 class WorkerReport(Value, frozen=True, omit_defaults=True):
@@ -201,6 +205,8 @@ class JobReport(Value, frozen=True, omit_defaults=True):
     #: The outputs that it has copied to storage, and whether it is copying more.
     outputs: KeptOutputs | None = None
     keeping: bool = False
+    #: Until it has run a worker: the newest whole checkpoints in the job's folder, oldest first.
+    found: tuple[Checkpoint, ...] = ()
 
 
 class Heartbeat(Message, frozen=True, omit_defaults=True):

@@ -7,6 +7,7 @@ import logging
 import secrets
 import shutil
 import signal
+from asyncio import StreamReader, StreamWriter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from podyard_executor import hardware, metrics
 from podyard_executor.common import peers, sample_cache
-from podyard_executor.common.protocol import Context
+from podyard_executor.common.protocol import Context, ShareRequest
 from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
 from podyard_executor.job.outcomes import Outcomes
@@ -38,6 +39,10 @@ log = logging.getLogger(__name__)
 _UNANSWERED_INTERVAL_S = 0.1
 # How long an exiting executor waits for its jobs to clean up.
 _CLOSE_S = 10.0
+# How far a save may delay the exit of an executor that is leaving, and how long it then waits for
+# what comes next: the order to write a snapshot, or the commit of a checkpoint.
+_LONGEST_SAVE_S = 600.0
+_AFTER_SAVING_S = 5.0
 
 
 def run(settings: ExecutorSettings) -> int:
@@ -107,7 +112,7 @@ class Agent:
         http = await monitoring.serve(settings.http, registry, self._health_problem)
         stack.callback(http.close)
         self._metrics_address = monitoring.address_of(http, self._hardware.info.address)
-        server = await peers.serve(self._hardware.info.address, self._context_of)
+        server = await peers.serve(self._hardware.info.address, self._context_of, self._write_share)
         stack.callback(server.close)
         client = self._client = await bus.connect(
             self._login,
@@ -249,14 +254,18 @@ class Agent:
         """Wait until the executor is told to leave, and then until its jobs are gone.
 
         Membership moves the jobs away. In case it is slow or out of reach, the executor stops
-        commands itself at once, and programs when half of the grace has passed.
+        commands itself at once, and programs when half of the grace has passed. It outstays the
+        grace while a job is being saved, since the host's peers may all be leaving too.
         """
         await self._told_to_leave.wait()
         grace, loop = self._settings.drain_grace, asyncio.get_running_loop()
         log.info("draining", extra={"reason": self._leaving, "grace": format_duration(grace)})
         deadline = loop.time() + grace
-        while self._jobs and loop.time() < deadline:
+        stays_until = deadline
+        while self._jobs and loop.time() < min(stays_until, deadline + _LONGEST_SAVE_S):
             for job in self._jobs.values():
+                if job.is_saving:
+                    stays_until = max(stays_until, loop.time() + _AFTER_SAVING_S)
                 is_command = job.assignment.spec.command is not None
                 if job.worker and (is_command or deadline - loop.time() < grace / 2):
                     job.worker.end("stop")
@@ -265,6 +274,11 @@ class Agent:
     def _context_of(self, job_id: str) -> Context | None:
         job = self._jobs.get(job_id)
         return job.lend() if job and not job.closing else None
+
+    async def _write_share(
+        self, job_id: str, request: ShareRequest, reader: StreamReader, writer: StreamWriter
+    ) -> None:
+        await self._jobs[job_id].saver.write_share(request, reader, writer)
 
     def _health_problem(self) -> str:
         """Why /healthz fails; empty if the executor is healthy."""

@@ -53,6 +53,7 @@ def _read_reports(context: TurnContext, job: Job) -> None:
     for host in (*job.shares, *job.keepers):
         if report := context.report(job, host):
             saved_state.commit_checkpoints(context, job, host)
+            saved_state.adopt_found(context, job, host)
             warnings |= report.warnings
             if report.save_error and (
                 host == job.pruner or not job.pruner or _is_writer(job, host)
@@ -165,9 +166,9 @@ def _between_generations(context: TurnContext, job: Job) -> bool:
 
 
 def _holders_are_leaving(context: TurnContext, job: Job) -> bool:
-    """Whether all hosts that hold the job's state may exit before their successors are ready."""
-    holders = saved_state.newest_snapshot(context, job).hosts
-    return all(context.observed.heartbeats[host].leaving for host in holders)
+    """Whether all holders of some part of the state may exit before their successors are ready."""
+    parts, beats = saved_state.newest_snapshot(context, job).parts, context.observed.heartbeats
+    return any(all(beats[host].leaving for host in holders) for holders in parts)
 
 
 def _has_newcomer(context: TurnContext, job: Job) -> bool:

@@ -31,6 +31,7 @@ def _assignment(job: Job, host: str) -> Assignment:
         mirror=job.keepers.get(host),
         save=job.order.save if job.order and job.order.host == host else None,
         kept=tuple(job.checkpoints) if job.pruner == host else (),
+        is_over=job.is_over,
         resolver=job.resolver,
         pins=job.pins or (),
     )

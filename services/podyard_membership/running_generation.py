@@ -111,6 +111,10 @@ def _reason_to_stop(context: TurnContext, job: Job, exits: dict[str, Exit]) -> s
     """Why the generation should end though nothing has failed; empty if it should go on."""
     if job.withdrawn:
         return job.withdrawn.reason
+    beats = [context.observed.heartbeats.get(host) for host in job.members]
+    if job.is_program and all(beat and beat.leaving for beat in beats):
+        # There may be only seconds left, in which the hosts must save the job together.
+        return "all of its hosts are leaving"
     if job.shares != job.members:
         # Hosts that join prepare while the others keep stepping.
         too_few = len(job.shares) < job.placed.min_workers
@@ -247,7 +251,8 @@ def _end(
         state: WorkerState = "failed" if host in hosts else "removing" if leaves else "paused"
         set_worker(context, job, host, rank, state)
 
-    if cause == "unreadable" and source:
+    is_damage = any(exit.kind == "unreadable" and not exit.is_passing for exit in exits.values())
+    if cause == "unreadable" and source and is_damage:
         left = [kept for kept in job.checkpoints if kept.path != source.checkpoint]
         newest, best = left[-1] if left else None, best_path(left, job.placed.spec)
         context.emit(

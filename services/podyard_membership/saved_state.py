@@ -101,7 +101,7 @@ def commit_checkpoints(context: TurnContext, job: Job, host: str) -> None:
     if report is None or job.is_over:
         return
     for written in report.written:
-        # Once a lost host has been members_suffice, what it wrote unasked does not count.
+        # Once a lost host has been replaced, what it wrote unasked does not count.
         is_stale = written.generation <= job.doubted.get(host, -1) < job.number
         order = job.order.save if job.order and job.order.host == host else None
         if is_stale and order != Save(written.step, written.generation):
@@ -110,6 +110,23 @@ def commit_checkpoints(context: TurnContext, job: Job, host: str) -> None:
         if is_new and written.step > checkpointed_step(job):
             best = best_path([*job.checkpoints, written], job.placed.spec)
             context.emit(events.CheckpointCommitted(job.job_id, written, host, best))
+
+
+def adopt_found(context: TurnContext, job: Job, host: str) -> None:
+    """Log the checkpoints that a host found in storage, if they are newer than any that is logged.
+
+    They were written after the backup that the cluster was restored from, or by a host that was
+    lost before it could report them. One that was logged and then discarded is not newer.
+    """
+    report = context.report(job, host)
+    if report is None or job.is_over or job.generation:
+        return
+    for found in report.found:
+        is_stale = any(found.generation <= lost < job.number for lost in job.doubted.values())
+        is_new = (found.generation, found.step) > job.committed
+        if is_new and not is_stale and found.step > checkpointed_step(job):
+            best = best_path(job.checkpoints, job.placed.spec)
+            context.emit(events.CheckpointCommitted(job.job_id, found, host, best))
 
 
 def order_save(context: TurnContext, job: Job, *, least_step: int = 1) -> bool:

@@ -229,6 +229,7 @@ class State:
             case events.SourceDiscarded():
                 job.checkpoints = [kept for kept in job.checkpoints if kept.path != event.path]
                 job.unreadable.append(event)
+                job.stalls = 0  # The next generation tries something else.
             case events.OutputsKept():
                 job.outputs[event.kept.name] = event
             case events.Measured():
@@ -296,7 +297,7 @@ class State:
         job.members, job.gone = {}, set()
         if event.step > job.best_step or lasted:
             job.best_step, job.stalls = max(job.best_step, event.step), 0
-        elif event.cause in DEATHS:
+        elif event.cause in DEATHS or event.cause == "unreadable":
             job.stalls += 1
         job.errors += event.cause == "error"
         if event.stepped:
@@ -332,6 +333,8 @@ class State:
         checkpoint = event.checkpoint
         job.checkpoints = retained([*job.checkpoints, checkpoint], job.placed.spec)
         job.committed = checkpoint.generation, checkpoint.step
+        # A log that was restored from a backup may not have reached the checkpoint's generation.
+        job.number = max(job.number, checkpoint.generation)
         self._mark_changed(filter(None, (job.pruner, event.host)))
         job.pruner = event.host
 

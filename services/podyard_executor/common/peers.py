@@ -3,7 +3,7 @@
 The executor serves, and workers and executors fetch. A request is a line of JSON with the job's
 token. The answer is a `SnapshotHeader` and then the range of the body that was asked for; an
 executable is sent as if it were a snapshot of step 0. If the request cannot be met, the connection
-just closes.
+just closes. A request to write a share of a checkpoint is answered as `share_requests` says.
 
 The executor's event loop only reads requests. Threads send the answers with `sendfile`, so the
 bytes pass through neither the loop nor Python. A large body is fetched as many ranges, several at a
@@ -15,7 +15,7 @@ import contextlib
 import hmac
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -24,7 +24,7 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
-from podyard_executor.common.protocol import Context
+from podyard_executor.common.protocol import Context, ShareRequest
 from podyard_executor.common.slots import HEADER_BYTES, Damaged, Slot, SnapshotHeader, checksum_of
 from podyard_executor.common.threads import map_in_threads
 from podyard_proto.base import Count, Name, Value
@@ -41,6 +41,13 @@ _RANGE_BYTES = 64 * MIB
 #: The most answers that a host sends at once, and the most that it has accepted and not finished.
 _SENDING_THREADS = 16
 _MOST_PENDING = 256
+#: A request may hold a cut, which names all of a job's hosts.
+_REQUEST_BYTES = MIB
+
+#: Writes a share of a job's checkpoint, and talks with the lead that asked for it.
+WriteShare = Callable[
+    [str, ShareRequest, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]
+]
 
 
 class PeerRequest(Value, frozen=True, omit_defaults=True):
@@ -59,6 +66,7 @@ class PeerRequest(Value, frozen=True, omit_defaults=True):
     stop: int | None = None
     #: The index of a slot that is still being filled. Its answer has no checksum.
     slot: Count | None = None
+    share: ShareRequest | None = None
 
 
 class _OpenBody(NamedTuple):
@@ -71,7 +79,9 @@ class _OpenBody(NamedTuple):
     header: SnapshotHeader | None
 
 
-async def serve(address: str, find: Callable[[str], Context | None]) -> asyncio.Server:
+async def serve(
+    address: str, find: Callable[[str], Context | None], write_share: WriteShare | None = None
+) -> asyncio.Server:
     """Listen on a free port. `find` gives the context of a job on this host, by its id."""
     senders, room = ThreadPoolExecutor(_SENDING_THREADS, "peers"), asyncio.Semaphore(_MOST_PENDING)
 
@@ -84,6 +94,9 @@ async def serve(address: str, find: Callable[[str], Context | None]) -> asyncio.
                 request.token.encode(), context.token.encode()
             ):
                 return
+            if request.share and write_share:
+                await write_share(request.job_id, request.share, reader, writer)
+                return
             if room.locked() or (body := _open(context, request)) is None:
                 return
             async with room:
@@ -92,7 +105,9 @@ async def serve(address: str, find: Callable[[str], Context | None]) -> asyncio.
                 await asyncio.wrap_future(senders.submit(_send, connection, body, request))
 
     try:
-        return await asyncio.start_server(handle, address, 0, backlog=_MOST_PENDING)
+        return await asyncio.start_server(
+            handle, address, 0, backlog=_MOST_PENDING, limit=_REQUEST_BYTES
+        )
     except OSError as error:
         raise InvalidInput(f"cannot listen on the address {address!r}: {error}") from None
 

@@ -6,11 +6,14 @@ it is passed. Each child has a socket of its own, on which it says `Started` and
 a worker (`Launch`), a checkpoint's writer (`Write`) or a compiler (`Compile`).
 """
 
+from typing import Annotated
+
 import msgspec
 
+from podyard_executor.common.slots import SnapshotHeader
 from podyard_proto.accounting import Spent
 from podyard_proto.base import Message, Value
-from podyard_proto.hosts import Cut, Exit, Generation, Phase
+from podyard_proto.hosts import Cut, Exit, Generation, Peer, Phase
 from podyard_proto.job import JobSpec
 from podyard_proto.output import Partition, Row, Stage
 
@@ -64,13 +67,35 @@ class Launch(Message, frozen=True):
     checkpoint_age_s: float
 
 
+class ShareRequest(Value, frozen=True):
+    """A checkpoint's lead asks another host to write its share."""
+
+    #: The checkpoint's name in the job's folder.
+    name: Annotated[str, msgspec.Meta(pattern=r"^step-[\w-]+\Z")]
+    step: int
+    #: The hosts that have a share, in order.
+    hosts: tuple[str, ...]
+    #: Which snapshot is meant: a sharded one's cut, or a whole one's checksum.
+    cut: Cut | None
+    checksum: int | None
+
+    def is_of(self, header: SnapshotHeader) -> bool:
+        if self.cut:
+            part = header.part
+            return bool(part and (part.step, part.generation) == (self.step, self.cut.generation))
+        return (header.step, header.checksum) == (self.step, self.checksum)
+
+
 class Write(Message, frozen=True):
-    """Orders a child to write a slot as a checkpoint."""
+    """Orders a child to write a slot as a checkpoint, or one share of that."""
 
     slot: int
     path: str
     #: Where the other parts are, if the slot holds only one part of the state.
     cut: Cut | None = None
+    #: For the lead, the other hosts that hold the snapshot. For each of those, the lead's request.
+    helpers: tuple[Peer, ...] = ()
+    share: ShareRequest | None = None
 
 
 class Compile(Message, frozen=True):
@@ -82,6 +107,12 @@ class Compile(Message, frozen=True):
 
 class Stop(Message, frozen=True):
     """Orders a worker to end the generation at the next step boundary."""
+
+
+class Pin(Message, frozen=True):
+    """Tells a worker to leave a slot alone, since another host's checkpoint needs it."""
+
+    slot: int
 
 
 class Unpin(Message, frozen=True):
@@ -142,6 +173,12 @@ class Pinned(Message, frozen=True):
     cut: Cut | None = None
 
 
+class Transferring(Message, frozen=True):
+    """A writer's sign of life, with the bytes that it will move before its next one."""
+
+    nbytes: int
+
+
 class WorkerEnded(Message, frozen=True):
     """A child says why it is about to exit."""
 
@@ -154,8 +191,10 @@ class Exited(Message, frozen=True):
     code: int
 
 
-Order = LoadProgram | Launch | Write | Compile | Stop | Unpin
-ChildMessage = Loaded | Started | WorkerProgress | Stepped | Pinned | WorkerEnded | Exited
+Order = LoadProgram | Launch | Write | Compile | Stop | Pin | Unpin
+ChildMessage = (
+    Loaded | Started | WorkerProgress | Stepped | Pinned | Transferring | WorkerEnded | Exited
+)
 
 decode_order = msgspec.json.Decoder(Order).decode
 decode_child_message = msgspec.json.Decoder(ChildMessage).decode

@@ -83,14 +83,15 @@ class HostedJob:
             host.client, name, assignment.user, assignment.job_id, LogMasker(spec.env, spec.secrets)
         )
         self._progress = ProgressPublisher(host.client, assignment, name)
-        self._saver = Saver(
+        self.saver = Saver(
             assignment.folder,
+            self._workspace.environment,
             name,
             self._slots,
             self._output.line,
             self._template_to_save,
             host.changed,
-            self._unpinned,
+            self._set_pinned,
         )
         self._precompiler = Precompiler(spec, host.hardware.info)
         self._template: Template | None = None
@@ -129,6 +130,12 @@ class HostedJob:
         return self.working and self._has_chips
 
     @property
+    def is_saving(self) -> bool:
+        """Whether the worker is taking a snapshot, or a checkpoint needs one that is here."""
+        worker = self.worker if self.working else None
+        return self.saver.is_busy or bool(worker and worker.report().phase == "saving")
+
+    @property
     def root_pids(self) -> list[int]:
         """The wardens of the job's templates and command. All its processes descend from these."""
         owners = self._template, self._writer_template, self.worker
@@ -148,7 +155,9 @@ class HostedJob:
     def follow(self, assignment: Assignment) -> None:
         """Take in the newest assignment. Repeating one changes nothing."""
         self.assignment = assignment
-        self._saver.follow(assignment.save, assignment.kept)
+        if assignment.generation:
+            self.saver.peers = [member.peer for member in assignment.generation.members]
+        self.saver.follow(assignment.save, assignment.kept)
         if self.worker:
             generation = assignment.generation
             if generation is None or generation.number != self.worker.generation.number:
@@ -209,9 +218,10 @@ class HostedJob:
             worker=worker.report() if worker else None,
             snapshots=tuple(sorted({header.step for header in held if not header.part})),
             parts=tuple(header.part for header in held if header.part),
-            written=tuple(self._saver.written),
-            save_error=self._masked(self._saver.error),
-            pruned=self._saver.pruned,
+            written=tuple(self.saver.written),
+            save_error=self._masked(self.saver.error),
+            found=() if worker else self._workspace.found,
+            pruned=self.saver.pruned,
             pins=self._pins if assignment.resolver else (),
             install_error=self._install_error,
         )
@@ -222,7 +232,7 @@ class HostedJob:
         try:
             await process.race(
                 self._follow_assignments(),
-                self._saver.run(),
+                self.saver.run(),
                 self._precompiler.run(),
                 self._progress.run(),
                 self._wait_until_closed(),
@@ -237,7 +247,7 @@ class HostedJob:
             if self.cache_fd:
                 os.close(self.cache_fd)
                 self.cache_fd = None
-            await self._workspace.remove()
+            await self._workspace.remove(is_over=self.assignment.is_over)
 
     async def _wait_until_closed(self) -> None:
         """Returns after `close`, once the worker is dead, or at once if the job is loading."""
@@ -361,14 +371,14 @@ class HostedJob:
         assert isinstance(worker, ProgramWorker) and self._template is not None
 
         def launch() -> Launch:
-            age_s = time.monotonic() - self._saver.saved_at
-            return Launch(generation, rank, variables, tuple(self._saver.pinned), age_s)
+            age_s = time.monotonic() - self.saver.saved_at
+            return Launch(generation, rank, variables, tuple(self.saver.in_use), age_s)
 
         return await worker.run(
             self._template,
             launch,
             self._on_progress,
-            lambda pinned: self._saver.pin(pinned.slot, generation.number, pinned.cut),
+            lambda pinned: self.saver.pin(pinned.slot, generation.number, pinned.cut),
         )
 
     async def _await_free_chips(self, worker: WorkerHandle) -> None:
@@ -383,7 +393,7 @@ class HostedJob:
     async def _mirror(self, peer: Peer) -> None:
         """Copy the peer's snapshot if it is newer than ours, and then pause."""
         began, newest = time.monotonic(), max(slot.step for slot in self._slots)
-        if (index := slots.spare(self._slots, self._saver.pinned)) is not None:
+        if (index := slots.spare(self._slots, self.saver.in_use)) is not None:
             # The thread may outlive the job, so it gets a descriptor of its own.
             await asyncio.to_thread(
                 self._copy_snapshot, peer, Slot(os.dup(self._slots[index].fd)), newest
@@ -420,6 +430,6 @@ class HostedJob:
     def _masked(self, text: str) -> str:
         return masked(text, self.assignment.spec.env, self.assignment.spec.secrets)
 
-    def _unpinned(self, slot: int) -> None:
+    def _set_pinned(self, slot: int, is_pinned: bool) -> None:
         if isinstance(self.worker, ProgramWorker):
-            self.worker.unpin(slot)
+            self.worker.set_pinned(slot, is_pinned)

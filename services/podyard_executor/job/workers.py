@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 from podyard_executor.common.protocol import (
     Launch,
+    Pin,
     Pinned,
     Started,
     Stepped,
@@ -228,9 +229,9 @@ class ProgramWorker(WorkerHandle):
         exit = exit_by_code(child.code)
         return self._with_stderr(Exit("error", exit.detail, exit.time) if child.code == 0 else exit)
 
-    def unpin(self, slot: int) -> None:
+    def set_pinned(self, slot: int, is_pinned: bool) -> None:
         if self._child and self.exit is None:
-            self._child.send(Unpin(slot))
+            self._child.send(Pin(slot) if is_pinned else Unpin(slot))
 
     def report(self) -> WorkerReport:
         progress = self._progress

@@ -6,6 +6,7 @@ and libtpu can crash its process. They start a tool instead.
     check          does this program load, and is it sound?        for `podyard check`
     tpu_compile    does it compile for a TPU, and does it fit?     for `podyard check --compile`
     selftest       do this host's devices add correctly?           for `podyard doctor`
+    storage_trial  does this folder take a checkpoint?             for `podyard doctor`
     tpu_probe      where in the pod are this host's chips?         for `hardware.tpu.host`
     tpu_telemetry  how busy and how healthy are they?              for `hardware.tpu.readings`
 

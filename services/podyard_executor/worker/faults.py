@@ -29,11 +29,14 @@ _PROGRAMS_OWN = re.compile(r"RESOURCE_EXHAUSTED|out of memory|Traceback", re.IGN
 class Fault(Exception):
     """An error whose cause the runtime has itself diagnosed, so that it needs no traceback."""
 
-    def __init__(self, kind: ExitKind, detail: str, hosts: tuple[str, ...] = ()) -> None:
-        """`hosts` are those that are suspected of causing it."""
+    def __init__(
+        self, kind: ExitKind, detail: str, hosts: tuple[str, ...] = (), *, is_passing: bool = False
+    ) -> None:
+        """`hosts` are those that are suspected of causing it. `is_passing` is as in `Exit`."""
         super().__init__(detail)
         self.kind = kind
         self.hosts = hosts
+        self.is_passing = is_passing
 
 
 def exit_for(error: BaseException) -> Exit:
@@ -44,7 +47,9 @@ def exit_for(error: BaseException) -> Exit:
     fits. Devices run behind the host, so XLA's errors may be raised wherever a result is read.
     """
     if isinstance(error, Fault):
-        return Exit(error.kind, str(error)[:REASON_CHARS], time.time(), error.hosts)
+        return Exit(
+            error.kind, str(error)[:REASON_CHARS], time.time(), error.hosts, error.is_passing
+        )
     if isinstance(error, InvalidInput):
         return Exit("fatal", str(error)[:REASON_CHARS], time.time())
     if _is_failed_collective(error):

@@ -29,7 +29,8 @@ def load(
     """A checkpoint as a dict of NumPy trees: `params` and `opt_state`, or `only` some of them.
 
     The trees are dicts and lists. For those that `like` has too, they take its types, such as
-    optax's states and typed keys. Raises `ValueError` if the checkpoint cannot be used.
+    optax's states and typed keys. Raises `ValueError` if the checkpoint cannot be used, and
+    `OSError` if its storage fails.
     """
     path = os.fspath(checkpoint)
     names = None if only is None else [only] if isinstance(only, str) else list(only)
@@ -66,17 +67,15 @@ def _select(trees: dict[str, PyTree], names: list[str] | None, path: str) -> dic
 
 def _with_types_of(like: PyTree, name: str, state: ProgramState, path: str) -> PyTree:
     """The state's tree `name`, built of the same containers and key types as `like`."""
-    stored = {
-        leaf.name: array
-        for leaf, array in zip(state.manifest.leaves, state.arrays, strict=True)
-        if leaf.path[0] == name
-    }
+    everything = zip(state.manifest.leaves, state.arrays, strict=True)
+    stored = [(leaf, array) for leaf, array in everything if leaf.path[0] == name]
+    dtypes = {leaf.name: array.dtype for leaf, array in stored}
     leaves = []
     for leaf, given in zip(describe({name: like}), jax.tree.leaves(like), strict=True):
         # `describe` gives JAX's types, of 32 bits by default, but the result is NumPy's arrays.
-        if leaf.name in stored and not is_key(given):
+        if leaf.name in dtypes and not is_key(given):
             own_dtype = np.result_type(getattr(given, "dtype", given))
-            if own_dtype == stored[leaf.name].dtype:
+            if own_dtype == dtypes[leaf.name]:
                 leaf = msgspec.structs.replace(leaf, dtype=own_dtype.name)
         leaves.append(leaf)
     return from_arrays(like, matching_arrays(leaves, stored, path))

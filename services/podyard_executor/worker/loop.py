@@ -77,7 +77,7 @@ def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) 
         else:
             os.environ[name] = value
     pinned = PinnedSlots(channel, launch.pinned)
-    orders = OrderListener(channel, pinned.unpin)
+    orders = OrderListener(channel, pinned.unpin, pinned.hold)
     progress = ProgressReporter(channel, launch)
     orders.start()
     progress.start()

@@ -5,6 +5,7 @@ back on. A generation with no source starts the job, from `resume_from`, `init_f
 """
 
 import dataclasses
+import errno
 import os
 import sys
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from podyard_executor.common.slots import Damaged
+from podyard_executor.worker.checkpoints.databases import StorageError, patiently
 from podyard_executor.worker.checkpoints.reading import (
     matching_arrays,
     read_checkpoint,
     read_parameters,
 )
+from podyard_executor.worker.checkpoints.trial import try_storage
 from podyard_executor.worker.data import order
 from podyard_executor.worker.faults import Fault
 from podyard_executor.worker.forms.base import Plan
@@ -25,6 +28,11 @@ from podyard_executor.worker.state.arrays import Bookmark, Manifest, ProgramStat
 from podyard_proto.hosts import Source
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
+from podyard_shared import storage
+
+#: How long a read from storage that fails is tried again, and how long the trial of a store is.
+_PATIENCE_S = 300.0
+_TRIAL_PATIENCE_S = 20.0
 
 
 def restore(
@@ -56,17 +64,32 @@ def restore(
             return dataclasses.replace(state, manifest=manifest)
         if not source.checkpoint:
             raise Damaged(f"no snapshot of step {source.step} is left")
-        state = read_checkpoint(source.checkpoint, lazily=lazily)
+        state = read_checkpoint(source.checkpoint, lazily=lazily, patience_s=_PATIENCE_S)
         print(f"podyard: restored step {state.step} from the checkpoint", file=sys.stderr)
         return state
 
+    if source is None:
+        _require_storage(os.environ["PODYARD_CHECKPOINT_DIR"])
     try:
         snapshotter.restore(check_and_start, from_storage)
     except Damaged as error:
         # Membership can try an older source. A job that cannot read its first state has none.
         detail = "; ".join([*snapshotter.restore_errors, str(error)])
         raise Fault("unreadable" if source else "fatal", detail) from error
+    except StorageError as error:
+        raise Fault("unreadable" if source else "fatal", str(error), is_passing=True) from error
     return warnings
+
+
+def _require_storage(folder: str) -> None:
+    """Fail a job that is about to begin if this host could not save it."""
+    try:
+        patiently(lambda: try_storage(folder), _TRIAL_PATIENCE_S if storage.is_url(folder) else 0)
+    except (OSError, Damaged) as error:
+        cause = f"cannot use the checkpoint folder {folder}: {error}"
+        if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+            raise Fault("fatal", cause) from error
+        print(f"podyard: {cause}", file=sys.stderr)  # There may be room by the first checkpoint.
 
 
 def check_origin(spec: JobSpec, plan: Plan) -> None:
@@ -79,7 +102,7 @@ def check_origin(spec: JobSpec, plan: Plan) -> None:
             _resumed_state(spec, plan, path, lazily=True)
         if (path := spec.checkpoint.init_from) and os.path.isdir(path):
             read_parameters(plan.param_leaves, path, lazily=True)
-    except Damaged as error:
+    except (Damaged, StorageError) as error:
         raise InvalidInput(str(error)) from error
 
 
@@ -102,16 +125,15 @@ def _first_state(spec: JobSpec, plan: Plan, *, lazily: bool) -> ProgramState:
         return _resumed_state(spec, plan, path, lazily=lazily)
     params = None
     if path := spec.checkpoint.init_from:
-        params = read_parameters(plan.param_leaves, path, lazily=lazily)
+        params = read_parameters(plan.param_leaves, path, lazily=lazily, patience_s=_PATIENCE_S)
     return ProgramState(0, plan.manifest, plan.initial(params))
 
 
 def _resumed_state(spec: JobSpec, plan: Plan, path: str, *, lazily: bool) -> ProgramState:
     """Another job's checkpoint, which must have this program's arrays and recipe."""
-    state = read_checkpoint(path, lazily=lazily)
-    names = (leaf.name for leaf in state.manifest.leaves)
-    by_name = dict(zip(names, state.arrays, strict=True))
-    arrays = matching_arrays(plan.manifest.leaves, by_name, path)
+    state = read_checkpoint(path, lazily=lazily, patience_s=_PATIENCE_S)
+    stored_arrays = zip(state.manifest.leaves, state.arrays, strict=True)
+    arrays = matching_arrays(plan.manifest.leaves, stored_arrays, path)
     for name, value in _without_order(plan.manifest).recipe.items():
         if (stored := state.manifest.recipe.get(name)) != value:
             raise InvalidInput(

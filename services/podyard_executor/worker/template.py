@@ -39,15 +39,13 @@ from podyard_executor.common.protocol import (
     Write,
 )
 from podyard_executor.processes import warden
-from podyard_executor.worker import loop
-from podyard_executor.worker.checkpoints.writing import write_checkpoint
+from podyard_executor.worker import loop, writer
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.reporting.channel import Channel
-from podyard_executor.worker.snapshots.formats import read_pinned
 from podyard_proto.hosts import Exit
 
 
@@ -168,7 +166,7 @@ class Forker:
                         os.lseek(fd, offset, os.SEEK_SET)
                     loop.work(self._context, self._plan, channel, launch)
                 case Write() as order:
-                    channel.send(WorkerEnded(self._write_checkpoint(order)))
+                    channel.send(WorkerEnded(writer.write(self._context, order, channel)))
                 case Compile() as request:
                     self._compile(request)
                     channel.send(WorkerEnded(Exit("finished", time=time.time())))
@@ -188,14 +186,6 @@ class Forker:
         plan = self._plan or loop.load_program(context)
         plan.compile_ahead(Executables(context, SingleProcessGang()))
 
-    def _write_checkpoint(self, order: Write) -> Exit:
-        _lower_priority()
-        try:
-            write_checkpoint(order.path, read_pinned(self._context, order.slot, order.cut))
-        except Exception as error:
-            return Exit("error", _short_cause(error), time.time())
-        return Exit("finished", time=time.time())
-
 
 def _lower_priority() -> None:
     """Let workers have the processor first, though not so much that this process starves."""
@@ -213,14 +203,6 @@ def _file_offsets() -> dict[int, int]:
             if getattr(file, "mode", "r") == "r" and stat.S_ISREG(os.fstat(file.fd).st_mode):
                 offsets[file.fd] = os.lseek(file.fd, 0, os.SEEK_CUR)
     return offsets
-
-
-def _short_cause(error: BaseException) -> str:
-    """One line on why a write failed. TensorStore hides a full disk in a page of context."""
-    for cause in ("No space left on device", "Disk quota exceeded", "File too large"):
-        if cause in str(error):
-            return cause
-    return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
 
 
 if __name__ == "__main__":

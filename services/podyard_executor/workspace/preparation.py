@@ -2,6 +2,8 @@
 
 import asyncio
 import collections
+import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -17,13 +19,15 @@ from podyard_executor.processes.pipes import OnLine, Pipes, Stream
 from podyard_executor.processes.process_tree import ProcessSetup, ProcessTree, job_environment
 from podyard_executor.workspace import bundle_cache
 from podyard_executor.workspace.environments import Environment
-from podyard_proto.hosts import Assignment, Generation
+from podyard_proto.hosts import Assignment, Checkpoint, Generation
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import InvalidInput
+from podyard_shared import storage
 from podyard_shared.addresses import host_and_port
 
 #: How many of a failed installer's last lines go into the job's reason.
 _INSTALLER_LINES = 30
+_MOST_FOUND = 8
 
 
 class Workspace:
@@ -40,6 +44,8 @@ class Workspace:
         self.setup: ProcessSetup | None = None
         #: Tells whether hosts share the checkpoint folder; see `checkpoint_paths.prepare`.
         self.folder_mark = ""
+        #: The newest checkpoints that were in the job's folder when it was prepared, oldest first.
+        self.found: tuple[Checkpoint, ...] = ()
 
     @property
     def environment(self) -> dict[str, str]:
@@ -49,7 +55,9 @@ class Workspace:
             "PODYARD_JOB_ID": job.job_id,
             "PODYARD_HOST": self._host.name,
             "PODYARD_ADDRESS": self._host.address,
-            "PODYARD_CHECKPOINT_DIR": os.fspath(checkpoint_paths.locate(job.folder)),
+            "PODYARD_CHECKPOINT_DIR": job.folder
+            if storage.is_url(job.folder)
+            else str(storage.locate(job.folder)),
         }
         # JAX 0.12's collectives hang on CPU if the paths in the ranks' programs differ.
         local = f"^(.*/site-packages|{re.escape(os.path.realpath(self._root))})/"
@@ -78,10 +86,12 @@ class Workspace:
                 self.folder_mark = await asyncio.to_thread(
                     checkpoint_paths.prepare, job.folder, marked
                 )
-            except Exception as error:  # Each kind of storage has errors of its own.
+            except (OSError, ValueError) as error:
                 raise InvalidInput(
                     f"cannot use the checkpoint folder {job.folder}: {error}"
                 ) from None
+            if job.spec.program:
+                self.found = await asyncio.to_thread(self._find_checkpoints)
             setup = ProcessSetup(workdir, self.environment)
             if job.spec.has_packages:
                 packages = await self._install(workdir, pins, on_line)
@@ -110,12 +120,26 @@ class Workspace:
         taken, self._port = self._port, None
         return taken
 
-    async def remove(self) -> None:
+    async def remove(self, *, is_over: bool = False) -> None:
+        """A job that `is_over` also loses the checkpoint folder that was made for it, if empty."""
         if self._port:
             self._port.close()
         if self._packages:
             self._packages.close()
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
+        job = self._job
+        if is_over and job.folder != job.spec.checkpoint.dir and not storage.is_url(job.folder):
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(os.rmdir, str(storage.locate(job.folder)))
+
+    def _find_checkpoints(self) -> tuple[Checkpoint, ...]:
+        job = self._job
+        whole = checkpoint_paths.whole_checkpoints(storage.locate(job.folder, self.environment))
+        try:
+            newest = itertools.islice(whole, min(job.spec.checkpoint.keep, _MOST_FOUND))
+            return tuple(newest)[::-1]
+        except OSError:
+            return ()  # The job's worker will say what is wrong with its storage.
 
     async def _install(self, workdir: Path, pins: tuple[str, ...], on_line: OnLine) -> Environment:
         job = self._job

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import signal
 
 import numpy as np
+import psutil
 import pytest
 
 from podyard_executor.common.protocol import Context
@@ -30,12 +32,13 @@ class Host:
         self.can_fork, self.template = False, None
         self.saver = Saver(
             str(folder),
+            {},
             "a",
             self.slots,
             lambda text, _: self.log.append(text),
             self._template,
             lambda: None,
-            self.unpinned.append,
+            lambda slot, is_pinned: is_pinned or self.unpinned.append(slot),
         )
 
     async def _template(self):
@@ -68,8 +71,8 @@ async def host(tmp_path, monkeypatch):
         os.close(slot.fd)
 
 
-async def test_a_real_writer_saves_a_good_slot_once_and_refuses_a_damaged_one(host):
-    """One test has both, since a template takes seconds to start."""
+async def test_a_real_writer_saves_once_refuses_damage_and_is_timed_out(host, monkeypatch):
+    """One test has all three, since a template takes seconds to start."""
     saver, host.can_fork = host.saver, True
     host.slots[0].seal(6, host.slots[0].fill([b"damaged"]), checksum=1)
     saver.pin(0, generation=2)
@@ -87,6 +90,21 @@ async def test_a_real_writer_saves_a_good_slot_once_and_refuses_a_damaged_one(ho
     saver.follow(None, ())
     saver.follow(Save(7, 2), ())
     assert saver.pinned == {}, "what is written is not written again"
+
+    # A writer that is stopped as it starts is as silent as one whose disk has hung.
+    async def fork_and_stop(pipes, fork=host.template.fork):
+        children.append(child := await fork(pipes))
+        child.send = lambda order: child.signal(signal.SIGSTOP)
+        return child
+
+    children = []
+    saver.follow(None, ())
+    monkeypatch.setattr(host.template, "fork", fork_and_stop)
+    monkeypatch.setattr(saver_module, "_SILENCE_S", 0.3)
+    saver.pin(1, generation=3)
+    await eventually(lambda: host.unpinned == [0, 1, 1])
+    assert "step 7 on a: its writer hung, and was timed out" in saver.error
+    await eventually(lambda: not psutil.pid_exists(children[0].pid))
 
 
 async def test_an_order_for_a_step_that_no_slot_holds_pins_nothing(host):

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+import jax
 import msgspec
-import xxhash
+import numpy as np
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.slots import Damaged, hash_of
 from podyard_executor.worker.state.arrays import HostArray, Manifest, raw_bytes
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput
@@ -31,7 +32,7 @@ def parse(custom_metadata: Mapping[str, object] | None, path: str) -> Metadata:
     """Raises `Damaged` if the checkpoint is not Podyard's, and `InvalidInput` if it is too new."""
     stored = (custom_metadata or {}).get(KEY)
     if not isinstance(stored, dict):
-        raise Damaged(f"{path} is not a checkpoint that Podyard wrote")
+        raise Damaged(f"{path} is not a checkpoint that Podyard wrote; only init_from takes others")
     if stored["format"] > FORMAT:
         raise InvalidInput(
             f"{path} has format {stored['format']}; this Podyard reads up to {FORMAT}"
@@ -39,5 +40,13 @@ def parse(custom_metadata: Mapping[str, object] | None, path: str) -> Metadata:
     return msgspec.convert(stored, Metadata)
 
 
+def stored_bytes(chunk: HostArray) -> memoryview:
+    """A chunk's bytes. A value of under 8 bits takes a byte, whose other bits are cleared."""
+    data = raw_bytes(chunk)
+    if (bits := jax.dtypes.itemsize_bits(chunk.dtype)) < 8:
+        return raw_bytes(np.frombuffer(data, np.uint8) & np.uint8(2**bits - 1))
+    return data
+
+
 def checksum(chunk: HostArray) -> str:
-    return xxhash.xxh3_64_hexdigest(raw_bytes(chunk))
+    return f"{hash_of(stored_bytes(chunk)):016x}"

@@ -1,75 +1,120 @@
-"""Reading a checkpoint, and checking that it suits a program."""
+"""Reading a checkpoint, and checking that it suits a program.
 
-import contextlib
+Reading raises `Damaged` for what is wrong with the checkpoint, and `OSError` for storage that has
+kept failing for `patience_s`.
+"""
+
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import jax
+import jax.numpy as jnp
 import msgspec
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
+import tensorstore
 
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.slots import Damaged
-from podyard_executor.worker.checkpoints import metadata, orbax_io
+from podyard_executor.worker.checkpoints import databases, foreign, metadata, orbax_files
+from podyard_executor.worker.checkpoints.metadata import Metadata
 from podyard_executor.worker.state import boxes
-from podyard_executor.worker.state.arrays import (
-    HostArray,
-    Leaf,
-    ProgramState,
-    PyTree,
-    nest,
-)
+from podyard_executor.worker.state.arrays import HostArray, Leaf, ProgramState
 from podyard_executor.worker.state.boxes import Box
 from podyard_executor.worker.state.lazy_arrays import Chunk, LazyArray
 from podyard_proto.parsing import InvalidInput
+from podyard_shared.storage import Location
 
+T = TypeVar("T")
+R = TypeVar("R")
 StoredArray = TypeVar("StoredArray", bound=HostArray | LazyArray)
 
+#: They mostly wait for storage, so there are as many on any host.
 _READER_THREADS = 8
 
 
+class StoredArrays:
+    """The arrays in one database, each opened when it is first read. Any thread may use it."""
+
+    def __init__(self, folder: Location, path: str, patience_s: float = 0) -> None:
+        """`path` is what errors call the checkpoint."""
+        self._path, self._patience_s = path, patience_s
+        self._database = functools.cache(
+            lambda: databases.open_database(folder, databases.new_context())
+        )
+        self._opening = threading.Lock()
+        self._arrays: dict[str, tensorstore.TensorStore] = {}
+
+    def read(self, name: str, leaf: Leaf, box: Box, checksum: str) -> HostArray:
+        """One chunk, checked."""
+
+        def attempt() -> HostArray:
+            if name not in self._arrays:
+                with self._opening:
+                    database = self._database()
+                self._arrays[name] = databases.open_array(database, name)
+            chunk = np.asarray(self._arrays[name][boxes.to_slices(box)].read().result())
+            return chunk.view(jnp.dtype(leaf.dtype))
+
+        chunk = databases.read_patiently(attempt, self._path, self._patience_s)
+        if metadata.checksum(chunk) != checksum:
+            raise Damaged(f"{leaf.name} in the checkpoint {self._path} fails its checksum")
+        return chunk
+
+
+def read_metadata(checkpoint: Location) -> Metadata:
+    return metadata.parse(_custom_metadata(checkpoint), str(checkpoint))
+
+
+def _custom_metadata(checkpoint: Location) -> dict[str, object]:
+    try:
+        return orbax_files.decode_custom_metadata((checkpoint / orbax_files.CHECKPOINT_FILE).read())
+    except FileNotFoundError:
+        return {}
+
+
 def read_checkpoint(
-    path: str, only: Sequence[str] | None = None, *, lazily: bool = False
+    path: str, only: Sequence[str] | None = None, *, lazily: bool = False, patience_s: float = 0
 ) -> ProgramState:
-    """A checkpoint, or the newest in a job's folder. Raises `Damaged` or `InvalidInput`.
+    """A checkpoint, or the newest in a job's folder. Raises `InvalidInput` if it is too new.
 
     `only` names the top-level trees to read. With `lazily`, each array is a `LazyArray`.
     """
-    checkpointer = orbax_io.checkpointer({np.ndarray: orbax_io.ChunkedArrayHandler()})
-    with _errors_as_damage(path):
+
+    def open_checkpoint() -> tuple[Metadata, StoredArrays]:
         found = checkpoint_paths.find_checkpoint(path)
-        stored = metadata.parse(checkpointer.metadata(found).custom_metadata, str(found))
-        chunk_shapes = dict(zip(stored.manifest.leaves, stored.chunk_shapes, strict=True))
-        checksums = dict(zip(stored.manifest.leaves, stored.checksums, strict=True))
-        leaves = [leaf for leaf in stored.manifest.leaves if only is None or leaf.path[0] in only]
-        stores = _open_stores(checkpointer, found, leaves, partial=only is not None)
+        stored = read_metadata(found)
+        if not (found / databases.MANIFEST_FILE).is_file():
+            # Orbax took a path with brackets for a pattern, and so never joined the one share.
+            found /= orbax_files.share_folder(0)
+        return stored, StoredArrays(found, path, patience_s)
 
-    def read_chunk(leaf: Leaf, box: Box, checksum: str) -> HostArray:
-        with _errors_as_damage(path):
-            store = functools.reduce(lambda node, key: node[key], leaf.path, stores)
-            chunk = np.asarray(store[boxes.to_slices(box)].read().result())
-        if metadata.checksum(chunk) != checksum:
-            raise Damaged(f"{leaf.name} in the checkpoint {path} fails its checksum")
-        return chunk
+    stored, database = databases.read_patiently(open_checkpoint, path, patience_s)
+    leaves = stored.manifest.leaves
+    if not len(leaves) == len(stored.chunk_shapes) == len(stored.checksums):
+        raise Damaged(f"the metadata of the checkpoint {path} is damaged")
+    paths = orbax_files.stored_paths(leaves)
 
-    def chunks(leaf: Leaf) -> Iterator[Chunk]:
-        regions = boxes.split(boxes.covering(leaf.shape), chunk_shapes[leaf])
-        for box, checksum in zip(regions, checksums[leaf], strict=False):
-            yield Chunk(box, functools.partial(read_chunk, leaf, box, checksum))
+    def chunks(index: int) -> Iterator[Chunk]:
+        leaf, name = leaves[index], orbax_files.array_name(paths[index])
+        regions = orbax_files.chunks_of(leaf, stored.chunk_shapes[index])
+        for box, checksum in zip(regions, stored.checksums[index], strict=False):
+            yield Chunk(box, functools.partial(database.read, name, leaf, box, checksum))
 
-    arrays = [LazyArray(leaf, functools.partial(chunks, leaf)) for leaf in leaves]
-    manifest = msgspec.structs.replace(stored.manifest, leaves=tuple(leaves))
+    arrays = [
+        LazyArray(leaf, functools.partial(chunks, index))
+        for index, leaf in enumerate(leaves)
+        if only is None or leaf.path[0] in only
+    ]
+    manifest = msgspec.structs.replace(stored.manifest, leaves=tuple(a.leaf for a in arrays))
     return ProgramState(stored.step, manifest, arrays if lazily else _read_all(arrays))
 
 
 def read_parameters(
-    leaves: Sequence[Leaf], path: str, *, lazily: bool = False
+    leaves: Sequence[Leaf], path: str, *, lazily: bool = False, patience_s: float = 0
 ) -> list[HostArray] | list[LazyArray]:
-    """A checkpoint's arrays for these leaves alone, for `init_from`.
+    """The arrays for these leaves alone, for `init_from`. Plain Orbax may have written them.
 
     `Train` keeps its parameters under `params`, and a `Step` under `state/params`. Either can
     start from the other's.
@@ -79,64 +124,53 @@ def read_parameters(
         is_nested = leaf.path[:2] == ("state", "params")
         return msgspec.structs.replace(leaf, path=leaf.path[1:]) if is_nested else leaf
 
+    def is_ours() -> bool:
+        return metadata.KEY in _custom_metadata(checkpoint_paths.find_checkpoint(path))
+
     wanted = [without_state(leaf) for leaf in leaves]
+    if databases.read_patiently(is_ours, path, patience_s):
+        found = read_checkpoint(path, lazily=True, patience_s=patience_s).arrays
+    else:
+        found = foreign.open_arrays(path, wanted, patience_s)
     roots = {leaf.path[0] for leaf in wanted}
-    stored: dict[str, LazyArray] = {
-        leaf.name: array
-        for array in read_checkpoint(path, lazily=True).arrays
-        if (leaf := without_state(array.leaf)).path[0] in roots
-    }
+    stored = [(leaf, a) for a in found if (leaf := without_state(a.leaf)).path[0] in roots]
     arrays = matching_arrays(wanted, stored, path)
     return arrays if lazily else _read_all(arrays)
 
 
 def matching_arrays(
-    leaves: Sequence[Leaf], stored: Mapping[str, StoredArray], path: str
+    leaves: Sequence[Leaf], stored: Iterable[tuple[Leaf, StoredArray]], path: str
 ) -> list[StoredArray]:
-    """A checkpoint's arrays, given by name, in the order of a program's leaves.
+    """A checkpoint's arrays, each given with its leaf, in the order of a program's leaves.
 
     Raises `InvalidInput`, saying how the models differ, unless the two match exactly.
     """
     mismatch = f"the checkpoint {path} is of another model"
+    # Two leaves have one name if a key holds a slash. Trees are flattened in a fixed order, so the
+    # first with a name matches the first.
+    left: dict[str, list[StoredArray]] = {}
+    for leaf, array in stored:
+        left.setdefault(leaf.name, []).append(array)
+    arrays = []
     for leaf in leaves:
-        if (array := stored.get(leaf.name)) is None:
+        if not left.get(leaf.name):
             raise InvalidInput(f"{mismatch}: it has no {leaf.name}")
+        arrays.append(array := left[leaf.name].pop(0))
         if (array.shape, array.dtype.name) != (leaf.shape, leaf.dtype):
             raise InvalidInput(
                 f"{mismatch}: its {leaf.name} is {array.dtype.name}{list(array.shape)}, "
                 f"not {leaf.dtype}{list(leaf.shape)}"
             )
-    if extra := sorted(stored.keys() - {leaf.name for leaf in leaves}):
+    if extra := sorted(name for name, unused in left.items() if unused):
         raise InvalidInput(f"{mismatch}: it also has {extra[0]}")
-    return [stored[leaf.name] for leaf in leaves]
+    return arrays
 
 
-def _open_stores(
-    checkpointer: ocp.Checkpointer, folder: epath.Path, leaves: Sequence[Leaf], *, partial: bool
-) -> PyTree:
-    """A pytree with the TensorStore of each leaf. An empty array was never written, so has none."""
-    placeholders = nest((leaf, 0 if leaf.nbytes else None) for leaf in leaves)
-    if not jax.tree.leaves(placeholders):
-        return None
-    arguments = ocp.args.PyTreeRestore(
-        item=placeholders,
-        restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), placeholders),
-        partial_restore=partial,
-    )
-    return checkpointer.restore(folder, args=arguments)
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """The result for each item, with several requests to storage under way at once."""
+    with ThreadPoolExecutor(_READER_THREADS) as pool:
+        return list(pool.map(function, items))
 
 
 def _read_all(arrays: Sequence[LazyArray]) -> list[HostArray]:
-    with ThreadPoolExecutor(_READER_THREADS) as pool:
-        return list(pool.map(np.asarray, arrays))
-
-
-@contextlib.contextmanager
-def _errors_as_damage(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (InvalidInput, Damaged):
-        raise
-    except Exception as error:  # Orbax and TensorStore raise all kinds.
-        cause = str(error).partition("\n")[0][:300]
-        raise Damaged(f"cannot read the checkpoint {path}: {cause}") from error
+    return in_threads(np.asarray, arrays)

@@ -1,45 +1,184 @@
-"""Writing a state as a checkpoint."""
+"""Writing a state as a checkpoint: each host's share, and then the lead's commit."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
-import orbax.checkpoint as ocp
+import psutil
+import tensorstore
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.worker.checkpoints import metadata, orbax_io
+from podyard_executor.common.slots import Damaged
+from podyard_executor.common.threads import map_in_threads
+from podyard_executor.worker.checkpoints import databases, metadata, orbax_files, reading, shares
+from podyard_executor.worker.checkpoints.databases import NewDatabase
 from podyard_executor.worker.checkpoints.metadata import Metadata
-from podyard_executor.worker.state.arrays import Leaf, ProgramState, nest
+from podyard_executor.worker.checkpoints.shares import Piece
+from podyard_executor.worker.state import boxes
+from podyard_executor.worker.state.arrays import HostArray, ProgramState
 from podyard_executor.worker.state.lazy_arrays import LazyArray
+from podyard_shared import storage
+from podyard_shared.storage import Location
+
+#: A commit is held in memory until it is stored, so this bounds what a writer needs.
+_COMMIT_BYTES = 2**29
+_LEAST_COMMIT_BYTES = 2**25
+#: In a share's folder: the checksum of each chunk, by its key. It is the share's last file.
+_CHECKSUMS_FILE = "checksums.json"
 
 
 def write_checkpoint(path: str, state: ProgramState) -> None:
-    """Orbax gives the folder its name only once it is complete.
+    """Write all of a checkpoint from this process. Raises `OSError` or `Damaged`."""
+    writer = CheckpointWriter(path, state)
+    writer.clear()
+    writer.write_share(0)
+    writer.commit([0])
 
-    A NumPy array is written as one chunk, and a lazy array is copied a chunk at a time.
-    """
-    leaves = state.manifest.leaves
-    checksums: dict[Leaf, list[str]] = {leaf: [] for leaf in leaves}
-    chunk_shapes, arrays = [], []
-    for leaf, array in zip(leaves, state.arrays, strict=True):
-        is_lazy = isinstance(array, LazyArray)
-        chunk_shapes.append(orbax_io.chunk_shape(array) if is_lazy else leaf.shape)
-        if leaf.nbytes and not is_lazy:
-            checksums[leaf].append(metadata.checksum(array))
-        # Orbax refuses an empty array; the manifest is enough to make one again.
-        arrays.append(array if leaf.nbytes else None)
 
-    described = Metadata(metadata.FORMAT, state.step, state.manifest, chunk_shapes, [])
-    as_json = msgspec.json.decode(msgspec.json.encode(described))
-    # The lists of lazy arrays fill as their chunks are written. Orbax writes the metadata last.
-    as_json["checksums"] = list(checksums.values())
-    handlers = {
-        # Nothing changes the arrays while they are written, so Orbax need not copy them.
-        np.ndarray: ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False),
-        LazyArray: orbax_io.ChunkedArrayHandler(
-            lambda leaf, chunk: checksums[leaf].append(metadata.checksum(chunk))
-        ),
-    }
-    orbax_io.checkpointer(handlers).save(
-        checkpoint_paths.locate(path),
-        nest(zip(leaves, arrays, strict=True)),
-        custom_metadata={metadata.KEY: as_json},
-    )
+class CheckpointWriter:
+    """One host's hand in one checkpoint. Its methods raise `OSError` or `Damaged`."""
+
+    def __init__(
+        self,
+        path: str,
+        state: ProgramState,
+        hosts: Sequence[str] = ("",),
+        on_transfer: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Each of `hosts` has a share. `on_transfer` is told how many bytes are about to move."""
+        self._checkpoint, self._state, self._on_transfer = storage.locate(path), state, on_transfer
+        self._draft = checkpoint_paths.draft_of(self._checkpoint)
+        self._division = shares.divide(state, hosts)
+        self._context = databases.new_context()
+        self._errors = functools.partial(databases.plain_errors, f"cannot write {path}")
+
+    def clear(self) -> None:
+        """Remove what an earlier attempt left. The lead does this before any share is written."""
+        with self._errors():
+            checkpoint_paths.discard(self._checkpoint)
+
+    def write_share(self, index: int, folder: int | None = None) -> None:
+        """Write a share, and read all of it back. Its folder's number is by default its index."""
+        pieces = self._division.shares[index]
+        place = self._folder(index if folder is None else folder)
+        checksums: dict[str, str] = {}
+        with self._errors():
+            database = NewDatabase(place, self._context)
+            for batch in _batches(pieces):
+                self._on_transfer(nbytes := sum(piece.nbytes for piece in batch))
+                with database.commit() as store:
+                    for leaf in {piece.leaf for piece in batch}:
+                        store.write(*self._header(leaf)).result()
+                    found = map_in_threads(functools.partial(self._put, store), batch, nbytes)
+                checksums |= zip((piece.key for piece in batch), found, strict=True)
+            database.publish()
+            self._prove(place, pieces, checksums)
+            (place / _CHECKSUMS_FILE).write(msgspec.json.encode(checksums))
+
+    def has_share(self, folder: int) -> bool:
+        """Whether this host can see a finished share. It cannot if hosts have separate disks."""
+        with self._errors():
+            return (self._folder(folder) / _CHECKSUMS_FILE).is_file()
+
+    def commit(self, folders: Sequence[int]) -> None:
+        """Join the shares in these folders, prove the result readable, and make it count."""
+        self._on_transfer(0)
+        with self._errors():
+            checksums = self._join([self._folder(number) for number in folders])
+            described = self._describe(checksums)
+            tree = orbax_files.encode_tree(described.manifest.leaves)
+            (self._draft / orbax_files.TREE_FILE).write(tree)
+            encoded = orbax_files.encode_checkpoint({metadata.KEY: described})
+            (self._draft / orbax_files.CHECKPOINT_FILE).write(encoded)
+            # Every chunk has been read back from its share. This reads through what joins them.
+            if reading.read_metadata(self._draft) != described:
+                raise Damaged(f"the metadata of {self._draft} reads back wrongly")
+            samples = [min(s, key=lambda piece: piece.nbytes) for s in self._division.shares if s]
+            self._prove(self._draft, samples, checksums)
+            checkpoint_paths.commit(self._checkpoint)
+
+    def _folder(self, number: int) -> Location:
+        return self._draft / orbax_files.share_folder(number)
+
+    def _header(self, index: int) -> tuple[str, bytes]:
+        leaf, shape = self._state.manifest.leaves[index], self._division.chunk_shapes[index]
+        header = orbax_files.array_header(leaf, shape, self._state.arrays[index].dtype)
+        return orbax_files.header_key(self._division.names[index]), header
+
+    def _put(self, store: tensorstore.KvStore, piece: Piece) -> str:
+        """Add a chunk to a commit, and return its checksum."""
+        array, shape = self._state.arrays[piece.leaf], self._division.chunk_shapes[piece.leaf]
+        if isinstance(array, LazyArray):
+            chunk = array.read(piece.box)
+        else:
+            chunk = np.asarray(array)[boxes.to_slices(piece.box)]
+        store.write(piece.key, bytes(metadata.stored_bytes(_padded(chunk, shape)))).result()
+        return metadata.checksum(chunk)
+
+    def _prove(self, folder: Location, pieces: Sequence[Piece], checksums: dict[str, str]) -> None:
+        """Read chunks from storage as a restore would, with nothing cached from the write."""
+        arrays = reading.StoredArrays(folder, str(self._checkpoint))
+        leaves, names = self._state.manifest.leaves, self._division.names
+
+        def read(piece: Piece) -> None:
+            arrays.read(names[piece.leaf], leaves[piece.leaf], piece.box, checksums[piece.key])
+
+        for batch in _batches(pieces):
+            self._on_transfer(sum(piece.nbytes for piece in batch))
+            reading.in_threads(read, batch)
+
+    def _join(self, folders: Sequence[Location]) -> dict[str, str]:
+        """Make the database that points into the shares. Returns all their checksums, by key."""
+
+        def open_share(folder: Location) -> tuple[dict[str, str], tensorstore.KvStore | None]:
+            own = msgspec.json.decode((folder / _CHECKSUMS_FILE).read(), type=dict[str, str])
+            return own, databases.open_database(folder, self._context) if own else None
+
+        checksums: dict[str, str] = {}
+        opened = reading.in_threads(open_share, folders)
+        joined = NewDatabase(self._draft, self._context)
+        with joined.commit() as store:
+            copies = [
+                share.experimental_copy_range_to(store) for _, share in opened if share is not None
+            ]
+            for copy in copies:
+                copy.result()
+        joined.publish()
+        for own, _ in opened:
+            checksums |= own
+        listed = {key.decode() for key in joined.store.list().result()}
+        for share in self._division.shares:
+            for piece in share:
+                if piece.key not in listed or piece.key not in checksums:
+                    raise Damaged(f"no host wrote {piece.key} in {self._draft}")
+        return checksums
+
+    def _describe(self, checksums: dict[str, str]) -> Metadata:
+        state, shapes = self._state, self._division.chunk_shapes
+        by_leaf: list[list[str]] = [[] for _ in shapes]
+        for piece in sorted(piece for share in self._division.shares for piece in share):
+            by_leaf[piece.leaf].append(checksums[piece.key])
+        return Metadata(metadata.FORMAT, state.step, state.manifest, shapes, by_leaf)
+
+
+def _batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    most = min(_COMMIT_BYTES, max(_LEAST_COMMIT_BYTES, psutil.virtual_memory().available // 16))
+    batch, nbytes = list[Piece](), 0
+    for piece in pieces:
+        if batch and nbytes + piece.nbytes > most:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(piece)
+        nbytes += piece.nbytes
+    if batch:
+        yield batch
+
+
+def _padded(chunk: HostArray, shape: tuple[int, ...]) -> HostArray:
+    """Zarr stores a chunk at an array's edge in the full shape."""
+    if chunk.shape == shape:
+        return chunk
+    padded: HostArray = np.zeros(shape, chunk.dtype)
+    padded[boxes.to_slices(boxes.covering(chunk.shape))] = chunk
+    return padded

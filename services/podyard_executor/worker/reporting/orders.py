@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from podyard_executor.common.protocol import Order, Stop, Unpin, WorkerEnded
+from podyard_executor.common.protocol import Order, Pin, Stop, Unpin, WorkerEnded
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_proto.hosts import Exit
 
@@ -17,8 +17,13 @@ class OrderListener:
     stop. After that it only votes to stop, and the gang ends together at the end of a step.
     """
 
-    def __init__(self, channel: Channel, unpin: Callable[[int], None]) -> None:
-        self._channel, self._unpin = channel, unpin
+    def __init__(
+        self,
+        channel: Channel,
+        unpin: Callable[[int], None],
+        pin: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._channel, self._unpin, self._pin = channel, unpin, pin
         self._lock = threading.Lock()
         self._needs_vote = False
         self._stop_requested = False
@@ -42,6 +47,8 @@ class OrderListener:
 
     def obey(self, order: Order) -> None:
         match order:
+            case Pin():
+                self._pin(order.slot)
             case Unpin():
                 self._unpin(order.slot)
             case Stop():

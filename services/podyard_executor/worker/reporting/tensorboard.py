@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
+import io
 import sys
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import IO, NamedTuple
 
-from podyard_executor.common import checkpoint_paths
+from podyard_shared import storage
 
 _BACKLOG_STEPS = 100_000
 _LOCAL_EVERY_S = 0.2
@@ -33,8 +35,24 @@ class _EventFiles:
 
     def open(self, path: str) -> IO[bytes]:
         path = path.removeprefix(f"{_SCHEME}:")
-        file: IO[bytes] = checkpoint_paths.locate(path).open("wb" if "://" in path else "ab")
-        return file
+        if storage.is_url(path):
+            return _Upload(storage.locate(path))
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        return Path(path).open("ab")
+
+
+class _Upload(io.BytesIO):
+    """A file that is stored as an object when it is closed."""
+
+    def __init__(self, target: storage.Location) -> None:
+        super().__init__()
+        self._target = target
+
+    def close(self) -> None:
+        if not self.closed:
+            content = self.getvalue()
+            super().close()
+            self._target.write(content)
 
 
 class TensorBoardWriter:
@@ -44,7 +62,7 @@ class TensorBoardWriter:
     """
 
     def __init__(self, folder: str, generation: int, restored_step: int) -> None:
-        self._folder = checkpoint_paths.locate(folder) / "tensorboard"
+        self._folder = storage.locate(folder) / "tensorboard"
         self._is_remote = "://" in folder
         self._generation = generation
         #: The generation's first step, until TensorBoard has been told of it.
@@ -88,7 +106,6 @@ class TensorBoardWriter:
         if not self._file_name or self._is_remote:
             events.append(Event(wall_time=now, file_version="brain.Event:2"))
             self._file_name = f"events.out.tfevents.{now:.6f}.generation-{self._generation}"
-            self._folder.mkdir(parents=True, exist_ok=True)
         if self._unannounced_step is not None:
             # This makes TensorBoard forget the steps from here on, which are being taken again.
             start = SessionLog(status=SessionLog.START)

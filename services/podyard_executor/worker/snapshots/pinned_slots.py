@@ -27,9 +27,13 @@ class PinnedSlots:
 
     def pin(self, index: int, cut: Cut | None = None) -> None:
         """`cut` says where the rest of the snapshot is, if the slot holds only a part."""
+        self.hold(index)
+        self._channel.send(Pinned(index, cut))
+
+    def hold(self, index: int) -> None:
+        """Leave a slot alone because the executor says so."""
         with self._changed:
             self._indices |= {index}
-        self._channel.send(Pinned(index, cut))
 
     def unpin(self, index: int) -> None:
         with self._changed:

@@ -147,9 +147,11 @@ class PartReader:
         if leaf != self._kept_leaf:
             self._kept, self._kept_leaf = {}, leaf
         for part in self._search_order:
+            holders = tuple(peer.host for peer in self._cut.holders[part])
             for entry in self._contents_of(part).chunks[leaf]:
                 read = functools.partial(self._read_chunk, part, leaf, entry, self._kept)
-                yield Chunk(entry.box, read, functools.partial(self._read_into, part, entry))
+                read_into = functools.partial(self._read_into, part, entry)
+                yield Chunk(entry.box, read, read_into, holders)
 
     def _contents_of(self, part: int) -> _Contents:
         def decode(read_into: _ReadInto) -> _Contents:

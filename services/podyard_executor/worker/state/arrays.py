@@ -112,11 +112,14 @@ def nest(values: Iterable[tuple[Leaf, object]]) -> PyTree:
         if not path:
             return value
         key = path[0]
-        if isinstance(key, int):
+        if isinstance(key, int) and not isinstance(node, dict):
             node = node or []
             node += [None] * (key + 1 - len(node))
         else:
-            node = node or {}
+            # A class of the user's may have both numbered and named children.
+            if isinstance(node, list):
+                node = {str(index): child for index, child in enumerate(node)}
+            node, key = node or {}, str(key)
             node.setdefault(key, None)
         node[key] = insert(node[key], path[1:], value)
         return node

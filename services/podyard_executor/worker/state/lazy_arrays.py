@@ -26,6 +26,8 @@ class Chunk(NamedTuple):
     read: Callable[[], HostArray]
     #: If given, reads the chunk's bytes straight into a buffer, which saves a copy.
     read_into: Callable[[memoryview], None] | None = None
+    #: For a chunk of a snapshot, the hosts that have it.
+    holders: tuple[str, ...] = ()
 
 
 def chunk_boxes(box: Box, itemsize: int) -> Iterator[Box]:
@@ -33,7 +35,11 @@ def chunk_boxes(box: Box, itemsize: int) -> Iterator[Box]:
     shape = boxes.shape_of(box)
     if not (count := math.ceil(math.prod(shape) * itemsize / CHUNK_BYTES)):
         return iter(())
-    return boxes.split(box, (math.ceil(shape[0] / count), *shape[1:]) if shape else ())
+    if not shape:
+        return boxes.split(box, ())
+    # Chunks of one size line up with a checkpoint's, whose grid runs across all the shards.
+    count = next((even for even in range(count, 4 * count) if shape[0] % even == 0), count)
+    return boxes.split(box, (math.ceil(shape[0] / count), *shape[1:]))
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
 import math
 
-import fsspec
 import pytest
-from etils import epath
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 from podyard_executor.worker.reporting import tensorboard
 from podyard_executor.worker.reporting.tensorboard import TensorBoardWriter
+from podyard_shared import storage
 from support.waiting import wait_until
 
 
@@ -23,13 +22,13 @@ def events_in(data):
 
 def write_twice(folder):
     """The events of each file, after two steps that are written apart."""
-    files = epath.Path(folder) / "tensorboard"
+    files = storage.locate(folder) / "tensorboard"
     writer = TensorBoardWriter(folder, generation=2, restored_step=4)
     writer.add(5, {"loss": 0.5})
-    wait_until(lambda: files.exists() and list(files.iterdir()))
+    wait_until(files.children)
     writer.add(6, {"loss": None})
     writer.close()
-    return [list(events_in(file.read_bytes())) for file in sorted(files.iterdir())]
+    return [list(events_in((files / name).read())) for name in files.children()]
 
 
 def outline(events):
@@ -44,19 +43,12 @@ def test_a_folder_gets_one_file_that_grows(tmp_path):
     assert (first.tag, first.simple_value) == ("loss", 0.5) and math.isnan(second.simple_value)
 
 
-@pytest.fixture
-def bucket(monkeypatch):
-    """The URL of an object store that is only in this process's memory."""
-    memory = fsspec.filesystem("memory")
-    monkeypatch.setattr(epath.backend.fsspec_backend, "fs", lambda path: memory)
-    monkeypatch.setattr(epath.gpath._GPath, "_backend", epath.backend.fsspec_backend)
-    yield "gs://bucket/job"
-    memory.store.clear()
-
-
-def test_a_url_gets_a_new_file_for_each_write(bucket, monkeypatch):
+@pytest.mark.slow
+def test_a_url_gets_a_new_file_for_each_write(s3, monkeypatch):
+    for name, value in s3.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(tensorboard, "_REMOTE_EVERY_S", 0.01)
-    assert [outline(events) for events in write_twice(bucket)] == [
+    assert [outline(events) for events in write_twice("s3://runs/tensorboard-test")] == [
         [(0, "file_version"), (5, "session_log"), (5, "summary")],
         [(0, "file_version"), (6, "summary")],
     ]

@@ -27,6 +27,7 @@ from podyard_executor.worker.state.arrays import (
     describe,
 )
 from podyard_proto.output import Outcome
+from podyard_shared import storage
 
 SHARD_BYTES = 2**24
 #: The top-level names in a `Map`'s stored state, apart from "params". "result" has the aggregates
@@ -100,7 +101,7 @@ class MapResult:
         if self._writes_shards and done and done % self._shard_rows == 0:
             for index, buffer in self._buffers.items():
                 row_files.write(
-                    checkpoint_paths.locate(_decode_path(self._folder)),
+                    storage.locate(_decode_path(self._folder)),
                     index,
                     done - self._shard_rows,
                     buffer,
@@ -147,10 +148,10 @@ def present(state: ProgramState, path: str) -> list[tuple[Leaf, StateArray]]:
     found: list[tuple[KeyPath, StateArray]] = []
     for index, (leaf, array) in enumerate(zip(leaves, state.arrays, strict=True)):
         if leaf.path[0] == "last_shard":
-            folder = checkpoint_paths.locate(_decode_path(tally[("folder",)]))
+            folder = storage.locate(_decode_path(tally[("folder",)]))
             # The job's folder may have been moved since.
             beside = checkpoint_paths.find_checkpoint(path).parent / folder.name
-            array = row_files.RowFiles(beside if beside.exists() else folder, index, done, array)
+            array = row_files.RowFiles(beside if beside.children() else folder, index, done, array)
         elif leaf.path[0] == "result" and state.manifest.recipe.get(f"gathers_{index}"):
             array = array[:done]
         if leaf.path[0] != "tally":

@@ -3,39 +3,34 @@
 import io
 import operator
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
 from numpy.typing import DTypeLike
 
 from podyard_executor.worker.state.arrays import HostArray
 from podyard_proto.parsing import InvalidInput
-from podyard_shared import atomic
+from podyard_shared.storage import Location
 
 
-def _file(folder: epath.Path, column: int, first: int) -> epath.Path:
+def _file(folder: Location, column: int, first: int) -> Location:
     return folder / f"output-{column}-rows-{first:012d}.npy"
 
 
-def write(folder: epath.Path, column: int, first: int, rows: HostArray) -> None:
+def write(folder: Location, column: int, first: int, rows: HostArray) -> None:
     """Write a shard so that it appears whole. A step that is run again writes the same file."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = _file(folder, column, first)
-    if "://" in str(path):
-        content = io.BytesIO()
-        np.save(content, rows)
-        path.write_bytes(content.getvalue())  # An object store shows only a finished upload.
-    else:
-        with atomic.replacing(Path(path), durable=True) as file:
-            np.save(file, rows)
+    content = io.BytesIO()
+    # NumPy's files cannot name the types that JAX adds, so those are stored as bare bytes.
+    is_numpys = rows.dtype.type.__module__ == "numpy"
+    np.save(content, rows if is_numpys else rows.view(f"V{rows.itemsize}"))
+    content.seek(0)
+    _file(folder, column, first).upload(content)
 
 
 class RowFiles:
     """Rows in data order, read when they are asked for. `np.asarray` reads them all."""
 
-    def __init__(self, folder: epath.Path, column: int, length: int, tail: HostArray) -> None:
+    def __init__(self, folder: Location, column: int, length: int, tail: HostArray) -> None:
         """`tail` is the last shard, padded to the size of the others."""
         self._folder, self._column, self._shard_rows = folder, column, len(tail)
         self._last = (length - 1) // self._shard_rows
@@ -78,8 +73,8 @@ class RowFiles:
         if self._cached_number != number:
             path = _file(self._folder, self._column, number * self._shard_rows)
             try:
-                with path.open("rb") as file:
-                    self._cached_number, self._cached = number, np.load(file).view(self.dtype)
+                rows = np.load(io.BytesIO(path.read()))
+                self._cached_number, self._cached = number, rows.view(self.dtype)
             except (OSError, ValueError, EOFError) as error:
                 raise InvalidInput(f"cannot read the gathered rows in {path}: {error}") from None
         return self._cached

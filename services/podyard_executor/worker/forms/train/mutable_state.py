@@ -1,8 +1,8 @@
 """A model's mutable state, such as batch statistics, as floats that join the gradient's sum.
 
 Floats are averaged over the partitions. What is sent is their change, so that a value that no
-partition changed stays the same to the bit. Counters and keys have no average, so partition 0's
-value is taken: it sends its bytes, one in each float, and the other partitions send zeros.
+partition changed stays the same to the bit. Of anything else, such as counters and keys, partition
+0's value is taken: it sends its bytes, one in each float, and the other partitions send zeros.
 """
 
 import jax
@@ -24,6 +24,9 @@ def encode(old: jax.Array, new: ArrayLike, is_first: jax.Array, dtype: DTypeLike
     new = jnp.asarray(new)
     if _is_float(old):
         return (new.astype(dtype) - _baseline(old, dtype)).reshape(-1)
+    new = new.astype(old.dtype)
+    if jnp.iscomplexobj(old):
+        new = jnp.stack([new.real, new.imag], axis=-1)
     as_bytes = jax.lax.bitcast_convert_type(new.astype(_bitcast_dtype(old)), np.uint8)
     return jnp.where(is_first, as_bytes, 0).astype(dtype).reshape(-1)
 
@@ -34,9 +37,12 @@ def decode(old: jax.Array, total: jax.Array, partitions: int) -> jax.Array:
         return (_baseline(old, total.dtype) + total.reshape(old.shape) / partitions).astype(
             old.dtype
         )
-    width = old.dtype.itemsize
-    as_bytes = total.astype(np.uint8).reshape(*old.shape, *([width] if width > 1 else []))
-    return jax.lax.bitcast_convert_type(as_bytes, _bitcast_dtype(old)).astype(old.dtype)
+    carrier = _bitcast_dtype(old)
+    as_bytes = total.astype(np.uint8).reshape(-1, *[carrier.itemsize] * (carrier.itemsize > 1))
+    values = jax.lax.bitcast_convert_type(as_bytes, carrier)
+    if jnp.iscomplexobj(old):
+        values = jax.lax.complex(values[0::2], values[1::2])
+    return values.astype(old.dtype).reshape(old.shape)
 
 
 def check_unchanged(before: PyTree, after: PyTree) -> None:
@@ -60,11 +66,15 @@ def _is_float(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
-def _bitcast_dtype(leaf: jax.Array) -> DTypeLike:
-    """XLA cannot reinterpret the bits of a boolean, so booleans travel as bytes."""
-    return np.uint8 if leaf.dtype == bool else leaf.dtype
+def _bitcast_dtype(leaf: jax.Array) -> np.dtype[np.generic]:
+    """XLA cannot take a boolean, a complex number or an integer of under 8 bits for its bytes."""
+    if jnp.iscomplexobj(leaf):
+        return np.dtype(np.float32 if leaf.dtype == np.complex64 else np.float64)
+    is_small = leaf.dtype == bool or jax.dtypes.itemsize_bits(leaf.dtype) < 8
+    return np.dtype(np.int8 if is_small else leaf.dtype)
 
 
 def _baseline(old: jax.Array, dtype: DTypeLike) -> jax.Array:
     """What a change is measured from: the old value, or 0 where that is not finite."""
-    return jnp.where(jnp.isfinite(old), old, 0).astype(dtype)
+    wide = old.astype(dtype)  # Not every small float has a zero.
+    return jnp.where(jnp.isfinite(wide), wide, 0)
