@@ -1,0 +1,1 @@
+../gpt2-finetune/gpt2.py
