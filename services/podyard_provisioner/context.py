@@ -57,7 +57,8 @@ class Watch:
     #: Its entry in the newest list, and whether that list proves that it has none.
     found: Found | None = None
     is_absent: bool = False
-    #: When the `Create` or `Delete` that is under way was ordered, and when the last one ended.
+    is_revoked: bool = False
+    #: When the call that is under way was ordered, and when the last one ended.
     called_at: float | None = None
     answered_at: float = -math.inf
     #: The passing faults of its `Create`, and the text of the last failed call.
@@ -117,12 +118,17 @@ class TurnContext:
         return [pod for pod in pods if pod.site.source == source and pod.state != "leaving"]
 
     def count(self, source: str) -> int:
-        """The pods that count against `max_pods`: all but those that the provider is deleting."""
+        """The pods that count against `max_pods`: all but those that are deleted, or being so."""
         return sum(
-            pod.site.source == source and not (found and found.state == "deleting")
+            pod.site.source == source and not self.is_deleted(pod)
             for pod in self.state.pods.values()
-            for found in [self.watches[pod.name].found]
         )
+
+    def is_deleted(self, pod: Pod) -> bool:
+        watch = self.watches[pod.name]
+        if watch.found:
+            return watch.found.state == "deleting"
+        return watch.is_absent and pod.state == "leaving"
 
     def leave(self, pod: Pod, cause: events.LeaveCause, reason: str) -> None:
         self.emit(events.PodLeaving(pod.name, cause, reason, self.now))

@@ -1,20 +1,28 @@
-"""How the hosts of a new pod are let into the cluster."""
+"""How the hosts of a new pod are let into the cluster, and shut out again."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nats.aio.client import Client
 
 from podyard_proto.parsing import InvalidInput
-from podyard_provisioner.orders import Create
+from podyard_provisioner.orders import Create, ProviderError
+from podyard_shared import bus
+from podyard_shared.bus import tokens
 from podyard_shared.bus.login import Login
+
+_LONGEST_TOKEN_S = 30 * 86400.0
 
 
 @dataclass(frozen=True)
 class Ticket:
-    """All that a pod's hosts need in order to join. Its jobs may be able to read it."""
+    """What a pod's hosts need in order to join."""
 
-    #: Empty if the source names none.
-    url: str = field(repr=False)
+    #: For `podyard join`, on a secured cluster. Jobs can read it, but by then it is used up.
+    token: str = field(default="", repr=False)
+    #: On any other cluster, the provisioner's own URL. It must not leave this machine.
+    url: str = field(default="", repr=False)
 
 
 class Admission:
@@ -22,16 +30,29 @@ class Admission:
 
     def __init__(self, url: str) -> None:
         self._url = url
-
-    def check(self) -> None:
-        """Raise `InvalidInput` if new hosts could not be let in."""
-        if Login.read(self._url).secrets.keys() & {"nkeys_seed_str", "user_credentials"}:
-            raise InvalidInput(
-                "this cluster is secured with keys, and the provisioner cannot give new hosts any; "
-                "remove [provision] from the config file, and add hosts with `podyard access add`"
-            )
+        self._is_secured = bool(url) and "nkeys_seed_str" in Login.read(url).secrets
 
     async def ticket(self, client: Client, order: Create) -> Ticket:
+        if not self._is_secured:
+            return Ticket(url=self._url)
         settings = order.site.settings
-        # The provisioner's own URL may hold a password, so it never leaves this machine.
-        return Ticket(settings.url or (self._url if settings.provider == "local" else ""))
+        # A pod may wait that long for capacity, and its hosts may then take as long again.
+        valid_for_s = min(2 * settings.start_timeout, _LONGEST_TOKEN_S)
+        with _as_provider_errors():
+            token = await tokens.make_token(client, order.pod, settings.host_count, valid_for_s)
+        return Ticket(token.text)
+
+    async def revoke(self, client: Client, pod: str) -> None:
+        if self._is_secured:
+            with _as_provider_errors():
+                await tokens.release_pod(client, pod)
+
+
+@contextlib.contextmanager
+def _as_provider_errors() -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise ProviderError("refused", str(error)) from None
+    except bus.Unreachable as error:
+        raise ProviderError("passing", str(error)) from None

@@ -14,6 +14,14 @@ Condition = Literal["waiting", "running", "dead", "deleting"]
 TIMEOUT_S = 300.0
 
 
+class ProviderError(Exception):
+    """A call failed. The message is shown to users, and `failure` says what follows from it."""
+
+    def __init__(self, failure: Failure, message: str) -> None:
+        super().__init__(message)
+        self.failure = failure
+
+
 class Site(Value, frozen=True, cache_hash=True):
     """One zone of one source. A source with no zones has one site, whose zone is empty."""
 
@@ -64,7 +72,14 @@ class Survey(Message, frozen=True):
     site: Site
 
 
-Order = Create | Delete | Survey
+class Revoke(Message, frozen=True):
+    """Withdraw the pod's token and its hosts' keys."""
+
+    site: Site
+    pod: str
+
+
+Order = Create | Delete | Survey | Revoke
 
 
 class Answer(Message, frozen=True):

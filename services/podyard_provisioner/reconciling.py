@@ -12,13 +12,22 @@ from podyard_proto import provisioner as events
 from podyard_proto.base import NAME_PATTERN
 from podyard_provisioner import zones
 from podyard_provisioner.context import TurnContext
-from podyard_provisioner.orders import TIMEOUT_S, Answer, Create, Delete, Failure, Site, Survey
+from podyard_provisioner.orders import (
+    TIMEOUT_S,
+    Answer,
+    Create,
+    Delete,
+    Failure,
+    Revoke,
+    Site,
+    Survey,
+)
 from podyard_provisioner.state import Pod
 
 #: How often a site is surveyed: while a pod there is changing or in trouble, and otherwise.
 _WATCHFUL_S = 5.0
 _QUIET_S = 30.0
-#: The pause before a `Create` or a `Delete` is repeated.
+#: The pause before a call about a pod is repeated.
 _RETRY_S = 5.0
 _CREATE_TRIES = 5
 #: A provider's list may take this long to show a new pod.
@@ -38,6 +47,8 @@ def hear(context: TurnContext, answer: Answer) -> None:
         context.sites[pod.site].is_urgent |= not answer.failure
         if isinstance(order, Create):
             _created(context, pod, answer)
+        elif isinstance(order, Revoke):
+            watch.is_revoked = not answer.failure
 
 
 def _created(context: TurnContext, pod: Pod, answer: Answer) -> None:
@@ -103,9 +114,11 @@ def follow_provider(context: TurnContext, pod: Pod) -> None:
 
 
 def finish_leaving(context: TurnContext, pod: Pod) -> None:
-    """Delete a pod that is leaving and drained, or close its record if it is gone."""
+    """Delete a pod that is leaving and drained, then shut its hosts out, then close its record."""
     watch = context.watches[pod.name]
-    if watch.is_absent:
+    if context.is_deleted(pod) and not watch.is_revoked:
+        _call(context, pod, Revoke(pod.site, pod.name), is_first=not watch.trouble)
+    elif watch.is_absent:
         context.emit(events.PodReturned(pod.name, pod.reason, context.now))
         del context.watches[pod.name]
     elif watch.found and watch.found.state != "deleting":
@@ -135,7 +148,9 @@ def _is_calling(context: TurnContext, called_at: float | None) -> bool:
     return called_at is not None and not context.is_past(called_at, _LOST_S)
 
 
-def _call(context: TurnContext, pod: Pod, order: Create | Delete, is_first: bool = False) -> None:
+def _call(
+    context: TurnContext, pod: Pod, order: Create | Delete | Revoke, is_first: bool = False
+) -> None:
     watch = context.watches[pod.name]
     is_due = is_first or context.is_past(watch.answered_at, _RETRY_S)
     if is_due and not _is_calling(context, watch.called_at):

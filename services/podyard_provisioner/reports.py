@@ -53,7 +53,7 @@ def _progress(context: TurnContext, pod: Pod) -> str:
     if pod.state == "requested":
         return watch.trouble or ("waiting for capacity" if watch.found else "being requested")
     if pod.state == "leaving":
-        trouble = watch.trouble if watch.found else context.sites[pod.site].trouble
+        trouble = context.sites[pod.site].trouble or watch.trouble
         return "its jobs are leaving" if view.is_busy else trouble or "being deleted"
     return lifecycle.what_is_missing(pod, view)
 

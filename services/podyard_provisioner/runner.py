@@ -9,8 +9,8 @@ from nats.aio.client import Client
 from podyard_proto.trimming import trim_text
 from podyard_provisioner import orders
 from podyard_provisioner.joining import Admission
-from podyard_provisioner.orders import Answer, Create, Delete, Order
-from podyard_provisioner.providers.base import Provider, ProviderError
+from podyard_provisioner.orders import Answer, Create, Delete, Order, ProviderError, Revoke
+from podyard_provisioner.providers.base import Provider
 from podyard_provisioner.providers.command import CommandProvider
 from podyard_provisioner.providers.local import LocalProvider
 from podyard_provisioner.providers.tpu import TpuProvider
@@ -58,6 +58,8 @@ class Runner:
                     await provider.create(order, await self._admission.ticket(client, order))
                 elif isinstance(order, Delete):
                     await provider.delete(order)
+                elif isinstance(order, Revoke):
+                    await self._admission.revoke(client, order.pod)
                 else:
                     return Answer(order, tuple(await provider.survey(order.site)))
                 return Answer(order)

@@ -15,10 +15,7 @@ from podyard_shared.shell.service import Service
 
 def build(state: State | None = None, url: str = "") -> Service:
     """`url` is the one by which the service will connect."""
-    core, admission = Provisioner(secrets.token_hex(4), state), Admission(url)
-    if url:
-        admission.check()
-    runner = Runner(admission)
+    core, runner = Provisioner(secrets.token_hex(4), state), Runner(Admission(url))
     return Service(
         name="provisioner",
         core=core,

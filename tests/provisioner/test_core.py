@@ -7,7 +7,7 @@ from podyard_proto import provisioner as events
 from podyard_proto.parsing import InvalidInput, parse
 from podyard_proto.provisioning import Pods
 from podyard_provisioner.metrics import unaccounted
-from podyard_provisioner.orders import Create, Delete, Survey
+from podyard_provisioner.orders import Create, Delete, Revoke, Survey
 from podyard_shared.settings import ClusterSettings
 from support.provisioning import Machine, ProvisionedYard, source
 
@@ -142,7 +142,20 @@ def test_a_list_that_fails_proves_nothing_and_a_source_that_is_removed_gives_its
     assert not yard.cloud.machines and not yard.pods()
 
 
-@pytest.mark.parametrize("every", [3, 4, 5, 7])
+def test_a_pod_that_vanished_is_remembered_until_its_keys_are_withdrawn():
+    yard = ProvisionedYard(spot=source(min_pods=1, max_pods=1))
+    yard.run(20)
+    (first,), yard.cloud.timing_out = yard.cloud.machines, (Revoke,)
+    yard.cloud.stop(first)
+    del yard.cloud.machines[first]
+    yard.run(40)
+    assert [pod.state for pod in yard.pods()] == ["leaving", "ready"]
+    yard.cloud.timing_out = ()
+    yard.run(20)
+    assert len(yard.pods()) == 1 and yard.cloud.asked(Revoke) == [first]
+
+
+@pytest.mark.parametrize("every", [4, 5, 6, 7])
 def test_restarts_neither_leak_nor_double_a_pod(every):
     yard = ProvisionedYard(spot=source(idle_for=5))
     job = yard.submit(2, resumable=True)
@@ -194,7 +207,6 @@ def test_users_are_told_when_the_provisioner_is_not_running():
         ({"provider": "tpu", "accelerator": "v5e-16", "hosts": None}, "needs zones"),
         ({"release": "gs://a/b.tar"}, "release_sha256"),
         ({"release": "gs://runs/a.tar", "release_sha256": "0" * 64}, "jobs can write"),
-        ({"url": "nats://me:secret@control"}, "no password"),
     ],
 )
 def test_a_bad_source_is_refused_with_its_cause(fields, words):

@@ -10,7 +10,7 @@ import urllib.request
 
 from podyard.access.folder import AccessFolder
 from podyard.access.roster import ROUTE_OFFSET, Server
-from podyard_proto.subjects import SERVICES
+from podyard_proto.subjects import ALL_SERVICES
 from support.cluster import PODYARD
 from support.nats import program
 from support.waiting import free_port, wait_until
@@ -137,7 +137,7 @@ class Secured(Processes):
         """Services, and executors with `flags`. Returns once all are healthy."""
         for name in names:
             self.http[name] = f"127.0.0.1:{free_port()}"
-            if name in SERVICES:
+            if name in ALL_SERVICES:
                 words = ["serve", name, "--config", self.config]
             else:
                 words = ["executor", "--devices", 1, "--dir", self.folder / name, *flags]

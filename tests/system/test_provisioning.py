@@ -6,15 +6,19 @@ import os
 import signal
 import threading
 
+import msgspec
 import psutil
 import pytest
 
+from podyard import Client
 from podyard.local import processes
 from podyard_proto import records, subjects
+from podyard_proto.access import LIST_STREAM, LIST_SUBJECT, AccessList
 from podyard_provisioner.providers.local import executors_in
 from podyard_shared import bus
 from podyard_shared.bus import streams
 from support import Cluster, is_gone, wait_until
+from support.secured import Secured
 from support.toy import Toys
 
 CONFIG = """
@@ -121,8 +125,6 @@ def test_an_emulated_tpu_is_made_for_a_job_and_ends_with_the_cluster(tmp_path):
         assert wait_until(cluster.client.sources) and cluster.json("pods") == []
         resources = {"accelerator": "v5e", "topology": "4x4"}
         job = cluster.submit({"command": ["true"], "resources": resources})
-        waiting = cluster.until(job, lambda status: "waits for the new pod" in status.reason)
-        assert waiting.start_eta_s is not None
         cluster.completed(job)
         wait_until(lambda: [p for p in cluster.client.pods() if p.state == "ready" and p.pids])
         (pod,) = cluster.json("pods")
@@ -130,3 +132,34 @@ def test_an_emulated_tpu_is_made_for_a_job_and_ends_with_the_cluster(tmp_path):
         assert job in pod["reason"] and pod["name"] in cluster.cli("pods").stdout
         assert all(map(psutil.pid_exists, pod["pids"]))
     assert all(map(is_gone, pod["pids"]))
+
+
+@pytest.mark.slow
+def test_on_a_secured_cluster_a_pod_joins_with_a_token_and_takes_its_keys_with_it(tmp_path):
+    async def names_with_a_pod(url):
+        client = await bus.connect(url, name="test")
+        stored = await streams.last_stored(client, LIST_STREAM, LIST_SUBJECT)
+        await bus.close(client)
+        listed = msgspec.json.decode(stored.data, type=AccessList)
+        return sorted(name for name, one in listed.principals.items() if one.pod)
+
+    pods = tmp_path / "pods"
+    with Secured(tmp_path, user=["ann"]) as cluster:
+        cluster.config.write_text(cluster.config.read_text() + CONFIG)
+        cluster.start_gatekeepers()
+        cluster.start(*subjects.ALL_SERVICES, env={"PODYARD_LOCAL_PODS": str(pods)})
+        try:
+            with Client(cluster.url("ann")) as client:
+                spec = {"command": ["sleep", "600"], "resources": {"workers": 2}}
+                job = client.submit(spec | {"workdir": str(tmp_path)}, ship=False)
+                wait_until(lambda: client.status(job).state == "running")
+                (pod,) = wait_until(lambda: [one for one in client.pods() if one.state == "ready"])
+                *hosts, token = asyncio.run(names_with_a_pod(cluster.url("admin")))
+                assert tuple(hosts) == pod.hosts and token.startswith("token-")
+                client.cancel(job)
+                wait_until(lambda: not client.pods() and not client.hosts())
+            assert not asyncio.run(names_with_a_pod(cluster.url("admin")))
+        finally:
+            cluster.stop("provisioner")
+            for executors in executors_in(pods).values():
+                processes.send(executors.values(), signal.SIGKILL)

@@ -3,16 +3,8 @@
 from typing import Protocol
 
 from podyard_provisioner.joining import Ticket
-from podyard_provisioner.orders import Create, Delete, Failure, Found, Site
+from podyard_provisioner.orders import Create, Delete, Found, Site
 from podyard_shared.settings.provision import Source
-
-
-class ProviderError(Exception):
-    """A call failed. The message is shown to users, and `failure` says what follows from it."""
-
-    def __init__(self, failure: Failure, message: str) -> None:
-        super().__init__(message)
-        self.failure = failure
 
 
 class Provider(Protocol):

@@ -11,8 +11,8 @@ import msgspec
 
 from podyard_proto import limits
 from podyard_provisioner.joining import Ticket
-from podyard_provisioner.orders import Create, Delete, Failure, Found, Site
-from podyard_provisioner.providers.base import ProviderError, price_flags
+from podyard_provisioner.orders import Create, Delete, Failure, Found, ProviderError, Site
+from podyard_provisioner.providers.base import price_flags
 
 #: What a program's exit code says. Any other but 0 is a refusal.
 _FAILURES: dict[int, Failure] = {10: "stock_out", 11: "quota", 75: "passing"}
@@ -30,7 +30,7 @@ class CommandProvider:
         given = {
             "POD": order.pod,
             "OWNER": order.owner,
-            "URL": ticket.url,
+            "TOKEN": ticket.token,
             "RELEASE": settings.release or "",
             "RELEASE_SHA256": settings.release_sha256 or "",
             "EXECUTOR_FLAGS": shlex.join(["--pod", order.pod, *price_flags(settings)]),

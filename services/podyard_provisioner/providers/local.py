@@ -22,16 +22,17 @@ from podyard_proto.base import Value
 from podyard_proto.inventory import HostInfo
 from podyard_provisioner.blueprints import hosts_like, promised_host
 from podyard_provisioner.joining import Ticket
-from podyard_provisioner.orders import Create, Delete, Found, Site
-from podyard_provisioner.providers.base import ProviderError, price_flags
+from podyard_provisioner.orders import Create, Delete, Found, ProviderError, Site
+from podyard_provisioner.providers.base import price_flags
 from podyard_shared import atomic
 
 #: Names the folder that holds the pods.
 FOLDER_VARIABLE = "PODYARD_LOCAL_PODS"
 
-_EXECUTOR = ["-P", "-m", "podyard", "executor", "--dir"]
+_PODYARD = ["-P", "-m", "podyard"]
 _LABELS = "pod.json"
 _EXIT_S = 10.0
+_EXEC_S = 0.1
 
 
 class _Labels(Value, frozen=True):
@@ -49,9 +50,11 @@ def executors_in(folder: Path) -> dict[str, dict[str, psutil.Process]]:
         with contextlib.suppress(psutil.Error, OSError):
             # An executor's forks have its command line for a moment, but lead no session.
             if os.getsid(pid) == pid:
-                words = (process := psutil.Process(pid)).cmdline()[1 : len(_EXECUTOR) + 2]
-                if words[:-1] == _EXECUTOR and (own := Path(words[-1])).parent.parent == folder:
-                    found[own.parent.name][own.name] = process
+                words = (process := psutil.Process(pid)).cmdline()
+                if words[1:4] == _PODYARD and "--dir" in words[:-1]:
+                    own = Path(words[words.index("--dir") + 1])
+                    if own.parent.parent == folder:
+                        found[own.parent.name][own.name] = process
     return found
 
 
@@ -84,13 +87,17 @@ class LocalProvider:
         atomic.write(folder / _LABELS, msgspec.json.encode(labels))
         running = executors_in(self._folder)[order.pod]
         hosts = hosts_like(promised_host(site.settings), site.settings, order.pod)
+        environment = {k: v for k, v in os.environ.items() if k != "PODYARD_CREDS"}
+        environment |= {"PODYARD_URL": ticket.url, "PODYARD_TOKEN": ticket.token}
         for host in hosts:
             if host.name not in running:
-                words = [*_EXECUTOR, str(folder / host.name), *_flags(host)]
+                join = ["join", "--foreground", "--key-dir", str(folder / f"{host.name}-key")]
+                words = [*_PODYARD, *(join if ticket.token else ["executor"])]
+                words += ["--dir", str(folder / host.name), *_flags(host)]
                 with (folder / f"{host.name}.log").open("ab") as log:
                     child = subprocess.Popen(
                         [sys.executable, *words, *price_flags(site.settings)],
-                        env=os.environ | {"PODYARD_URL": ticket.url},
+                        env=environment,
                         stdin=subprocess.DEVNULL,
                         stdout=log,
                         stderr=log,
@@ -121,7 +128,11 @@ class LocalProvider:
         for path in self._folder.glob(f"*/{_LABELS}"):
             with contextlib.suppress(FileNotFoundError):
                 pods[path.parent.name] = msgspec.json.decode(path.read_bytes(), type=_Labels)
+        # While `join` turns into an executor, its command line is empty for a moment.
         running = executors_in(self._folder)
+        if any(len(running[name]) < labels.hosts for name, labels in pods.items()):
+            time.sleep(_EXEC_S)
+            running = executors_in(self._folder)
         return [
             _found(name, labels, running[name])
             for name, labels in pods.items()

@@ -1,8 +1,13 @@
 #!/bin/bash
-# The start-up script of each host of a provisioned TPU. It runs as root at every boot.
+# The start-up script of a Cloud TPU VM; see docs/deployment.md. It runs as root at every boot.
 #
-# Jobs can read the instance's metadata, and may be able to write where the release is kept. So
-# nothing of a release is unpacked or run unless it has the checksum that the provisioner gave.
+# Instance metadata:
+#   podyard-token           a join token for a pod that has the TPU's name
+#   podyard-release         a tar file, at gs:// or https://, with the wheel and requirements.lock
+#   podyard-release-sha256  its checksum, without which nothing of it is unpacked or run
+#   podyard-flags           more flags for the executor; optional
+#
+# Jobs can read the metadata, but the token is used up once the pod's hosts have joined.
 set -euo pipefail
 
 metadata() {
@@ -11,11 +16,11 @@ metadata() {
 }
 
 root=${DESTDIR:-}
-url=$(metadata attributes/podyard-url)
+token=$(metadata attributes/podyard-token)
 release=$(metadata attributes/podyard-release)
 sha256=$(metadata attributes/podyard-release-sha256)
-flags=$(metadata attributes/podyard-flags)
-pod=$(metadata attributes/podyard-pod)
+read -ra flags <<<"$(metadata attributes/podyard-flags 2>/dev/null)"
+tpu=$(metadata attributes/instance-id)
 worker=$(metadata attributes/agent-worker-number)
 address=$(metadata network-interfaces/0/ip)
 
@@ -31,7 +36,7 @@ if [ "$(cat "$root/opt/podyard/release" 2>/dev/null)" != "$sha256" ]; then
         echo "$release does not have the checksum $sha256, so it is not installed" >&2
         exit 1
     fi
-    tar --extract --no-same-owner --file "$files/release.tar" --directory "$files"
+    tar --extract --no-same-owner --no-overwrite-dir --file "$files/release.tar" -C "$files"
     python3 -m pip install --quiet --target "$files/uv" uv==0.13.15
     PATH=$PATH:$files/uv/bin
     # The image's Python may be older than 3.11, and one in root's home is out of the jobs' reach.
@@ -39,24 +44,20 @@ if [ "$(cat "$root/opt/podyard/release" 2>/dev/null)" != "$sha256" ]; then
     wheels=("$files"/podyard-*.whl)
     uv pip install --python "$root/opt/podyard" --compile-bytecode \
         --constraint "$files/requirements.lock" "${wheels[0]}[tpu]"
-    install -D --mode 644 --target-directory "$root/etc/systemd/system" \
-        "$files/podyard-executor.service"
     echo "$sha256" >"$root/opt/podyard/release"
 fi
 
-id podyard-jobs &>/dev/null || useradd --system --create-home podyard-jobs
 # Left by another user, these would keep libtpu from starting.
 rm -rf "$root/tmp/libtpu_lockfile" "$root/tmp/tpu_logs"
 
-install --directory --mode 700 "$root/etc/podyard"
-cat >"$root/etc/podyard/podyard.env" <<END
-PODYARD_URL=$url
-NAME=$pod-$worker
-ADDRESS=$address
-HTTP_HOST=$address
-FLAGS=$flags
-END
+# Prometheus scrapes the executor over the network.
+printf '[Service]\nEnvironment=HTTP_HOST=%s\n' "$address" |
+    install -D --mode 644 /dev/stdin "$root/etc/systemd/system/podyard-executor.service.d/http.conf"
 
-systemctl daemon-reload
-systemctl enable podyard-executor
-systemctl restart podyard-executor
+# The cluster may be out of reach for a while, and a join that is cut short costs the token nothing.
+for _ in {1..30}; do
+    PODYARD_TOKEN=$token "$root/opt/podyard/bin/podyard" join \
+        --name "$tpu-$worker" --address "$address" "${flags[@]}" && exit
+    sleep 10
+done
+exit 1

@@ -11,8 +11,8 @@ from importlib import resources
 from msgspec import structs
 
 from podyard_provisioner.joining import Ticket
-from podyard_provisioner.orders import Condition, Create, Delete, Found, Site
-from podyard_provisioner.providers.base import ProviderError, price_flags
+from podyard_provisioner.orders import Condition, Create, Delete, Found, ProviderError, Site
+from podyard_provisioner.providers.base import price_flags
 from podyard_provisioner.providers.tpu_api import (
     ENDPOINT,
     SCOPE,
@@ -74,8 +74,11 @@ class TpuProvider:
 
     def _create(self, order: Create, ticket: Ticket) -> None:
         settings = order.site.settings
-        if not (ticket.url and settings.release):
-            raise ProviderError("refused", "the source needs url, release and release_sha256")
+        if not settings.release:
+            raise ProviderError("refused", "the source needs release and release_sha256")
+        if not ticket.token:
+            why = "TPUs can join only a secured cluster, such as `podyard control` makes"
+            raise ProviderError("refused", why)
         (api, parent), node = self._open(order.site), _node(order, ticket)
         try:
             if settings.queued:
@@ -189,8 +192,7 @@ def _node(order: Create, ticket: Ticket) -> Json:
         "metadata": {
             "startup-script": resources.files(__package__).joinpath("startup.sh").read_text(),
             _SOURCE_KEY: order.site.source,
-            "podyard-pod": order.pod,
-            "podyard-url": ticket.url,
+            "podyard-token": ticket.token,
             "podyard-release": settings.release,
             "podyard-release-sha256": settings.release_sha256,
             "podyard-flags": shlex.join([*flags, *price_flags(settings)]),

@@ -10,8 +10,7 @@ import requests
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.auth.transport.requests import Request
 
-from podyard_provisioner.orders import Failure
-from podyard_provisioner.providers.base import ProviderError
+from podyard_provisioner.orders import Failure, ProviderError
 
 Json = dict[str, Any]
 

@@ -47,8 +47,7 @@ class Source(Value, frozen=True, omit_defaults=True):
     broken_after: Seconds = 120.0
     #: How long a zone that refused a pod is left alone.
     retry_after: PositiveSeconds = 300.0
-    #: Where new hosts reach the cluster, and the release that they install.
-    url: Path | None = None
+    #: What new hosts install.
     release: Path | None = None
     release_sha256: Digest | None = None
 
@@ -78,8 +77,6 @@ class Source(Value, frozen=True, omit_defaults=True):
             for name in names if provider != self.provider else ():
                 if getattr(self, name):
                     raise ValueError(f'{name} is only for provider = "{provider}"')
-        if self.url and "@" in self.url:
-            raise ValueError("url must hold no password, since jobs can read it on the hosts")
         if bool(self.release) != bool(self.release_sha256):
             raise ValueError("give release and release_sha256 together")
         self._check_accelerator()

@@ -25,7 +25,6 @@ def site(folder, **changes):
         "provider": "command",
         "accelerator": "h100",
         "hosts": 2,
-        "url": "tls://control.example.org",
         "create": [sys.executable, "-c", CREATE, str(folder)],
         "delete": ["sh", "-c", 'rm -f "$0/$PODYARD_POD"', str(folder)],
         "list": ["sh", "-c", LIST, str(folder)],
@@ -44,8 +43,8 @@ async def test_a_pod_is_made_once_listed_and_deleted(tmp_path, monkeypatch):
         assert (await answer(Create(here, "pod-1", "ours"))).failure is None
     given = json.loads((tmp_path / "pod-1").read_text())
     assert (given["zone"], given["hosts"], given["accelerator"]) == ("north", "2", "h100")
-    assert (given["url"], given["executor_flags"]) == ("tls://control.example.org", "--pod pod-1")
-    assert "creds" not in given
+    assert given["executor_flags"] == "--pod pod-1"
+    assert "creds" not in given and "secret" not in str(given)
     assert (await answer(Survey(here))).found == (Found("pod-1", "ours", "gpus"),)
     await answer(Delete(here, "pod-1"))
     assert (await answer(Survey(here))).found == () and not list(tmp_path.iterdir())

@@ -11,13 +11,13 @@ import threading
 import google.auth
 import pytest
 
+from podyard.cli import build_app
 from podyard_proto.parsing import parse
-from podyard_provisioner.joining import Ticket
+from podyard_provisioner.joining import Admission, Ticket
 from podyard_provisioner.orders import Create, Delete, Site, Survey
 from podyard_provisioner.runner import Runner
 from podyard_shared.settings.provision import Source
 from support import write_files
-from support.paths import ROOT
 from support.provisioning import ProvisionedYard
 from support.tools import tool
 from support.tpu_api import STOCK_OUT, FakeTpuApi, Refusal, check
@@ -25,16 +25,16 @@ from support.tpu_api import STOCK_OUT, FakeTpuApi, Refusal, check
 ZONES = ["us-west4-a", "us-east5-b"]
 
 
-class Doorman:
+class Gatekeeper(Admission):
     async def ticket(self, _, order):
-        return Ticket(order.site.settings.url)
+        return Ticket(f"token-for-{order.pod}")
 
 
 class Provider:
     """Gives orders to the real runner."""
 
     def __init__(self, api):
-        self.api, self._runner = api, Runner(Doorman())
+        self.api, self._runner = api, Runner(Gatekeeper(""))
 
     def fields(self, **changes):
         return {
@@ -43,7 +43,6 @@ class Provider:
             "zones": ZONES,
             "project": "research",
             "endpoint": self.api.endpoint,
-            "url": "tls://control.example.org",
             "release": "gs://releases/podyard.tar",
             "release_sha256": "0" * 64,
         } | changes
@@ -206,7 +205,6 @@ def test_a_host_installs_a_release_once_and_only_if_it_has_its_checksum(provider
     tool("curl")
     address, files = served
     with tarfile.open(tmp_path / "release.tar", "w") as tar:
-        tar.add(ROOT / "deploy/systemd/podyard-executor.service", "podyard-executor.service")
         tar.addfile(tarfile.TarInfo("podyard-0.1.0.whl"))
     release = (tmp_path / "release.tar").read_bytes()
     site = provider.site(
@@ -218,10 +216,14 @@ def test_a_host_installs_a_release_once_and_only_if_it_has_its_checksum(provider
     provider.answer(Create(site, "north", "ours"))
     metadata = provider.api.named("nodes")["north"]["metadata"]
     files |= {key: value.encode() for key, value in metadata.items()}
-    files |= {"agent-worker-number": b"3", "ip": b"192.0.2.7"}
+    files |= {"instance-id": b"north", "agent-worker-number": b"3", "ip": b"192.0.2.7"}
 
-    effects = dict.fromkeys(("python3", "useradd", "systemctl", "id"), "true")
-    for name, effect in (effects | {"uv": 'mkdir -p "$DESTDIR/opt/podyard"'}).items():
+    effects = {
+        "python3": "true",
+        "uv": 'install -D "$DESTDIR/bin/podyard" "$DESTDIR/opt/podyard/bin/podyard"',
+        "podyard": 'echo "$PODYARD_TOKEN" >"$DESTDIR/token"',
+    }
+    for name, effect in effects.items():
         script = f'#!/bin/sh\necho "{name} $*" >>"$DESTDIR/calls"\n{effect}\n'
         (write_files(tmp_path / "bin", {name: script}) / name).chmod(0o755)
     path = f"{tmp_path}/bin:{os.environ['PATH']}"
@@ -237,10 +239,13 @@ def test_a_host_installs_a_release_once_and_only_if_it_has_its_checksum(provider
     assert not (tmp_path / "calls").exists()
 
     files["release.tar"] = release
-    assert [boot().returncode, boot().returncode] == [0, 0]
+    assert boot().returncode == 0
+    del files["podyard-flags"]
+    assert boot().returncode == 0
     calls = (tmp_path / "calls").read_text()
-    assert (calls.count("podyard-0.1.0.whl[tpu]"), calls.count("systemctl restart")) == (1, 2)
-    lines = (tmp_path / "etc/podyard/podyard.env").read_text().splitlines()
-    variables = dict(line.split("=", 1) for line in lines)
-    assert (variables["NAME"], variables["PODYARD_URL"]) == ("north-3", site.settings.url)
-    assert variables["FLAGS"] == "--pod north --probe-timeout 1800 --price-per-hour 2.0"
+    assert (calls.count("podyard-0.1.0.whl[tpu]"), calls.count("podyard join")) == (1, 2)
+    assert (tmp_path / "token").read_text() == "token-for-north\n"
+    words = next(line for line in calls.splitlines() if line.startswith("podyard ")).split()
+    flags = build_app(["join"]).parse_args(words[1:], exit_on_error=False)[1].arguments["flags"]
+    assert (flags.name, flags.address, flags.pod) == ("north-3", "192.0.2.7", "north")
+    assert (flags.price_per_hour, flags.probe_timeout) == (2, 1800)
