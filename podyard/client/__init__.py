@@ -6,7 +6,8 @@ names and searches, for making jobs, and for several jobs at once.
 
 Under them, `address` finds the cluster, `connection` sends a request until it is answered, `paging`
 reads a long answer, and `uploading` *ships* a job: it packs the job's folder as a *bundle*, and
-stores that in the cluster.
+stores that in the cluster. `job_files` lists and reads a job's outputs or checkpoint, and
+`fetching` copies them into a folder.
 """
 
 from podyard.client.asynchronous import AsyncClient

@@ -25,6 +25,7 @@ from podyard_executor.job.hosted import HostedJob, HostResources
 from podyard_executor.job.outcomes import Outcomes
 from podyard_executor.processes import os_user
 from podyard_executor.settings import ExecutorSettings
+from podyard_executor.workspace.file_server import FileServer
 from podyard_proto import subjects
 from podyard_proto.hosts import Desired, Heartbeat
 from podyard_proto.parsing import InvalidInput, format_duration
@@ -130,6 +131,7 @@ class Agent:
             await process.race(
                 self._send_heartbeats(client, server.sockets[0].getsockname()[1]),
                 self._hardware.watch(client, self.leave),
+                FileServer(client, settings.name).serve(),
                 memory.watch(lambda: list(self._jobs.values()), self._hardware.info.memory_gb),
                 asyncio.wait_for(self._crash, None),
                 closed.wait(),

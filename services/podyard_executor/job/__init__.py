@@ -12,4 +12,5 @@
 
 `saver` writes checkpoints, `precompile` compiles for sizes that the job may soon have, and `output`
 and `progress` publish to the bus. `memory` holds all of a host's jobs to their `memory_gb`.
+`keeping` has the job's *outputs*, the files that it makes, copied to storage.
 """

@@ -111,5 +111,5 @@ class OutputKeeper:
             listed.generation,
             tuple(replace(file, path=masked(file.path, secrets, names)) for file in shown),
             len(shown) < len(listed.files),
-            masked(left_out, secrets, names),
+            masked(left_out, self._spec.env, names),
         )

@@ -7,6 +7,8 @@
 - An *environment* is a virtual environment (`environments`) with a job's `requirements`, or with
   what its project's lock file says (`projects`). Its *pins* are the versions that were chosen where
   the job left a choice. One host of a gang, its *resolver*, chooses them for all.
+- A job's *outputs* are the files that it creates or changes there. `outputs` copies them to
+  storage, and `file_server` reads them, and checkpoints, for users.
 
 Bundles and environments are cached for later jobs, and the least recently used are evicted.
 """
