@@ -27,11 +27,21 @@ class AllGather:
 
     def __call__(self, rows: Sequence[ArrayLike]) -> NDArray[Any]:
         """Takes a row for each local device, and returns every device's. All workers call it."""
+        return np.asarray(self.launch(rows))
+
+    def launch(self, rows: Sequence[ArrayLike]) -> jax.Array | NDArray[Any]:
+        """The same, with no wait for the result."""
         like, own = self._like, np.asarray(rows, self._like.dtype)
         if self._gang.size == 1:
             return own
         spread = jax.make_array_from_process_local_data(like.sharding, own, like.shape)
-        return np.asarray(self._run(spread).addressable_data(0))
+        gathered: jax.Array = self._run(spread).addressable_data(0)
+        return gathered
+
+
+def is_ready(array: jax.Array | NDArray[Any]) -> bool:
+    """Whether reading an array would not wait for a device."""
+    return isinstance(array, np.ndarray) or array.is_ready()  # type: ignore[attr-defined]
 
 
 class Handover:

@@ -68,10 +68,13 @@ class Evaluator:
         for traced, data_pass in zip(self._evaluations, self._passes, strict=True):
             totals = aggregates.Totals(traced.columns)
             data_pass.start(range(traced.steps))
-            for step in range(traced.steps):
-                data_pass.compute(step, states)
-                for record in data_pass.exchange(step, ()).records:
-                    totals.add(record)
+            for step in range(traced.steps + data_pass.lead):
+                if step < traced.steps:
+                    data_pass.compute(step, states)
+                    data_pass.exchange(step, ())
+                if step >= data_pass.lead:
+                    for record in data_pass.finish(step - data_pass.lead).records:
+                        totals.add(record)
                 alive()
             metrics |= totals.metrics(traced.name)
             if traced.program.tolerate_failures:

@@ -90,8 +90,8 @@ class PartitionTracker:
         for index in indices:
             self._move(index, "complete", step, ended_at=now)
 
-    def failed(self, index: int) -> None:
-        self._move(index, "failed", ended_at=time.time())
+    def failed(self, index: int, step: int | None = None) -> None:
+        self._move(index, "failed", step, ended_at=time.time())
 
     def report(self) -> list[Partition]:
         with self._lock:

@@ -1,12 +1,14 @@
 """A `Map`'s pass over a replicated state: each device computes whole partitions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
 from podyard_executor.worker.data.batches import PartitionData
-from podyard_executor.worker.data.dispatch import Dispatcher
+from podyard_executor.worker.data.dispatch import Computing, Dispatcher
+from podyard_executor.worker.devices.collectives import is_ready
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms.map.passes import Exchanged, Pass
@@ -17,8 +19,25 @@ from podyard_executor.worker.state.arrays import HostArray
 _Outputs = dict[int, list[jax.Array] | None]
 
 
+@dataclass
+class _Launched:
+    """A batch in flight."""
+
+    #: It gives the records of each local device's run.
+    computing: Computing[bytes]
+    ballot: Sequence[float] = ()
+    #: Every device's message, once the records are being shared.
+    messages: jax.Array | HostArray | None = None
+
+
 class DevicePass(Pass):
-    """Every device holds the whole state, and computes a run of partitions."""
+    """Every device holds the whole state, and computes a run of partitions.
+
+    A batch's records are made on the host, and shared by a collective that the devices queue behind
+    the next batch. So its result is read two batches late.
+    """
+
+    lead = 2
 
     def __init__(self, traced: TracedMap, gang: Gang, executables: Executables) -> None:
         super().__init__(traced, gang, executables, traced.partition_rows(len(gang.devices)))
@@ -26,8 +45,8 @@ class DevicePass(Pass):
         self._dispatcher = Dispatcher(
             gang, self.partitions, self._load, self.tracker, self._priority
         )
-        #: The records of each local device's run, from `compute` until `exchange`.
-        self._local_records: list[bytes] = []
+        #: The batches in flight, by number.
+        self._launched: dict[int, _Launched] = {}
 
     def start(self, steps: range) -> None:
         self._dispatcher.start(steps)
@@ -47,25 +66,43 @@ class DevicePass(Pass):
         def finish(outputs: _Outputs) -> bytes:
             return b"".join(self._record(step, *item).tobytes() for item in outputs.items())
 
-        computing = self._dispatcher.launch(step, launch, finish)
-        self._local_records = self._dispatcher.collect(computing)
+        self._launched[step] = _Launched(self._dispatcher.launch(step, launch, finish))
 
-    def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
-        dispatcher, record_bytes = self._dispatcher, self._format.dtype.itemsize
-        shares = [len(run) for run in dispatcher.runs]
-        # A device's message is a header, of the ballot and the device's cost, then its records.
-        headers = [np.array([*ballot, cost], np.float32).tobytes() for cost in dispatcher.costs]
-        header_bytes = len(headers[0])
-        messages = [a + b for a, b in zip(headers, self._local_records, strict=True)]
-        received = self._all_gather(messages, header_bytes + max(shares) * record_bytes)
+    def exchange(self, step: int, ballot: Sequence[float]) -> None:
+        self._launched[step].ballot = ballot
+        if step - 1 in self._launched:
+            self._share(self._launched[step - 1])
+
+    def finish(self, step: int) -> Exchanged:
+        launched, dispatcher = self._launched.pop(step), self._dispatcher
+        received = np.asarray(self._share(launched)).view(np.uint8)
+        header_bytes, shares = 4 * (len(launched.ballot) + 1), launched.computing.shares
         votes = received[:, :header_bytes].copy().view(np.float32)
         bodies = [
-            row[header_bytes:][: count * record_bytes]
+            row[header_bytes:][: count * self._format.dtype.itemsize]
             for row, count in zip(received, shares, strict=True)
         ]
-        dispatcher.rebalance(votes[:, -1].tolist(), from_step=step + 1)
+        dispatcher.rebalance(votes[:, -1].tolist(), from_step=step + 1 + self.lead)
         records = np.concatenate(bodies).view(self._format.dtype)
         return Exchanged(votes[:, :-1], records, shares, max(dispatcher.costs))
+
+    def has_data(self, timeout_s: float) -> bool:
+        return self._dispatcher.has_data(timeout_s)
+
+    def has_result(self, step: int) -> bool:
+        messages = self._launched[step].messages
+        return messages is not None and is_ready(messages)
+
+    def _share(self, launched: _Launched) -> jax.Array | HostArray:
+        """Wait for a batch's own records and start to share them, unless that has been done."""
+        if launched.messages is None:
+            records, costs = self._dispatcher.collect(launched.computing), self._dispatcher.costs
+            # A device's message is a header, of the ballot and the device's cost, then its records.
+            headers = [np.array([*launched.ballot, cost], np.float32).tobytes() for cost in costs]
+            size = len(headers[0]) + max(launched.computing.shares) * self._format.dtype.itemsize
+            messages = [a + b for a, b in zip(headers, records, strict=True)]
+            launched.messages = self._all_gather(messages, size)
+        return launched.messages
 
     def _load(self, step: int, partitions: range) -> PartitionData:
         by_partition = {partition: self.samples(step, partition) for partition in partitions}
@@ -81,5 +118,5 @@ class DevicePass(Pass):
         if outputs is not None:
             with self._traced.tolerating_failure(samples):
                 return self._format.from_outputs(outputs, range(len(samples)))
-        self.tracker.failed(partition)
+        self.tracker.failed(partition, step)
         return self._format.blank(len(samples), failed=True)

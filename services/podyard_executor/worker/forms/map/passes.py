@@ -30,7 +30,10 @@ class Exchanged(NamedTuple):
 
 
 class Pass(ABC):
-    """One worker's part in a pass. Each batch takes a `compute`, then an `exchange`."""
+    """One worker's part in a pass. `compute` and `exchange` launch a batch; `finish` reads it."""
+
+    #: How many batches should be in flight when another is launched, to keep the devices busy.
+    lead: int
 
     def __init__(self, traced: TracedMap, gang: Gang, executables: Executables, rows: int) -> None:
         self._traced, self._gang, self._executables, self._rows = traced, gang, executables, rows
@@ -57,13 +60,25 @@ class Pass(ABC):
         """
 
     @abstractmethod
-    def exchange(self, step: int, ballot: Sequence[float]) -> Exchanged:
-        """Finish the batch with the other workers, and share ballots and records with them."""
+    def exchange(self, step: int, ballot: Sequence[float]) -> None:
+        """Launch what all workers do together."""
 
-    def _all_gather(self, messages: Sequence[bytes], size: int) -> HostArray:
-        """Send at most `size` bytes from each local device. Returns a row for every device."""
+    @abstractmethod
+    def finish(self, step: int) -> Exchanged:
+        """Wait for the oldest batch. Unless it `has_result`, all workers must finish it now."""
+
+    @abstractmethod
+    def has_data(self, timeout_s: float) -> bool:
+        """As for a `Runner`."""
+
+    @abstractmethod
+    def has_result(self, step: int) -> bool:
+        """As for a `Runner`."""
+
+    def _all_gather(self, messages: Sequence[bytes], size: int) -> jax.Array | HostArray:
+        """Start to send at most `size` bytes from each local device: a row of words for each."""
         words = -(-size // 4)
         if words not in self._gathers:
             self._gathers[words] = AllGather(self._executables, words, np.uint32)
         mine = [np.frombuffer(message.ljust(4 * words, b"\0"), np.uint32) for message in messages]
-        return self._gathers[words](mine).view(np.uint8)
+        return self._gathers[words].launch(mine)

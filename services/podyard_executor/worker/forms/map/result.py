@@ -45,7 +45,7 @@ class MapResult:
     def __init__(
         self, outputs: PyTree, columns: Sequence[aggregates.Column], length: int, batch_size: int
     ) -> None:
-        self._columns = columns
+        self._columns, self._batch_size = columns, batch_size
         gathered = {i: column for i, column in enumerate(columns) if column.kind == "gather"}
         batch_bytes = batch_size * sum(column.row_bytes for column in gathered.values())
         self._shard_rows = min(length, batch_size * max(1, SHARD_BYTES // max(batch_bytes, 1)))
@@ -94,6 +94,10 @@ class MapResult:
             np.asarray(a).copy() for a in arrays[len(self._columns) :]
         )
         self.totals = aggregates.Totals(self._columns, totals)
+
+    def is_full_after(self, steps: int) -> bool:
+        """Whether `write_if_full` may have something to write after this many batches."""
+        return self._writes_shards and steps * self._batch_size % self._shard_rows == 0
 
     def write_if_full(self) -> None:
         """Write each buffer as a shard, if the last batch filled it."""

@@ -1,5 +1,6 @@
 """The steps of a `Map` job on one worker's devices."""
 
+import collections
 import functools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,11 @@ class MapRunner(Runner):
     def __init__(self, plan: MapPlan, gang: Gang, data_pass: Pass) -> None:
         self._plan, self._gang, self._pass, self._result = plan, gang, data_pass, plan.result
         self.partitions, self.tracker = data_pass.partitions, data_pass.tracker
+        self.lead = data_pass.lead
         self._states: list[list[jax.Array]] = []
+        #: The steps that are launched and not yet in the result; those that are in it, unfinished.
+        self._launched: collections.deque[int] = collections.deque()
+        self._added: collections.deque[StepResult] = collections.deque()
 
     @property
     def arrays(self) -> list[StateArray]:
@@ -37,15 +42,30 @@ class MapRunner(Runner):
         self._pass.start(steps)
 
     def compute(self, step: int) -> None:
-        if self._gang.rank == 0:
-            self._result.write_if_full()
+        if self._result.is_full_after(step):
+            # Rank 0 must write the rows before any worker can finish a step that replaces them.
+            while self._launched:
+                self._added.append(self._add_next())
+            if self._gang.rank == 0:
+                self._result.write_if_full()
         self._pass.compute(step, self._states)
 
     def exchange(self, step: int, ballot: Sequence[float]) -> None:
-        self._exchanged = self._pass.exchange(step, ballot)
+        self._pass.exchange(step, ballot)
+        self._launched.append(step)
 
     def finish(self, step: int) -> StepResult:
-        exchanged = self._exchanged
+        return self._added.popleft() if self._added else self._add_next()
+
+    def has_data(self, timeout_s: float) -> bool:
+        return self._pass.has_data(timeout_s)
+
+    def has_result(self, step: int) -> bool:
+        return bool(self._added) or self._pass.has_result(step)
+
+    def _add_next(self) -> StepResult:
+        """Wait for the oldest batch in flight, and add it to the result."""
+        exchanged = self._pass.finish(self._launched.popleft())
         outcome = self._result.add(exchanged.records)
         totals, traced = self._result.totals, self._plan.traced
         if totals.skipped == traced.length:
