@@ -52,6 +52,8 @@ class Loaded(Message, frozen=True):
     failure: Exit | None = None
     #: The only numbers of devices that the program can use; empty if any will do.
     device_counts: tuple[int, ...] = ()
+    #: Whether the program promises the same bits at any size. One that is not known may.
+    exact: bool = True
 
 
 class Launch(Message, frozen=True):

@@ -89,6 +89,10 @@ class Hardware:
         devices = len(generation.members[rank].share.chips) * self.info.devices_per_chip
         return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
 
+    def made_exact(self, variables: Variables) -> Variables:
+        """A program's `environment`, with what it takes to get the same bits in every run."""
+        return variables
+
     def holders(self, share: Share) -> list[int]:
         """The processes that keep a share's chips from being used. May block."""
         return []

@@ -28,12 +28,10 @@ _DEAD_LINK = 10
 _XLA_MEMORY_FRACTION = 0.9
 
 #: These make a program's results repeatable: XLA uses no atomic adds, and chooses no kernel by
-#: timing it. Nor does it wait for peers to share that timing, since only one worker compiles.
-EXACT_FLAGS = (
-    "--xla_gpu_exclude_nondeterministic_ops=true",
-    "--xla_gpu_autotune_level=0",
-    "--xla_gpu_shard_autotuning=false",
-)
+#: timing it.
+EXACT_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true", "--xla_gpu_autotune_level=0"
+#: Only one worker compiles a program, so XLA must not wait for peers to share the timing.
+PROGRAM_FLAG = "--xla_gpu_shard_autotuning=false"
 
 
 class _Gpu(NamedTuple):
@@ -113,10 +111,13 @@ class GpuHardware(Hardware):
             variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = None
             variables["XLA_PYTHON_CLIENT_ALLOCATOR"] = None
         if spec.program:
-            # The last of two flags counts, so a job can still trade exactness for speed.
             own = spec.env.get("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
-            variables["XLA_FLAGS"] = " ".join([*EXACT_FLAGS, own]).strip()
+            variables["XLA_FLAGS"] = " ".join([PROGRAM_FLAG, own]).strip()
         return variables
+
+    def made_exact(self, variables: Variables) -> Variables:
+        # The last of two flags counts, so a job's own come last.
+        return variables | {"XLA_FLAGS": " ".join([*EXACT_FLAGS, variables["XLA_FLAGS"] or ""])}
 
     def holders(self, share: Share) -> list[int]:
         if share.percent < 100:

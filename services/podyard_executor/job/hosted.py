@@ -363,6 +363,8 @@ class HostedJob:
         variables = gang_variables(generation, rank)
         variables |= proxies.exemptions(self._workspace.environment, addresses)
         variables |= self._host.hardware.environment(generation, rank, self.assignment.spec)
+        if self.assignment.spec.program and loaded.exact:
+            variables = self._host.hardware.made_exact(variables)
         assert self._workspace.setup is not None
         actual = {**self._workspace.setup.environment, **variables}
         self._env_warning = override_warning(self.assignment.spec.env, actual)

@@ -139,16 +139,18 @@ def test_a_share_of_a_gpu_limits_its_memory(cards, discover):
     assert "XLA_CLIENT_MEM_FRACTION" not in host.environment(alone(2), 0, COMMAND)
 
 
-def test_a_program_gets_the_exact_flags_before_its_own(cards, discover):
+def test_only_an_exact_program_gets_the_exact_flags_and_its_own_come_last(cards, discover):
     host, own = discover(), "--xla_gpu_autotune_level=4"
     flags = host.environment(alone(0), 0, JobSpec(program="a:b", env={"XLA_FLAGS": own}))
-    assert flags["XLA_FLAGS"].split() == [*gpu.EXACT_FLAGS, own]
+    assert flags["XLA_FLAGS"].split() == [gpu.PROGRAM_FLAG, own]
+    assert host.made_exact(flags)["XLA_FLAGS"].split() == [*gpu.EXACT_FLAGS, gpu.PROGRAM_FLAG, own]
     assert "XLA_FLAGS" not in host.environment(alone(0), 0, COMMAND)
 
 
 def test_xla_takes_the_flags_even_after_a_template_has_traced():
     # XLA aborts on a flag that it does not know, and the last one shows that it read them.
-    flags = " ".join([*gpu.EXACT_FLAGS, "--xla_force_host_platform_device_count=3"])
+    last = "--xla_force_host_platform_device_count=3"
+    flags = " ".join([*gpu.EXACT_FLAGS, gpu.PROGRAM_FLAG, last])
     code = f"""if True:
         import os, jax
         from podyard_executor.worker.forms.loading import load_plan

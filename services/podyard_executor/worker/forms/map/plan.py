@@ -53,6 +53,8 @@ class MapPlan(Plan):
 class ReplicatedMapPlan(MapPlan):
     """The plan of a `Map` with no `mesh`, whose parameters every device holds whole."""
 
+    exact = True
+
     def __init__(self, program: Map, seed: int, memo: Path | None = None) -> None:
         self.init = Initializer(program, seed, memo)
         traced = TracedMap(program, self.init.shapes, seed)
