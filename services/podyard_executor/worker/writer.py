@@ -11,7 +11,8 @@ import time
 from podyard_executor.common.protocol import Context, ShareRequest, Transferring, Write
 from podyard_executor.common.share_requests import Helper
 from podyard_executor.common.slots import Damaged, Slot
-from podyard_executor.worker.checkpoints.writing import CheckpointWriter
+from podyard_executor.worker.checkpoints import frozen
+from podyard_executor.worker.checkpoints.writing import CheckpointWriter, store_frozen
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.snapshots.formats import read_pinned
 from podyard_proto.hosts import Exit
@@ -42,6 +43,7 @@ def _write(context: Context, order: Write, channel: Channel) -> None:
     announce(header.size)
     state = read_pinned(context, order.slot, order.cut)
     if order.share:
+        state = frozen.changing_part(state)
         writer = CheckpointWriter(order.path, state, order.share.hosts, announce)
         writer.write_share(order.share.hosts.index(context.host))
         # The worker may have begun to overwrite the slot before it heard of the pin.
@@ -49,6 +51,7 @@ def _write(context: Context, order: Write, channel: Channel) -> None:
             raise Damaged("the snapshot was replaced meanwhile")
         return
 
+    state = store_frozen(order.path, state, announce)
     is_large = sum(leaf.nbytes for leaf in state.manifest.leaves) >= _LEAST_SHARED_BYTES
     peers = order.helpers if is_large else ()
     hosts = context.host, *(peer.host for peer in peers)

@@ -93,9 +93,11 @@ class _Search:
         if not (tickets := await self._find(self._order, "", hosts)):
             return Tickets(folder, (), (self._gone("", writer or "a host"),))
         # A `Map` keeps the rows that are too many for its checkpoint in a folder beside it.
-        rows = f"outputs-{job_id}"
-        order = msgspec.structs.replace(self._order, folder=f"{folder.rpartition('/')[0]}/{rows}")
-        tickets += await self._find(order, rows, hosts or [tickets[0].host], stand_ins=0)
+        # So does a `Train` its frozen parameters.
+        for name in f"outputs-{job_id}", "frozen":
+            beside = f"{folder.rpartition('/')[0]}/{name}"
+            order = msgspec.structs.replace(self._order, folder=beside)
+            tickets += await self._find(order, name, hosts or [tickets[0].host], stand_ins=0)
         return Tickets(folder, tuple(tickets))
 
     async def _find(

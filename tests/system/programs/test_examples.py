@@ -1,5 +1,6 @@
 import importlib
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -48,3 +49,19 @@ def test_the_perplexity_of_distilgpt2_matches_a_plain_computation(cluster, monke
     np.testing.assert_allclose(result["passages"], losses.mean(axis=(1, 2)), rtol=1e-4)
     assert result["loss"] == pytest.approx(losses.mean(), rel=1e-4)
     assert 20 < math.exp(result["loss"]) < 2000
+
+
+@pytest.mark.timeout(400)
+def test_lora_trains_only_its_adapters_and_stores_the_model_once(cluster, tmp_path):
+    params = {"layers": 1, "context": 8, "batch_size": 2, "partitions": 2}
+    overrides = ["requirements=[]", "steps=4", "checkpoint.every_steps=2"]
+    spec = load_job(EXAMPLES / "gpt2-lora/job.toml", params, overrides=overrides)
+    status = cluster.completed(cluster.client.submit(spec), timeout=380)
+    checkpoint = Path(status.checkpoint)
+    assert sum(path.stat().st_size for path in checkpoint.rglob("*")) < 2e6
+    assert len(list(checkpoint.with_name("frozen").iterdir())) == 1
+
+    assert cluster.cli("fetch", status.job_id, tmp_path / "copy", "--checkpoint").returncode == 0
+    trained = podyard.load(tmp_path / "copy")["params"]
+    assert trained["base"]["tokens"].shape == (50257, 768)
+    assert np.abs(trained["lora"][0]["up"]).max() > 0

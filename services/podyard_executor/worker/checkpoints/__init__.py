@@ -21,6 +21,7 @@ The modules:
     shares       which host writes which chunk
     writing      a state to a checkpoint
     reading      a checkpoint to a state, and whether it suits a program
+    frozen       arrays that never change, which are stored once beside the checkpoints
     foreign      the arrays of a checkpoint that Orbax itself wrote
     trial        trying storage with a small checkpoint
 """

@@ -17,7 +17,7 @@ import tensorstore
 
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.slots import Damaged
-from podyard_executor.worker.checkpoints import databases, foreign, metadata, orbax_files
+from podyard_executor.worker.checkpoints import databases, foreign, frozen, metadata, orbax_files
 from podyard_executor.worker.checkpoints.metadata import Metadata
 from podyard_executor.worker.state import boxes
 from podyard_executor.worker.state.arrays import HostArray, Leaf, ProgramState
@@ -81,14 +81,31 @@ def read_checkpoint(
 
     `only` names the top-level trees to read. With `lazily`, each array is a `LazyArray`.
     """
+    found = databases.read_patiently(
+        lambda: checkpoint_paths.find_checkpoint(path), path, patience_s
+    )
+    state = _open(found, path, patience_s)
+    if frozen.KEY in state.manifest.recipe:
+        place = databases.read_patiently(lambda: frozen.find(found, state), path, patience_s)
+        if place is None:
+            raise Damaged(
+                f"the checkpoint {path} needs the folder {frozen.FOLDER!r} that was written "
+                "beside it, with the frozen parameters"
+            )
+        state = frozen.join(state, _open(place, str(place), patience_s))
+    arrays = [array for array in state.arrays if only is None or array.leaf.path[0] in only]
+    manifest = msgspec.structs.replace(state.manifest, leaves=tuple(a.leaf for a in arrays))
+    return ProgramState(state.step, manifest, arrays if lazily else _read_all(arrays))
+
+
+def _open(found: Location, path: str, patience_s: float) -> ProgramState:
+    """What is in one checkpoint's own folder, as lazy arrays."""
 
     def open_checkpoint() -> tuple[Metadata, StoredArrays]:
-        found = checkpoint_paths.find_checkpoint(path)
-        stored = read_metadata(found)
-        if not (found / databases.MANIFEST_FILE).is_file():
-            # Orbax took a path with brackets for a pattern, and so never joined the one share.
-            found /= orbax_files.share_folder(0)
-        return stored, StoredArrays(found, path, patience_s)
+        # Orbax took a path with brackets for a pattern, and so never joined the one share.
+        is_joined = (found / databases.MANIFEST_FILE).is_file()
+        folder = found if is_joined else found / orbax_files.share_folder(0)
+        return read_metadata(found), StoredArrays(folder, path, patience_s)
 
     stored, database = databases.read_patiently(open_checkpoint, path, patience_s)
     leaves = stored.manifest.leaves
@@ -102,13 +119,8 @@ def read_checkpoint(
         for box, checksum in zip(regions, stored.checksums[index], strict=False):
             yield Chunk(box, functools.partial(database.read, name, leaf, box, checksum))
 
-    arrays = [
-        LazyArray(leaf, functools.partial(chunks, index))
-        for index, leaf in enumerate(leaves)
-        if only is None or leaf.path[0] in only
-    ]
-    manifest = msgspec.structs.replace(stored.manifest, leaves=tuple(a.leaf for a in arrays))
-    return ProgramState(stored.step, manifest, arrays if lazily else _read_all(arrays))
+    arrays = [LazyArray(leaf, functools.partial(chunks, i)) for i, leaf in enumerate(leaves)]
+    return ProgramState(stored.step, stored.manifest, arrays)
 
 
 def read_parameters(

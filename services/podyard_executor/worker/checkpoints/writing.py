@@ -11,7 +11,14 @@ import tensorstore
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.slots import Damaged
 from podyard_executor.common.threads import map_in_threads
-from podyard_executor.worker.checkpoints import databases, metadata, orbax_files, reading, shares
+from podyard_executor.worker.checkpoints import (
+    databases,
+    frozen,
+    metadata,
+    orbax_files,
+    reading,
+    shares,
+)
 from podyard_executor.worker.checkpoints.databases import NewDatabase
 from podyard_executor.worker.checkpoints.metadata import Metadata
 from podyard_executor.worker.checkpoints.shares import Piece
@@ -30,10 +37,23 @@ _CHECKSUMS_FILE = "checksums.json"
 
 def write_checkpoint(path: str, state: ProgramState) -> None:
     """Write all of a checkpoint from this process. Raises `OSError` or `Damaged`."""
-    writer = CheckpointWriter(path, state)
-    writer.clear()
-    writer.write_share(0)
-    writer.commit([0])
+    CheckpointWriter(path, store_frozen(path, state)).write_alone()
+
+
+def store_frozen(
+    path: str, state: ProgramState, on_transfer: Callable[[int], None] = lambda _: None
+) -> ProgramState:
+    """Store any frozen arrays, unless storage has them. Returns what is left for `path` itself."""
+    own, once = frozen.split(state)
+    if once and not frozen.find(checkpoint := storage.locate(path), own):
+        place = str(frozen.new_place(checkpoint, own))
+        writer = CheckpointWriter(place, once, on_transfer=on_transfer)
+        try:
+            writer.write_alone()
+        except OSError:
+            writer.clear()  # Pruning knows only the steps' own checkpoints.
+            raise
+    return own
 
 
 class CheckpointWriter:
@@ -52,6 +72,11 @@ class CheckpointWriter:
         self._division = shares.divide(state, hosts)
         self._context = databases.new_context()
         self._errors = functools.partial(databases.plain_errors, f"cannot write {path}")
+
+    def write_alone(self) -> None:
+        self.clear()
+        self.write_share(0)
+        self.commit([0])
 
     def clear(self) -> None:
         """Remove what an earlier attempt left. The lead does this before any share is written."""

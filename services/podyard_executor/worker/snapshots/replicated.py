@@ -20,14 +20,26 @@ class ReplicatedSnapshotter(Snapshotter):
 
     restores_lazily = False
 
+    #: The size of the first piece of the latest snapshot, and the slots that this worker has filled
+    #: with one of that size. Once both are, frozen arrays are in place, and are not copied again.
+    _head_bytes = 0
+    _filled: frozenset[int] = frozenset()
+
     def _pack(self, state: ProgramState) -> Body:
-        return replicated_format.pack(state)
+        all_filled = len(self._filled) == slots.WHOLE_SLOTS
+        body = replicated_format.pack(state, self._head_bytes if all_filled else None)
+        if body.pieces[0].stop != self._head_bytes:
+            self._head_bytes, self._filled = body.pieces[0].stop, frozenset()
+        return body
 
     def _part_of_each_rank(self, state: ProgramState) -> Sequence[int]:
-        return [0] * self._gang.size
+        # Twins would fetch each other's frozen arrays each time, so such workers have none.
+        size = self._gang.size
+        return range(size) if replicated_format.has_frozen(state) else [0] * size
 
     def _seal(self, index: int, step: int, size: int, *, checkpoint: bool) -> None:
         self._slots[index].seal(step, size)
+        self._filled |= {index}
         if checkpoint:
             self._pinned.pin(index)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from podyard_executor.worker.snapshots.body import Body
+from podyard_executor.worker.snapshots.body import Body, Piece
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, StateArray
 
 _LENGTH = struct.Struct("<Q")
@@ -17,16 +17,32 @@ _LENGTH = struct.Struct("<Q")
 _PADDING = 16
 
 
-def pack(state: ProgramState) -> Body:
-    """The body of a state's snapshot. This copies no array."""
+def pack(state: ProgramState, frozen_after: int | None = None) -> Body:
+    """The body of a state's snapshot. This copies no array.
+
+    `frozen_after` says that the slot has the frozen arrays already, after a first piece of so many
+    bytes. If they would be in the same places again, the body has gaps there.
+    """
     manifest = msgspec.json.encode(state.manifest)
+    if has_frozen(state):
+        # Spaces keep the arrays in their places while the manifest's bookmark varies in length.
+        manifest = manifest.ljust(1 << len(manifest).bit_length())
     head = np.frombuffer(_LENGTH.pack(len(manifest)) + manifest, np.uint8)
-    arrays = []
-    for array in (head, *map(_one_replica, state.arrays)):
-        arrays.append(array)
-        if gap := -array.nbytes % _PADDING:
-            arrays.append(np.zeros(gap, np.uint8))
-    return Body.of(arrays)
+    may_skip = head.nbytes == frozen_after
+    skips = [False, *(may_skip and leaf.is_frozen for leaf in state.manifest.leaves)]
+    pieces, at = [], 0
+    for array, skip in zip((head, *map(_one_replica, state.arrays)), skips, strict=True):
+        if not skip:
+            pieces.append(Piece(at, array))
+        at += array.nbytes
+        if (gap := -at % _PADDING) or skip:
+            pieces.append(Piece(at, np.zeros(gap, np.uint8)))
+            at += gap
+    return Body(pieces)
+
+
+def has_frozen(state: ProgramState) -> bool:
+    return any(leaf.is_frozen for leaf in state.manifest.leaves)
 
 
 def _one_replica(array: StateArray) -> StateArray:

@@ -23,12 +23,14 @@ PyTree: TypeAlias = Any
 KeyPath = tuple[str | int, ...]
 
 
-class Leaf(Value, frozen=True):
+class Leaf(Value, frozen=True, omit_defaults=True):
     """The description of one array of a state."""
 
     path: KeyPath
     dtype: str
     shape: tuple[int, ...]
+    #: Whether it is the same at every step, and so need be saved only once.
+    is_frozen: bool = False
 
     @property
     def name(self) -> str:

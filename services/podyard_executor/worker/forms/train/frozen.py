@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
+from msgspec.structs import replace
 
 from podyard_executor.worker.state.arrays import Leaf, PyTree
 from podyard_proto.parsing import InvalidInput
@@ -26,6 +27,11 @@ class Frozen:
                 "frozen is true of every array, so nothing would be trained; it is given paths "
                 f"such as {', '.join(map(repr, paths[:_NAMES_SHOWN]))}"
             )
+
+    def marked(self, leaves: Sequence[Leaf]) -> tuple[Leaf, ...]:
+        """The same leaves, with `is_frozen` set."""
+        changing, frozen = self.split(leaves)
+        return tuple(self.join(changing, [replace(leaf, is_frozen=True) for leaf in frozen]))
 
     def split(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
         """The items that change, and the frozen ones."""

@@ -98,7 +98,7 @@ class TrainPlan(Plan):
         recipe = {"partitions": program.partitions, "batch_size": program.batch_size}
         # The model comes first, so the gradient's arguments are a prefix of the state.
         model = describe({"params": self._params, "state": self._mutable})
-        leaves = model + describe({"opt_state": opt_state})
+        leaves = self.frozen.marked(model + describe({"opt_state": opt_state}))
         self.manifest = Manifest(leaves, {k: int(v) for k, v in recipe.items()})
         self.model_size = len(model)
         #: In a state without its frozen arrays, where the parameters end, and where the model does.
