@@ -79,7 +79,7 @@ benchmark-%: install
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 simulate-faults: install ## Run the cores under 10,000 seeds of faults, or replay SEED=n
-	PYTHONPATH=tests $(BIN)/python -m fault_simulation $(if $(SEED),--seed $(SEED))
+	PYTHONPATH=tests $(BIN)/python -m fault_simulation $(if $(SEED),--seed $(SEED)) $(ARGS)
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check

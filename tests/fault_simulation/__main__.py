@@ -6,6 +6,7 @@ import time
 import traceback
 
 from fault_simulation.cluster import Cluster
+from fault_simulation.provisioning import ProvisionedCluster
 
 
 def main():
@@ -13,14 +14,16 @@ def main():
     parser.add_argument("--seeds", type=int, default=10_000, help="how many to run")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seed", type=int, help="replay this one, with a line for each event")
+    parser.add_argument("--provisioner", action="store_true", help="with pods from a cloud")
     options = parser.parse_args()
+    kind = ProvisionedCluster if options.provisioner else Cluster
     if options.seed is not None:
-        Cluster(options.seed, trace=print).run()
+        kind(options.seed, trace=print).run()
         return 0
     failed = events = faults = 0
     for seed in range(options.first, options.first + options.seeds):
         try:
-            cluster = Cluster(seed).run()
+            cluster = kind(seed).run()
             events, faults = events + cluster.events, faults + cluster.faults
         except Exception as error:
             failed += 1

@@ -7,7 +7,7 @@ from fault_simulation.judge import Judge, require
 from fault_simulation.services import FOLLOWS, Log, Replica, comparable
 from fault_simulation.world import Party, World
 from podyard_layout.emulation import emulate
-from podyard_proto import job_verbs, limits
+from podyard_proto import job_verbs, limits, subjects
 from podyard_proto.host_verbs import Drain, Undrain
 from podyard_proto.hosts import Desired
 from podyard_proto.inventory import HostInfo
@@ -26,6 +26,9 @@ _TOO_LARGE = {"command": ["finished", "1"], "params": {"numbers": [1e15] * 20_00
 
 
 class Cluster:
+    services = subjects.SERVICES
+    more_settings = {}
+
     def __init__(self, seed, *, jobs=None, at_once=False, flat_hosts=None, calm=False, trace=None):
         """What is not given follows from the seed. With `calm`, faults are left to the caller."""
         world = self.world = World(seed, trace)
@@ -47,6 +50,7 @@ class Cluster:
                 "service_quantum": 20,
                 "layout": {"move_cost": 1},
                 "retention": {"lost_hosts": pick([2, 1000])},
+                **self.more_settings,
             },
         )
         self._has_grid = world.random.random() < 0.3 and not flat_hosts
@@ -54,10 +58,10 @@ class Cluster:
         infos = emulate(pick(["v5e-16", "v5e-32"])) if self._has_grid else flat
         self.hosts = {info.name: Executor(self, info) for info in infos}
         self.judge = Judge(world, self.hosts)
-        self.logs = {service: Log(service) for service in FOLLOWS}
+        self.logs = {service: Log(service) for service in self.services}
         self.replicas = {
             service: [Replica(self, service, n) for n in range(pick([1, 2, 2]))]
-            for service in FOLLOWS
+            for service in self.services
         }
         self.events = self.faults = 0
         self._user = Party(world, "user")
@@ -226,7 +230,7 @@ class Cluster:
         seconds = random.choice([0.3, 1, 3, _LONGEST_FAULT_S]) * random.uniform(0.5, 1)
         hosts = list(self.hosts.values())
         host = random.choice([host for host in hosts if host.jobs] or hosts)
-        replica = random.choice(self.replicas[random.choice(list(FOLLOWS))])
+        replica = random.choice(self.replicas[random.choice(self.services)])
         kind, party = random.choice(
             [
                 *((kind, one) for kind in ("kill", "freeze", "cut") for one in (host, replica)),

@@ -8,6 +8,7 @@ from fault_simulation.world import EPOCH, Party
 from podyard_layout.core import LayoutCore
 from podyard_membership.core import Membership
 from podyard_proto import records
+from podyard_provisioner.core import Provisioner
 from podyard_scheduler.core import Scheduler
 from podyard_shared.shell import lease
 from podyard_shared.shell.core import Configured, Reconnected
@@ -16,12 +17,15 @@ FOLLOWS = {
     "scheduler": ("layout", "membership"),
     "layout": ("scheduler", "membership"),
     "membership": ("layout",),
+    "provisioner": (),
 }
 TICK_S = 0.5
 _DECODERS = {name: msgspec.json.Decoder(list[kind]) for name, kind in records.EVENTS.items()}
 
 
 def build(service, state=None):
+    if service == "provisioner":
+        return Provisioner("c0ffee00", state)
     if service == "membership":
         return Membership(b"secret", "/checkpoints", state)
     return Scheduler(state) if service == "scheduler" else LayoutCore(state)

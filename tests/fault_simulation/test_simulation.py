@@ -10,9 +10,13 @@ import pytest
 from fault_simulation import services
 from fault_simulation.cluster import Cluster
 from fault_simulation.judge import Violation
+from fault_simulation.provisioning import ProvisionedCluster
 from podyard_membership import running_generation
 from podyard_membership.context import TurnContext
 from podyard_proto import membership
+from podyard_provisioner import reconciling
+from podyard_provisioner.context import PodView
+from podyard_provisioner.context import TurnContext as ProvisionerContext
 from podyard_scheduler.state.request_ids import RequestIds
 
 
@@ -108,6 +112,31 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, invariant):
         except (KeyError, RuntimeError):
             continue  # The bug broke a core before it broke an invariant.
     pytest.fail("no seed caught it")
+
+
+def test_no_pod_leaks_doubles_or_is_deleted_under_a_job():
+    for seed in range(20):
+        try:
+            ProvisionedCluster(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it with: make simulate-faults SEED={seed} ARGS=--provisioner")
+            raise
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "invariant"),
+    [
+        (PodView, "is_drained", True, "no pod is deleted under a job"),
+        (ProvisionerContext, "count", lambda *_: 0, "never above max_pods"),
+        (reconciling, "finish_leaving", lambda *_: None, "everything finishes"),
+    ],
+)
+def test_a_bug_planted_in_the_provisioner_is_caught(monkeypatch, owner, name, bug, invariant):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(Violation, match=invariant):
+        for seed in range(300):
+            ProvisionedCluster(seed).run()
 
 
 def test_seven_hosts_stay_with_their_job_when_the_eighth_is_lost():

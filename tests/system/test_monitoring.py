@@ -179,7 +179,8 @@ def test_each_part_of_the_goodput_is_within_a_hundredth_of_what_the_faults_cost(
 
 
 def test_usage_charges_the_priced_host(run):
-    (row,) = csv.DictReader(run.cluster.cli("usage", "--csv").stdout.splitlines())
+    row, starting = csv.DictReader(run.cluster.cli("usage", "--csv").stdout.splitlines())
+    assert (starting["user"], starting["queue"]) == ("provisioner", "slow-starting")
     assert (row["user"], row["queue"]) == ("admin", "research")
     priced_s = 3600 * (float(row["device_hours"]) - float(row["unpriced_device_hours"]))
     assert float(row["cost"]) == pytest.approx(priced_s * PRICE / 3600, abs=0.01)
