@@ -17,6 +17,7 @@ from podyard_executor.common import peers, sample_cache, slots
 from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProgress
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.hardware import Hardware
+from podyard_executor.job.keeping import OutputKeeper
 from podyard_executor.job.masking import LogMasker, masked
 from podyard_executor.job.outcomes import Outcomes
 from podyard_executor.job.output import OutputPublisher
@@ -40,6 +41,8 @@ log = logging.getLogger(__name__)
 #: A keeper spends at most this share of its time copying snapshots, and pauses at least this long.
 _MIRROR_BUDGET = 0.05
 _MIRROR_PAUSE_S = 0.5
+#: How long an outcome waits for its outputs, so that most jobs report both at once.
+_KEEPING_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class HostedJob:
             host.changed,
             self._set_pinned,
         )
+        self.outputs = OutputKeeper(assignment, host.changed)
         self._precompiler = Precompiler(spec, host.hardware.info)
         self._template: Template | None = None
         #: A template without the program, to write checkpoints on a host that has no other.
@@ -131,9 +135,10 @@ class HostedJob:
 
     @property
     def is_saving(self) -> bool:
-        """Whether the worker is taking a snapshot, or a checkpoint needs one that is here."""
+        """Whether the worker is taking a snapshot, or a checkpoint or outputs are being written."""
         worker = self.worker if self.working else None
-        return self.saver.is_busy or bool(worker and worker.report().phase == "saving")
+        is_writing = self.saver.is_busy or self.outputs.is_busy
+        return is_writing or bool(worker and worker.report().phase == "saving")
 
     @property
     def root_pids(self) -> list[int]:
@@ -224,6 +229,8 @@ class HostedJob:
             pruned=self.saver.pruned,
             pins=self._pins if assignment.resolver else (),
             install_error=self._install_error,
+            outputs=self.outputs.kept,
+            keeping=self.outputs.is_busy,
         )
         return trim_report(report)
 
@@ -234,6 +241,7 @@ class HostedJob:
                 self._follow_assignments(),
                 self.saver.run(),
                 self._precompiler.run(),
+                self.outputs.run(),
                 self._progress.run(),
                 self._wait_until_closed(),
             )
@@ -291,6 +299,7 @@ class HostedJob:
         try:
             client, pins = self._host.client, self.assignment.pins
             setup = await self._workspace.prepare(client, self._output.line, pins)
+            await self.outputs.watch(setup)
             loaded = await self._load(setup) if self.assignment.spec.program else Loaded()
         except InvalidInput as error:
             loaded = Loaded(failure=Exit("fatal", str(error), time.time()))
@@ -327,6 +336,7 @@ class HostedJob:
         rank = [member.peer.host for member in generation.members].index(self.context.host)
         kind = ProgramWorker if job.spec.program else CommandWorker
         worker = self.worker = kind(job.spec, generation, rank, self._output, self._host.changed)
+        self.outputs.note_worker(rank, generation.number)
         if job.ending:
             worker.end(job.ending)
         with self._workspace.take_port():
@@ -337,10 +347,11 @@ class HostedJob:
         await self._await_free_chips(worker)
         exit = worker.failure or exit
         exit = replace(exit, detail=self._masked(exit.detail))
+        await self.outputs.keep(_KEEPING_S if exit.kind in OUTCOMES else 0)
         if exit.kind in OUTCOMES:
             if not self.closing:
                 ended = replace(worker.report(), exit=exit)
-                self._host.outcomes.keep(trim_report(JobReport(job.job_id, worker=ended)))
+                self._host.outcomes.keep(trim_report(replace(self.report(), worker=ended)))
             await self._output.flush()  # The log is whole by the time the job has ended.
         if exit.kind != "stopped":
             log.info("worker exited", extra={"job_id": job.job_id, "kind": exit.kind})

@@ -154,7 +154,9 @@ def present(state: ProgramState, path: str) -> list[tuple[Leaf, StateArray]]:
         if leaf.path[0] == "last_shard":
             folder = storage.locate(_decode_path(tally[("folder",)]))
             # The job's folder may have been moved since.
-            beside = checkpoint_paths.find_checkpoint(path).parent / folder.name
+            checkpoint = checkpoint_paths.find_checkpoint(path)
+            fetched = checkpoint / folder.name
+            beside = fetched if fetched.children() else checkpoint.parent / folder.name
             array = row_files.RowFiles(beside if beside.children() else folder, index, done, array)
         elif leaf.path[0] == "result" and state.manifest.recipe.get(f"gathers_{index}"):
             array = array[:done]
