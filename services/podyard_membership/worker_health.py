@@ -32,8 +32,11 @@ def find_hung(
     that have not reached the collective in which the others wait.
     """
     stepping = all(worker.steps_taken for worker in workers.values())
+    # Snapshots are taken together, so one that waits for a frozen host is no excuse.
+    all_heard = all(worker.silent_s <= progress_timeout for worker in workers.values())
+    long_phases = ("saving", "evaluating") if all_heard else ("evaluating",)
     in_long_phase = any(
-        worker.phase in ("saving", "evaluating") and worker.silent_s < worker.phase_s / 2
+        worker.phase in long_phases and worker.silent_s < worker.phase_s / 2
         for worker in workers.values()
     )
     deadline = max(startup_timeout, progress_timeout) if in_long_phase else startup_timeout

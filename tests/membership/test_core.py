@@ -14,6 +14,8 @@ from podyard_shared.shell.core import Absent, Reconnected, Report
 
 
 class World:
+    platform = "cpu"
+
     def __init__(self, hosts="abc", **spec):
         self.core, self.now, self.log, self.desired = Membership(b"secret", "/root"), 1000.0, [], {}
         self.spec = JobSpec(program="a:b", steps=100, **spec)
@@ -30,7 +32,9 @@ class World:
     def beat(self):
         def heartbeat(name, report):
             leaving, jobs = self.leaving.get(name, ""), (report,) if report else ()
-            return Heartbeat("boot", HostInfo(name, 1), 1, leaving=leaving, jobs=jobs)
+            return Heartbeat(
+                "boot", HostInfo(name, 1, platform=self.platform), 1, leaving=leaving, jobs=jobs
+            )
 
         self.turn(*(Report(name, heartbeat(name, r)) for name, r in self.reports.items()))
 
@@ -167,6 +171,32 @@ def test_a_job_that_keeps_dying_backs_off_and_then_fails():
         "6 times in a row with no progress: rank 0 on a crashed"
         in world.last(events.Finished).reason
     )
+
+
+def test_a_tpu_that_does_not_start_is_given_minutes_unless_its_host_is_replaced(monkeypatch):
+    monkeypatch.setattr(World, "platform", "tpu")
+    world, pauses = World("ab"), []
+    world.place("a")
+    for _ in range(3):
+        world.work("ab", step=0, exit=Exit("device", "TPU initialization failed"))
+        died_at = world.now
+        world.wait(70)
+        pauses.append(world.last(events.GenerationStarted).time - died_at)
+    assert pauses == [15, 30, 60]
+    world.work("a", step=0, exit=Exit("device", "TPU initialization failed"))
+    world.place("b")
+    world.wait(2)
+    assert world.last(events.GenerationStarted).time == world.now
+
+
+def test_a_generation_is_told_of_the_failures_that_lost_work():
+    world = World("a")
+    for step, kind in ((5, "killed"), (0, "crashed"), (9, "stopped")):
+        world.wait(10)
+        world.work("a", step=step, exit=Exit(kind))
+    generation = world.last(events.GenerationStarted).generation
+    assert (generation.failures, generation.ran_s) == (1, 20)
+    assert generation.members[0].pod == "default"
 
 
 @pytest.mark.parametrize(("steps", "state"), [(0, "quarantined"), (5, "ready")])

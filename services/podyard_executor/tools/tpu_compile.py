@@ -4,14 +4,11 @@ These are the very programs that a worker runs. Nothing can be executed, so the 
 takes is added up from what the compiler says of each.
 """
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import prod
 from typing import Protocol, cast
 
 import jax
-from jax.experimental import topologies
 
 from podyard_executor.common.tool_messages import (
     CompileFor,
@@ -23,6 +20,7 @@ from podyard_executor.tools import serving
 from podyard_executor.tools.check import count_parameters
 from podyard_executor.tools.slice_traffic import bytes_between_slices
 from podyard_executor.worker.devices import reduction, sum_order
+from podyard_executor.worker.devices.described import tpu_devices
 from podyard_executor.worker.devices.sharding import listing_device_counts
 from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import TIMED_VOTES
@@ -33,12 +31,7 @@ from podyard_executor.worker.forms.step.plan import StepPlan
 from podyard_executor.worker.forms.train.plan import PROGRAMS, TrainPlan
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.topology.accelerators import CHIP_BOUNDS, HOST_BLOCK, Sides, Tpu, parse_slice
-
-#: The compiler's name for each kind of TPU that it names otherwise than we do.
-_COMPILER_NAMES = {"v5p": "v5", "v7x": "tpu7x"}
-#: The kinds whose chips have two cores that act as one device.
-_MEGACORE = ("v4", "v5p")
+from podyard_shared.topology.accelerators import parse_slice
 
 
 class _MemoryStats(Protocol):
@@ -50,24 +43,6 @@ class _MemoryStats(Protocol):
     alias_size_in_bytes: int
     temp_size_in_bytes: int
     generated_code_size_in_bytes: int
-
-
-def tpu_devices(tpu: Tpu, shape: Sides, slices: int = 1) -> list[jax.Device]:
-    """libtpu's description of the devices of such slices, in the order of `Gang.devices`."""
-    # Otherwise libtpu would ask the metadata service, take the host's lock, and leave logs.
-    os.environ["TPU_SKIP_MDS_QUERY"] = os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
-    os.environ.setdefault("TPU_LOG_DIR", "disabled")
-    os.environ.setdefault("TPU_ACCELERATOR_TYPE", tpu.accelerator_type(shape))
-    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-    described = topologies.get_topology_desc(
-        f"{_COMPILER_NAMES.get(tpu.kind, tpu.kind)}:{tpu.format(shape)}",
-        platform="tpu",
-        chip_config_name="megacore" if tpu.kind in _MEGACORE else "default",
-        chips_per_host_bounds=CHIP_BOUNDS[prod(shape)] if prod(shape) < 4 else HOST_BLOCK,
-        num_slices=slices,
-        wrap=tpu.wrap(shape),
-    )
-    return sorted(described.devices, key=lambda device: (device.process_index, device.id))
 
 
 def compile_plan(

@@ -66,10 +66,11 @@ def load_program(context: Context) -> Plan:
     return load_plan(context.spec, Path(context.executables).with_name("shapes"))
 
 
-def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) -> None:
+def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) -> bool:
     """Make this process a worker, run it, and tell the executor how it ended.
 
-    With no plan, the program is imported once the gang has formed.
+    With no plan, the program is imported once the gang has formed. Returns whether the worker ended
+    in good order, so that its devices can be shut down.
     """
     for name, value in launch.environment.items():
         if value is None:
@@ -95,13 +96,14 @@ def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) 
         exit = exit_for(error)
         _log_failure(exit)
         progress.end(exit)
-        return
+        return False
     progress.end(exit)
     # JAX aborts every worker when rank 0 goes, so all wait until the others have their snapshots.
     # One that is slow to leave is still aborted, with a message that would only alarm the user.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     with contextlib.suppress(Fault):
         gang.barrier("parting", _LAST_BARRIER_MS)
+    return True
 
 
 def _log_failure(exit: Exit) -> None:

@@ -10,6 +10,7 @@ and each worker imports it afresh.
 """
 
 import contextlib
+import ctypes
 import gc
 import os
 import select
@@ -47,6 +48,9 @@ from podyard_executor.worker.faults import exit_for
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_proto.hosts import Exit
+
+#: How long a worker may take to shut its TPU down.
+_CLOSING_S = 10
 
 
 class _Program(NamedTuple):
@@ -164,7 +168,9 @@ class Forker:
                     # Forks share the offsets of open files, and an earlier worker moved them.
                     for fd, offset in self._offsets.items():
                         os.lseek(fd, offset, os.SEEK_SET)
-                    loop.work(self._context, self._plan, channel, launch)
+                    in_good_order = loop.work(self._context, self._plan, channel, launch)
+                    if in_good_order and jax.default_backend() == "tpu":
+                        _exit_closing_devices()
                 case Write() as order:
                     channel.send(WorkerEnded(writer.write(self._context, order, channel)))
                 case Compile() as request:
@@ -177,14 +183,31 @@ class Forker:
             os._exit(0)
 
     def _compile(self, order: Compile) -> None:
-        """Compile the program, on emulated CPU devices, for a size that the job may soon have."""
+        """Compile the program for a size that the job may soon have, on devices that stand in."""
         _lower_priority()
         os.environ.setdefault("PJRT_NPROC", str(order.threads))
         jax.config.update("jax_num_cpu_devices", order.devices)
         jax.config.update("jax_enable_compilation_cache", False)
         context = self._context
         plan = self._plan or loop.load_program(context)
-        plan.compile_ahead(Executables(context, SingleProcessGang()))
+        executables = Executables(context, SingleProcessGang(), ahead=True)
+        try:
+            plan.compile_ahead(executables)
+        finally:
+            executables.wait_until_stored()
+
+
+def _exit_closing_devices() -> None:
+    """Exit in a way that lets libtpu shut down, or else the chips may not start the next time.
+
+    The worker has told how it ended, so it does no harm if this crashes or is cut short. Other
+    devices need nothing of the kind, and their next generation would only wait for it.
+    """
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_CLOSING_S)
+    jax_internals.close_backends()
+    # Unlike `os._exit`, this runs libtpu's own exit handlers. Python's belong to the template.
+    ctypes.CDLL(None).exit(0)
 
 
 def _lower_priority() -> None:

@@ -26,7 +26,9 @@ def host(root, discover, metadata):
 def test_a_box_is_told_its_own_shape_and_hosts(host):
     generation, _ = list(placements("v5e-64", 4))[-1]
     addresses = [member.peer.address for member in generation.members]
-    variables = host("v5e", "8x8", TOPOLOGY_ALT="true").environment(generation, 2, SPEC)
+    variables = host("v5e", "8x8", ALT="true", ENABLE_ICI_RESILIENCY="true").environment(
+        generation, 2, SPEC
+    )
     assert {name: value for name, value in variables.items() if value is not None} == {
         "JAX_PLATFORMS": "tpu,cpu",
         "TPU_SKIP_MDS_QUERY": "1",
@@ -46,15 +48,28 @@ def test_a_box_is_told_its_own_shape_and_hosts(host):
         "TPU_PROCESS_ADDRESSES": ",".join(f"{address}:8471" for address in addresses),
         "TPU_PROCESS_PORT": "8471",
         "TPU_RUNTIME_METRICS_PORTS": "8431",
+        "PODYARD_TPU_WIRING": "line,line,line",
     }
     assert variables["MEGASCALE_NUM_SLICES"] is None
 
 
-def test_a_whole_pod_keeps_the_wiring_that_the_cloud_gave_it(host):
+@pytest.mark.parametrize("name", ["ALT", "TPU_TOPOLOGY_ALT"])
+def test_nothing_that_the_cloud_says_of_a_whole_pod_is_overridden(host, name):
     [(generation, _)] = placements("v4-4x4x8", 32)
-    variables = host("v4", "4x4x8", TOPOLOGY_ALT="true").environment(generation, 0, SPEC)
-    assert variables["TPU_TOPOLOGY_WRAP"] == "true,true,true"
-    assert variables["TPU_TOPOLOGY_ALT"] == "true"
+    variables = host("v4", "4x4x8", **{name: "true"}).environment(generation, 0, SPEC)
+    assert {name: value for name, value in variables.items() if value is not None} == {
+        "JAX_PLATFORMS": "tpu,cpu",
+        "TPU_RUNTIME_METRICS_PORTS": "8431",
+        "PODYARD_TPU_WIRING": "ring,ring,ring,twisted",
+    }
+    assert not {"TPU_HOST_BOUNDS", "TPU_WORKER_ID", "TPU_SKIP_MDS_QUERY"} & variables.keys()
+
+
+def test_a_cube_of_a_larger_pod_still_routes_around_faulty_links(host):
+    [(generation, _)] = placements("v4-4x4x4", 16)
+    tpu = host("v4", "4x4x8", ENABLE_ICI_RESILIENCY="true")
+    variables = tpu.environment(generation, 0, SPEC)
+    assert (variables["TPU_TOPOLOGY"], variables["ENABLE_ICI_RESILIENCY"]) == ("4x4x4", "true")
 
 
 def test_each_of_several_slices_counts_its_workers_from_zero(host):

@@ -13,7 +13,7 @@ from support.toy import digest
 
 
 def names(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return sorted(path.name for path in Path(folder).glob("[!.]*"))
 
 
 def test_retention_and_starting_from_another_jobs_checkpoint(cluster, toys):

@@ -59,13 +59,20 @@ class PodFacts(NamedTuple):
     wrap: str = ""
     #: Whether the pod is wired as a twisted torus.
     twisted: str = ""
+    #: Whether the pod routes around faulty optical links.
+    resilient: str = ""
 
 
 def facts_from_environment(environ: Mapping[str, str]) -> PodFacts:
     """Reads GKE's TPU_ variables, which hold what a TPU VM has in its `tpu-env` attribute."""
     values = {name[4:]: value for name, value in environ.items() if name.startswith("TPU_")}
     hosts = tuple(filter(None, map(str.strip, values.get("WORKER_HOSTNAMES", "").split(","))))
-    renamed = {"NODE_ID": values.get("NAME", ""), "WRAP": values.get("TOPOLOGY_WRAP", "")}
+    renamed = {
+        "NODE_ID": values.get("NAME", ""),
+        "WRAP": values.get("TOPOLOGY_WRAP", ""),
+        "ALT": values.get("TOPOLOGY_ALT", ""),
+        "ENABLE_ICI_RESILIENCY": environ.get("ENABLE_ICI_RESILIENCY", ""),
+    }
     return _facts(values | renamed, hosts)
 
 
@@ -97,7 +104,8 @@ def _facts(values: Mapping[str, str], hosts: tuple[str, ...]) -> PodFacts:
         hosts=hosts,
         worker_id=values.get("WORKER_ID", ""),
         wrap=values.get("WRAP", ""),
-        twisted=values.get("TOPOLOGY_ALT", ""),
+        twisted=values.get("ALT") or values.get("TPU_TOPOLOGY_ALT", ""),
+        resilient=values.get("ENABLE_ICI_RESILIENCY", ""),
     )
 
 

@@ -1,12 +1,13 @@
 """The variables that tell libtpu which chips are its own, and whom to join.
 
-Every one is set or removed, in both of libtpu's spellings, since the host's own describe the whole
-pod and a job's slice is seldom that.
+The host's own describe the whole pod. So for any other slice every one is set or removed, in both
+of libtpu's spellings.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from podyard_executor.common import tpu_wiring
 from podyard_executor.hardware.base import Variables
 from podyard_proto.hosts import Generation
 from podyard_proto.inventory import Geometry
@@ -16,6 +17,8 @@ from podyard_shared.topology.accelerators import HOST_BLOCK
 #: A process's port is this plus its first chip, so all members know it and no two on a host clash.
 _PROCESS_PORT = 8471
 _MEGASCALE_PORT = 8081
+#: With the TPU named, JAX fails without it rather than fall back to the CPU.
+_PLATFORMS = "tpu,cpu"
 #: Variables that the host may have set, and that would mislead a worker.
 _REMOVED = (
     "JAX_LOCAL_DEVICE_IDS",
@@ -49,6 +52,7 @@ def for_worker(generation: Generation, rank: int, host_chips: int, metrics_port:
         share.chips,
     )
     variables["TPU_RUNTIME_METRICS_PORTS"] = str(metrics_port + min(share.chips))
+    variables[tpu_wiring.VARIABLE] = tpu_wiring.describe(geometry.wrap)
     if len(share.chips) < host_chips:
         # Half of an 8-chip host would otherwise take the lock that covers all of it.
         variables["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
@@ -62,7 +66,17 @@ def for_worker(generation: Generation, rank: int, host_chips: int, metrics_port:
     return variables
 
 
-def for_whole_pod(geometry: Geometry, hosts: Sequence[str], worker_id: int) -> Variables:
+def for_worker_on_whole_pod(metrics_port: int, wiring: str) -> Variables:
+    """The variables of a worker whose job is just its pod. libtpu asks the cloud for the rest."""
+    return {
+        **dict.fromkeys(_REMOVED),
+        "JAX_PLATFORMS": _PLATFORMS,
+        "TPU_RUNTIME_METRICS_PORTS": str(metrics_port),
+        tpu_wiring.VARIABLE: wiring,
+    }
+
+
+def for_probe(geometry: Geometry, hosts: Sequence[str], worker_id: int) -> Variables:
     """The variables of the probe. It takes hosts in the cloud's order, as none is measured yet."""
     chips = range(HOST_BLOCK[0] * HOST_BLOCK[1])
     return _for_slice(
@@ -85,8 +99,7 @@ def _for_slice(
     return {
         **dict.fromkeys(_REMOVED),
         **{name: value for names, value in spelt_twice.items() for name in names},
-        # With the TPU named, JAX fails without it rather than fall back to the CPU.
-        "JAX_PLATFORMS": "tpu,cpu",
+        "JAX_PLATFORMS": _PLATFORMS,
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": geometry.accelerator_type,
         "TPU_TOPOLOGY": "x".join(map(str, geometry.shape)),

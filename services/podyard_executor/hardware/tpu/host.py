@@ -15,13 +15,14 @@ from msgspec import structs
 from nats.aio.client import Client
 from prometheus_client import Metric
 
+from podyard_executor.common import tpu_wiring
 from podyard_executor.common.tool_messages import ChipCoordinates
 from podyard_executor.hardware import sysfs
 from podyard_executor.hardware.base import Hardware, Variables, host_info
 from podyard_executor.hardware.sysfs import PciDevice
 from podyard_executor.hardware.tpu import cloud, coordinates
 from podyard_executor.hardware.tpu.cloud import Metadata, PodFacts
-from podyard_executor.hardware.tpu.environment import for_whole_pod, for_worker
+from podyard_executor.hardware.tpu.environment import for_probe, for_worker, for_worker_on_whole_pod
 from podyard_executor.hardware.tpu.readings import Readings, is_installed
 from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
 from podyard_executor.settings import ExecutorSettings
@@ -102,15 +103,24 @@ class TpuHardware(Hardware):
             log.warning("cannot store the coordinates", extra={"error": str(error)})
 
     def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
-        port = self._settings.tpu_metrics_port
-        variables = for_worker(generation, rank, self.info.chips, port)
-        is_whole = self._shape and prod(generation.geometry.shape) == prod(self._shape)
+        port, geometry, facts = self._settings.tpu_metrics_port, generation.geometry, self._facts
+        is_whole = self._shape and prod(geometry.shape) == prod(self._shape)
         # A job's other slices may be on pods with other wiring, and all must be told the same.
-        return (
-            variables | self._wiring()
-            if is_whole and generation.geometry.slices == 1
-            else variables
-        )
+        if is_whole and geometry.slices == 1 and self._is_described_by_the_cloud:
+            told = [word == "true" for word in facts.wrap.lower().split(",")]
+            wrap, twisted = told if facts.wrap else geometry.wrap, facts.twisted.lower() == "true"
+            return for_worker_on_whole_pod(port, tpu_wiring.describe(wrap, twisted=twisted))
+        variables = for_worker(generation, rank, self.info.chips, port)
+        if facts.resilient and all(geometry.wrap):
+            # Only whole cubes have optical links, and libtpu no longer asks the cloud about them.
+            variables["ENABLE_ICI_RESILIENCY"] = facts.resilient
+        return variables
+
+    @property
+    def _is_described_by_the_cloud(self) -> bool:
+        """Whether libtpu would find the same pod by itself, which a topology file may overrule."""
+        told = _shape(TPUS[self.info.kind], self._facts.topology)
+        return bool(told and self._shape and prod(told) == prod(self._shape))
 
     def holders(self, share: Share) -> list[int]:
         found = sysfs.holders(self._device_files)
@@ -160,7 +170,7 @@ class TpuHardware(Hardware):
             chip_bounds=HOST_BLOCK,
             wrap=tpu.wrap(shape),
         )
-        variables = for_whole_pod(geometry, facts.hosts, int(facts.worker_id))
+        variables = for_probe(geometry, facts.hosts, int(facts.worker_id))
         log.info("measuring the coordinates, with all the pod's hosts")
         probe = ToolProcess[ChipCoordinates](
             "tpu_probe", ChipCoordinates, variables | self._wiring()
@@ -176,7 +186,11 @@ class TpuHardware(Hardware):
 
     def _wiring(self) -> Variables:
         """How the cloud says that the whole pod is wired, which overrides our own rule for it."""
-        told = {"TPU_TOPOLOGY_WRAP": self._facts.wrap, "TPU_TOPOLOGY_ALT": self._facts.twisted}
+        told = {
+            "TPU_TOPOLOGY_WRAP": self._facts.wrap,
+            "TPU_TOPOLOGY_ALT": self._facts.twisted,
+            "ENABLE_ICI_RESILIENCY": self._facts.resilient,
+        }
         return {name: value for name, value in told.items() if value}
 
 

@@ -2,13 +2,15 @@
 
 Nothing here knows of program forms, datasets or snapshots; those are built on this package.
 
-    gang            the workers of one generation, joined by `jax.distributed`
-    executables     compiled programs, cached on disk and shared between hosts
-    sharding        a program's mesh and shardings, and putting host arrays on them
-    collectives     an all-gather, and a transfer from one group of devices to another
-    sum_order       the fixed tree in which partitions are added
-    reduction       the all-reduce that adds in that order
-    jax_internals   every private name of JAX that Podyard uses
+    gang              the workers of one generation, joined by `jax.distributed`
+    executables       compiled programs, cached on disk and shared between hosts
+    executable_store  the same in durable storage, beside the checkpoints
+    described         TPUs that can be compiled for with no chip at hand
+    sharding          a program's mesh and shardings, and putting host arrays on them
+    collectives       an all-gather, and a transfer from one group of devices to another
+    sum_order         the fixed tree in which partitions are added
+    reduction         the all-reduce that adds in that order
+    jax_internals     every private name of JAX that Podyard uses
 
 The words that they use:
 

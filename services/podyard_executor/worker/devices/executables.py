@@ -1,30 +1,35 @@
 """Compiled programs, kept across generations and shared between a job's hosts.
 
 Rank 0 compiles what nobody has, and the others fetch it. That saves their time, and it makes
-every host run the very same code, which a GPU's autotuner would not.
+every host run the very same code, which a GPU's autotuner would not. What is compiled also goes to
+the job's storage, where a later generation on new hosts finds it.
 
-The files are pickles, so they are taken only from the job's own folder and its own peers.
+The files are pickles, so they are taken only from the job's own folder, its own peers, and storage
+that bears its signature.
 """
 
 import contextlib
 import functools
+import importlib.metadata
 import os
 import pickle
 import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jaxlib.version
 import xxhash
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.tree_util import PyTreeDef
 
-from podyard_executor.common import peers
+from podyard_executor.common import peers, tpu_wiring
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import Damaged
 from podyard_executor.worker.devices import jax_internals
+from podyard_executor.worker.devices.executable_store import ExecutableStore
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_shared import atomic
@@ -34,6 +39,14 @@ Executable = Callable[..., Any]
 
 _PEERS_ASKED = 3
 _FILES_KEPT = 256
+#: What changes the code that a program compiles to, and can differ from one host to the next.
+_VARIABLES = "XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_LIBRARY_PATH", tpu_wiring.VARIABLE
+_OPTIONS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
 
 
 class _Serialized(NamedTuple):
@@ -47,15 +60,24 @@ class _Serialized(NamedTuple):
 
 
 class Executables:
-    """A job's cache of compiled programs on this host, filled from peers or by compiling.
+    """A job's cache of compiled programs on this host, filled from peers, storage or compiling.
 
     A program's `name` must tell it from every other program of the job.
     """
 
-    def __init__(self, context: Context, gang: Gang) -> None:
-        self._context = context
+    def __init__(self, context: Context, gang: Gang, *, ahead: bool = False) -> None:
+        """With `ahead`, programs are only compiled for a later generation, and cannot be called."""
+        self._context, self._ahead = context, ahead
         self.gang = gang
         self._folder = Path(context.executables)
+        self._storage = None
+        if folder := os.environ.get("PODYARD_CHECKPOINT_DIR"):
+            self._storage = ExecutableStore(folder, context.token, self._folder.with_name("stored"))
+
+    def wait_until_stored(self) -> None:
+        """Wait, for a bounded time, until what has been compiled is in the job's storage."""
+        if self._storage:
+            self._storage.wait_until_written()
 
     @stopwatch.timing("compile")
     def for_each_device(self, name: str, traced: jax.stages.Traced) -> list[Executable]:
@@ -94,6 +116,8 @@ class Executables:
         devices, name = list(mesh.devices.flat), f"{name}-{'x'.join(map(str, mesh.axis_sizes))}"
         movable = devices[0].platform == "cpu"
         data = self._obtain(name, [] if movable else devices, build, shared=shared)
+        if self._ahead:
+            return _not_loaded
         if not data:
             return build()
         return _load_relocated(data, devices) if movable else _load(data, devices)
@@ -106,7 +130,7 @@ class Executables:
         *,
         shared: bool,
     ) -> bytes:
-        """A serialized program: from this host's cache, else from a peer's, else newly compiled.
+        """A serialized program: from this host's cache, a peer's or storage, else newly compiled.
 
         `devices` are those that it is tied to, if any. It is empty if it cannot be serialized.
         """
@@ -119,8 +143,11 @@ class Executables:
         if shared and gang.rank and gang.wait_for_key(f"compiled/{name}") != _digest(data):
             data = None
             (self._folder / key).unlink(missing_ok=True)
+        # Of a shared program, rank 0's copy is the one that counts.
+        storage = None if shared and gang.rank else self._storage
         if data is None:
             data = self._fetch(key) if shared or not devices else None
+            data = storage.read(key) if storage and data is None else data
             data = _serialize(build()) if data is None else data
             self._store(key, data)
             if gang.rank == 0:
@@ -129,6 +156,8 @@ class Executables:
                 data = self._read(key) or data
         if shared and gang.rank == 0:
             gang.set_key(f"compiled/{name}", _digest(data))
+        if storage and data:
+            storage.write(key, data)
         return data
 
     def _read(self, key: str) -> bytes | None:
@@ -153,20 +182,33 @@ class Executables:
                 atomic.write(self._folder / key, data)
 
 
+def _not_loaded(*_: object) -> NoReturn:
+    raise RuntimeError("a program that is compiled ahead cannot be called")
+
+
 def _digest(data: bytes | None) -> str:
     return "none" if data is None else xxhash.xxh3_128_hexdigest(data)
 
 
 @functools.cache
+def _cpu_features() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return ""
+
+
 def _platform(device: jax.Device) -> tuple[str, ...]:
     """All that an executable must have in common with the host that loads it."""
-    features = ""
-    if device.platform == "cpu":
-        with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-            features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    versions = jax.__version__, device.client.platform_version, platform.python_version()
-    flags = (os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
-    return *versions, device.device_kind, features, *flags
+    features = _cpu_features() if device.platform == "cpu" else ""
+    compiler = device.client.platform_version
+    if device.platform == "tpu":
+        # A TPU that is only described has another kind of client, but the same compiler.
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            compiler = importlib.metadata.version("libtpu")
+    versions = jax.__version__, jaxlib.version.__version__, compiler, platform.python_version()
+    flags = (os.environ.get(name, "") for name in _VARIABLES)
+    options = (str(getattr(jax.config, name, "")) for name in _OPTIONS)
+    return *versions, device.device_kind, features, *flags, *options
 
 
 def _serialize(compiled: jax.stages.Compiled) -> bytes:

@@ -4,6 +4,7 @@ There is one exception. `processes/boot/sitecustomize.py` patches two of JAX's p
 cannot import this one, because it runs in users' own environments, which may not have Podyard.
 """
 
+import gc
 import io
 import pickle
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax._src import compiler, distributed, xla_bridge
+from jax._src import api, compiler, distributed, xla_bridge
 from jax.tree_util import PyTreeDef
 from jaxlib import xla_client
 
@@ -36,6 +37,15 @@ def coordination_client() -> CoordinationClient:
 def backend_is_open() -> bool:
     """Whether this process has opened any devices. One that has cannot be forked."""
     return xla_bridge.backends_are_initialized()
+
+
+def close_backends() -> None:
+    """Free all arrays, and drop JAX's clients. Each shuts down once nothing else refers to it."""
+    for array in jax.live_arrays():
+        array.delete()
+    api.clear_backends()
+    jax.clear_caches()
+    gc.collect()
 
 
 def has_host_callbacks(compiled: jax.stages.Compiled) -> bool:

@@ -116,10 +116,9 @@ class MeshSpec:
 
     def bind(self, gang: Gang) -> MeshLayout:
         """The layout on all the devices of a gang."""
-        slices = [
-            gang.members[gang.ranks[device.process_index]].share.slice if gang.members else 0
-            for device in gang.devices
-        ]
+        slices = None
+        if gang.members:
+            slices = [gang.members[gang.ranks[d.process_index]].share.slice for d in gang.devices]
         with listing_device_counts(self.device_counts):
             return self.on(gang.devices, slices)
 

@@ -22,8 +22,10 @@ from podyard_proto.hosts import Generation
 
 
 class SnapshotInProgress(NamedTuple):
-    """The two stages of a snapshot that is being taken in the background."""
+    """The stages of a snapshot that is being taken in the background."""
 
+    #: The step that makes the arrays has ended, so the copy can begin.
+    computed: threading.Event
     #: The arrays may be donated: they have been copied, or `sealed` has the reason why not.
     copied: threading.Event
     #: The snapshot can be restored.
@@ -81,11 +83,20 @@ class Snapshotter(ABC):
         """
         self._begin(state, checkpoint=checkpoint, alone=False)
 
-    def wait_until_copied(self) -> None:
-        if self._latest:
-            self._latest.copied.wait()
-            if self._latest.sealed.done():
-                self._latest.sealed.result()
+    def wait_until_copied(self, on_stall: Callable[[], None] = lambda: None) -> bool:
+        """Return once the latest snapshot's arrays may be donated, and say whether it stalled.
+
+        `on_stall` is called when the devices are done, and only the copy is left to wait for.
+        """
+        if (latest := self._latest) is None:
+            return False
+        latest.computed.wait()
+        if stalls := not latest.copied.is_set():
+            on_stall()
+            latest.copied.wait()
+        if latest.sealed.done():
+            latest.sealed.result()
+        return stalls
 
     def wait_until_sealed(self) -> None:
         if self._latest:
@@ -146,12 +157,19 @@ class Snapshotter(ABC):
         # All workers must decide alike whether to share, even those that have no twin.
         if self._may_share and not alone and len(set(parts)) < len(parts) and _is_large(state):
             sharers = [rank for rank, part in enumerate(parts) if part == parts[self._gang.rank]]
-        copied = threading.Event()
-        sealed = self._thread.submit(self._take, state, sharers, copied)
-        sealed.add_done_callback(lambda _: copied.set())
-        self._latest = SnapshotInProgress(copied, sealed)
+        computed, copied = threading.Event(), threading.Event()
+        sealed = self._thread.submit(self._take, state, sharers, computed, copied)
+        for event in (copied, computed):  # A snapshot that fails must not leave anybody waiting.
+            sealed.add_done_callback(functools.partial(_set, event))
+        self._latest = SnapshotInProgress(computed, copied, sealed)
 
-    def _take(self, state: ProgramState, sharers: Sequence[int], copied: threading.Event) -> None:
+    def _take(
+        self,
+        state: ProgramState,
+        sharers: Sequence[int],
+        computed: threading.Event,
+        copied: threading.Event,
+    ) -> None:
         """Take a snapshot, on the background thread. With no `sharers`, copy all of it here."""
         body = self._pack(state)
         # Choosing may take a word with the other workers, for which no accelerator should wait.
@@ -159,6 +177,7 @@ class Snapshotter(ABC):
         pieces = twins.portion(body, sharers, self._gang.rank) if sharers else body.pieces
         # The step that makes the arrays may still be running, and its time is no stall.
         jax.block_until_ready([piece.array for piece in pieces])
+        computed.set()
         began = copied_at = time.monotonic()
 
         def on_copied() -> None:
@@ -175,6 +194,10 @@ class Snapshotter(ABC):
         self._seal(index, state.step, size, checkpoint=self._owes_checkpoint)
         self._owes_checkpoint = False
         self._next_at = self._interval.record(began, copied_at, time.monotonic())
+
+
+def _set(event: threading.Event, _: Future[None]) -> None:
+    event.set()
 
 
 def _is_large(state: ProgramState) -> bool:

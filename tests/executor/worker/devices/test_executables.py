@@ -1,6 +1,8 @@
 from types import SimpleNamespace
 
 import jax
+import numpy as np
+import pytest
 
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
@@ -39,3 +41,51 @@ def test_rank_0_takes_what_was_compiled_ahead_while_it_compiled(tmp_path):
 
     runs = executables.for_each_device("scale", SimpleNamespace(lower=lower_slowly))
     assert {float(run(1.0)) for run in runs} == {2}
+
+
+@pytest.fixture
+def on_new_host(tmp_path, monkeypatch):
+    """Runs a program on a host that has no cache. The result is the factor that was compiled."""
+    monkeypatch.setenv("PODYARD_CHECKPOINT_DIR", str(tmp_path / "my check%20points #1"))
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
+    like = jax.ShapeDtypeStruct((2,), "float32", sharding=jax.NamedSharding(mesh, jax.P("rows")))
+
+    def run(factor, token="token", ahead=False):
+        folder = tmp_path / f"host-{factor}" / "executables"
+        folder.mkdir(parents=True)
+        context = Context("j-1", None, "a", token, (), str(folder))
+        executables = Executables(context, SingleProcessGang(), ahead=ahead)
+        scale = executables.for_mesh(
+            "scale", mesh, jax.jit(lambda x: factor * x).lower(like).compile
+        )
+        executables.wait_until_stored()
+        return ahead or float(scale(jax.device_put(np.ones(2, "float32"), like.sharding))[0])
+
+    return run
+
+
+def test_a_new_host_compiles_nothing_that_the_job_has_compiled_ahead(on_new_host, tmp_path):
+    on_new_host(2, ahead=True)
+    assert len(list(tmp_path.glob("my check%20points #1/.executables/*"))) == 1
+    assert on_new_host(3) == 2
+
+
+def test_another_job_jax_or_set_of_flags_compiles_its_own(on_new_host, monkeypatch):
+    assert (on_new_host(2), on_new_host(3, token="another job's"), on_new_host(4)) == (2, 3, 2)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
+    assert on_new_host(5) == 5
+    monkeypatch.setattr(jax, "__version__", "9.9.9")
+    assert on_new_host(6) == 6
+
+
+def test_a_changed_file_is_not_loaded_and_is_replaced(on_new_host, tmp_path):
+    on_new_host(2)
+    (file,) = tmp_path.glob("*/.executables/*")
+    file.write_bytes(file.read_bytes() + b"!")
+    assert (on_new_host(3), on_new_host(4)) == (3, 3)
+
+
+def test_storage_that_fails_costs_only_compiling(on_new_host, tmp_path, capsys):
+    (tmp_path / "my check%20points #1").write_text("not a folder")
+    assert on_new_host(2) == 2
+    assert capsys.readouterr().err.count("cannot keep executables in") == 1

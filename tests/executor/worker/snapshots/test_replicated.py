@@ -59,6 +59,17 @@ def test_a_pinned_slot_is_left_alone_and_the_next_checkpoint_waits_for_it(worker
     assert worker.inbox.messages == [Pinned(0)] * 2 and Slot(worker.context.slots[0]).step == 4
 
 
+def test_a_wait_for_the_copy_is_announced_and_does_not_last_until_the_seal(worker, monkeypatch):
+    may_copy, may_seal, overwrite = threading.Event(), threading.Event(), Slot.overwrite
+    monkeypatch.setattr(Slot, "overwrite", lambda *args: may_copy.wait(30) and overwrite(*args))
+    monkeypatch.setattr(Slot, "seal", lambda *_: may_seal.wait(30))
+    worker.snapshotter.begin(state_at(1))
+    assert worker.snapshotter.wait_until_copied(on_stall=may_copy.set)
+    assert not worker.snapshotter.wait_until_copied() and not worker.snapshotter.is_due
+    may_seal.set()
+    worker.snapshotter.wait_until_sealed()
+
+
 def test_ensure_takes_no_second_snapshot_of_a_step(worker):
     for _ in range(2):
         worker.snapshotter.ensure(state_at(1))
