@@ -45,6 +45,7 @@ def print_status(status: JobStatus, json: bool) -> None:
         ("generation", str(status.generation or "")),
         ("workers", workers),
         ("checkpoint", status.checkpoint or ""),
+        ("best", status.best_checkpoint or ""),
         ("outputs", outputs_lines(status)),
         *(("warning", warning) for warning in status.warnings),
     ]

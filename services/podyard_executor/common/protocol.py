@@ -181,6 +181,12 @@ class Transferring(Message, frozen=True):
     nbytes: int
 
 
+class Scored(Message, frozen=True):
+    """A checkpoint's writer gives the metric of `keep_best` at the step that it is writing."""
+
+    score: float
+
+
 class WorkerEnded(Message, frozen=True):
     """A child says why it is about to exit."""
 
@@ -195,7 +201,15 @@ class Exited(Message, frozen=True):
 
 Order = LoadProgram | Launch | Write | Compile | Stop | Pin | Unpin
 ChildMessage = (
-    Loaded | Started | WorkerProgress | Stepped | Pinned | Transferring | WorkerEnded | Exited
+    Loaded
+    | Started
+    | WorkerProgress
+    | Stepped
+    | Pinned
+    | Transferring
+    | Scored
+    | WorkerEnded
+    | Exited
 )
 
 decode_order = msgspec.json.Decoder(Order).decode

@@ -10,6 +10,7 @@ import numpy as np
 from podyard_executor.common.slots import Damaged
 from podyard_executor.worker.checkpoints.reading import matching_arrays, read_checkpoint
 from podyard_executor.worker.forms.map import result
+from podyard_executor.worker.state import constants
 from podyard_executor.worker.state.arrays import (
     ProgramState,
     PyTree,
@@ -70,6 +71,8 @@ def _with_types_of(like: PyTree, name: str, state: ProgramState, path: str) -> P
     everything = zip(state.manifest.leaves, state.arrays, strict=True)
     stored = [(leaf, array) for leaf, array in everything if leaf.path[0] == name]
     dtypes = {leaf.name: array.dtype for leaf, array in stored}
+    if len(jax.tree.leaves(like)) != len(stored):
+        like = constants.hide(like, traced=())
     leaves = []
     for leaf, given in zip(describe({name: like}), jax.tree.leaves(like), strict=True):
         # `describe` gives JAX's types, of 32 bits by default, but the result is NumPy's arrays.
@@ -78,4 +81,4 @@ def _with_types_of(like: PyTree, name: str, state: ProgramState, path: str) -> P
             if own_dtype == dtypes[leaf.name]:
                 leaf = msgspec.structs.replace(leaf, dtype=own_dtype.name)
         leaves.append(leaf)
-    return from_arrays(like, matching_arrays(leaves, stored, path))
+    return constants.reveal(from_arrays(like, matching_arrays(leaves, stored, path)))

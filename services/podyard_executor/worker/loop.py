@@ -185,7 +185,8 @@ class WorkerLoop:
         """
         assert not self._in_flight
         positions = self._stream.positions(self._step) if self._stream else ()
-        bookmark = Bookmark(positions, self._hooks.history.encoded, self._is_stopped_by_hook)
+        rows = self._hooks.history.encoded
+        bookmark = Bookmark(positions, rows, self._is_stopped_by_hook, self._best.score)
         manifest = msgspec.structs.replace(self._plan.manifest, bookmark=bookmark)
         return ProgramState(self._step, manifest, self.runner.arrays)
 
@@ -244,8 +245,6 @@ class WorkerLoop:
         """
         self._finish(leave=0)
         decision = self._agenda.decide(self._step, is_best=self._best.wants_checkpoint)
-        if decision.checkpoint and self._best.score is not None:
-            self._progress.scored(self._step, self._best.score)
         if decision.snapshot:
             self._progress.enter("saving")
             is_writer = decision.checkpoint and self._gang.rank == 0
@@ -353,7 +352,7 @@ class WorkerLoop:
     def _start_from(self, state: ProgramState) -> None:
         self._step = self._restored_step = state.step
         bookmark = state.manifest.bookmark
-        self._hooks.history = History(bookmark.history)
+        self._hooks.history, self._best.score = History(bookmark.history), bookmark.score
         if bookmark.is_stopped:
             self._is_stopped_by_hook, self._agenda.final_step = True, state.step
         if self._stream:

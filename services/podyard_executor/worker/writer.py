@@ -8,7 +8,7 @@ import concurrent.futures
 import sys
 import time
 
-from podyard_executor.common.protocol import Context, ShareRequest, Transferring, Write
+from podyard_executor.common.protocol import Context, Scored, ShareRequest, Transferring, Write
 from podyard_executor.common.share_requests import Helper
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.worker.checkpoints import frozen
@@ -52,6 +52,8 @@ def _write(context: Context, order: Write, channel: Channel) -> None:
         return
 
     state = store_frozen(order.path, state, announce)
+    if (score := state.manifest.bookmark.score) is not None:
+        channel.send(Scored(score))
     is_large = sum(leaf.nbytes for leaf in state.manifest.leaves) >= _LEAST_SHARED_BYTES
     peers = order.helpers if is_large else ()
     hosts = context.host, *(peer.host for peer in peers)

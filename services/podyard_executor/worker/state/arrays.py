@@ -50,6 +50,8 @@ class Bookmark(Value, frozen=True, omit_defaults=True):
     history: tuple[bytes, ...] = ()
     #: Whether a hook has stopped the job at this step.
     is_stopped: bool = False
+    #: The metric of `keep_best` in this step, if it had that.
+    score: float | None = None
 
 
 class Manifest(Value, frozen=True, omit_defaults=True):

@@ -164,7 +164,7 @@ class StreamBatches:
         with self._reading:
             if not (behind := self._behind(step)):
                 return
-            # `make` is called for one shard at a time: Hugging Face's loading is not thread-safe.
+            # `make` is called for one shard at a time, so it need not be safe for threads.
             for shard in behind:
                 if shard.iterator is None:
                     with _keeping_error(shard):

@@ -80,8 +80,11 @@ def open_shard(stream: Stream, shard: int, shards: int) -> ShardIterator:
     if ("datasets", "IterableDatasetDict") in classes:
         raise InvalidInput(f"the stream has the splits {list(made)}; return one, as in ['train']")
     if ("datasets", "IterableDataset") in classes:
-        # Shards that are cut from one dataset share parts of it, and those hold the state.
-        made = copy.deepcopy(made)
+        # Shards that are cut from one dataset share its stages, and those hold the state. The rest
+        # cannot be copied deeply: it has a global cache that grows as it is copied.
+        fields = vars(made) | {"_ex_iterable": copy.deepcopy(made._ex_iterable)}
+        made = copy.copy(made)
+        made.__dict__ = fields  # Its `__setstate__` shares even the original's `__dict__`.
         return (_Replayed if _loses_samples(made._ex_iterable) else _WithStateDict)(made)
     if _has(made, "get_state", "set_state"):
         return ShardIterator(made)
