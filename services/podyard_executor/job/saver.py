@@ -14,7 +14,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from podyard_executor.common import checkpoint_paths, share_requests
-from podyard_executor.common.protocol import ShareRequest, Transferring, Write
+from podyard_executor.common.protocol import Scored, ShareRequest, Transferring, Write
 from podyard_executor.common.slots import Slot, holding
 from podyard_executor.processes.pipes import OnLine, Pipes
 from podyard_executor.processes.process_tree import exit_by_code
@@ -32,6 +32,8 @@ _SILENCE_S = 60.0
 _SLOWEST_BYTES_PER_S = MIB
 #: How long a snapshot that the lead has already sealed may take to be sealed here.
 _SEALING_S = 10.0
+
+_OnScore = Callable[[float], None]
 
 
 class Saver:
@@ -145,7 +147,9 @@ class Saver:
     async def _save(self, slot: int, save: Save) -> None:
         name = checkpoint_paths.checkpoint_name(save, self._host)
         path = str(self._locate() / name)
-        if cause := await self._write(Write(slot, path, save.cut, self._helpers(save))):
+        scores: list[float] = []
+        order = Write(slot, path, save.cut, self._helpers(save))
+        if cause := await self._write(order, scores.append):
             self.error = f"cannot write the checkpoint of step {save.step} on {self._host}: {cause}"
             self._on_line(self.error, "podyard")
             self._failures += 1
@@ -159,7 +163,7 @@ class Saver:
                     return
         else:
             self.error = ""
-            self.written.append(Checkpoint(save.step, save.generation, path))
+            self.written.append(Checkpoint(save.step, save.generation, path, *scores))
         self._failures = 0
         del self.pinned[slot]
         self._release(slot)
@@ -173,7 +177,7 @@ class Saver:
         if slot not in self.in_use:
             self._set_pinned(slot, False)
 
-    async def _write(self, order: Write) -> str:
+    async def _write(self, order: Write, on_score: _OnScore = lambda _: None) -> str:
         """Have a forked child do the writing. Returns why it failed; empty if it did not."""
         try:
             template = await self._template()
@@ -183,7 +187,7 @@ class Saver:
             return str(error)
         try:
             child.send(order)
-            return await _watch(child)
+            return await _watch(child, on_score)
         finally:
             child.signal(signal.SIGKILL)
             await pipes.drain()
@@ -225,7 +229,7 @@ class Saver:
         return (save.step, save.generation) == (checkpoint.step, checkpoint.generation)
 
 
-async def _watch(writer: ForkedChild) -> str:
+async def _watch(writer: ForkedChild, on_score: _OnScore) -> str:
     """Wait until a writer has ended or hung. Returns why it failed; empty if it did not."""
     loop, allowed_s = asyncio.get_running_loop(), _SILENCE_S
     try:
@@ -234,6 +238,8 @@ async def _watch(writer: ForkedChild) -> str:
                 if isinstance(message, Transferring):
                     allowed_s = _SILENCE_S + message.nbytes / _SLOWEST_BYTES_PER_S
                     timeout.reschedule(loop.time() + allowed_s)
+                elif isinstance(message, Scored):
+                    on_score(message.score)
     except TimeoutError:
         if not writer.reported_exit:
             return f"its writer hung, and was timed out after {allowed_s:.0f} s"

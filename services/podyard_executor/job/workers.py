@@ -250,6 +250,7 @@ class ProgramWorker(WorkerHandle):
             self.exit,
             spent=progress.spent,
             data_wait_s=progress.data_wait_s,
+            steps=progress.steps,
         )
 
     def _died_unasked(self) -> bool:

@@ -22,7 +22,7 @@ from podyard_executor.workspace.environments import Environment
 from podyard_proto.hosts import Assignment, Checkpoint, Generation
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import InvalidInput
-from podyard_shared import storage
+from podyard_shared import current_job, storage
 from podyard_shared.addresses import host_and_port
 
 #: How many of a failed installer's last lines go into the job's reason.
@@ -92,7 +92,8 @@ class Workspace:
                 ) from None
             if job.spec.program:
                 self.found = await asyncio.to_thread(self._find_checkpoints)
-            setup = ProcessSetup(workdir, self.environment)
+            about = current_job.variables(job.job_id, job.spec, workdir)
+            setup = ProcessSetup(workdir, self.environment | about)
             if job.spec.has_packages:
                 packages = await self._install(workdir, pins, on_line)
                 setup = ProcessSetup(workdir, packages.activate(setup.environment), packages.python)

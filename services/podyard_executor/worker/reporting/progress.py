@@ -23,8 +23,6 @@ _REPORT_EVERY_S = 0.1
 _PARTITIONS_EVERY_S = 1.0
 #: A report gives the median times of this many steps.
 _RECENT_STEPS = 15
-#: A report gives the scores of this many checkpoints, which is more than can await writing.
-_RECENT_SCORES = 8
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,6 @@ class ProgressReporter:
         self._recent: collections.deque[StepReport] = collections.deque(maxlen=_RECENT_STEPS)
         self._metrics: dict[str, float | None] = {}
         self._warnings: Mapping[str, str] = {}
-        self._scores = collections.deque[tuple[int, float]](maxlen=_RECENT_SCORES)
         #: The stopwatch as of the last finished step. Time in a step that fails is not in it.
         self._spent: Spent | None = None
         self._unsent_rows: list[Row] = []
@@ -134,12 +131,6 @@ class ProgressReporter:
         if self._steps_taken == 1:
             self.send()  # A recovery is over at its first step, so that is reported at once.
             self._log_first_step()
-
-    def scored(self, step: int, score: float) -> None:
-        """Tell the executor at once the metric of `keep_best` in a step that is to be stored."""
-        with self._lock:
-            self._scores.append((step, score))
-        self.send()
 
     def end(self, exit: Exit) -> None:
         """Send a last report, and the reason why the worker is about to exit."""
