@@ -12,7 +12,8 @@ from podyard_proto.files import KeptOutputs
 from podyard_proto.inventory import Geometry, HostInfo, Share
 from podyard_proto.job import JobSpec
 
-#: `stop` ends a program at a step boundary and `kill` at once. A command gets SIGTERM for both.
+#: `stop` ends a program at a step boundary and `kill` at once. A command gets SIGTERM for both,
+#: unless it saves through Podyard's manager.
 Ending = Literal["stop", "kill"]
 Phase = Literal["starting", "computing", "reducing", "saving", "evaluating"]
 ExitKind = Literal[
@@ -99,6 +100,8 @@ class Generation(Value, frozen=True, omit_defaults=True):
     #: between snapshots follows from these.
     failures: Count = 0
     ran_s: float = 0
+    #: For a command: an earlier generation has saved through Podyard's manager.
+    resumes: bool = False
 
 
 class Save(Value, frozen=True, omit_defaults=True):
@@ -133,6 +136,10 @@ class Assignment(Value, frozen=True, omit_defaults=True):
     pins: tuple[str, ...] = ()
     #: Whether the job will never run again.
     is_over: bool = False
+    #: With `stop`, for a script: the job may not go on soon, so its last step must go to storage.
+    store: bool = False
+    #: For a host that is to join a running script: a peer that knows what it imports.
+    joins: Peer | None = None
 
 
 class Desired(Message, frozen=True):
@@ -172,6 +179,10 @@ class WorkerReport(Value, frozen=True, omit_defaults=True):
     spent: Spent | None = None
     #: How long it has been waiting for the job's own data; 0 if it is not.
     data_wait_s: float = 0
+    #: For a command: whether it saves through Podyard's manager, and whether it reports its steps
+    #: and has more to take, so that a long silence is a hang.
+    saves: bool = False
+    is_watched: bool = False
     #: How many steps the job is to take in all; 0 if that is not known.
     steps: Count = 0
 

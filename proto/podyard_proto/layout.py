@@ -72,6 +72,12 @@ class Withdrawn(Message, frozen=True):
     reason: str
 
 
+class MadeMovable(Message, frozen=True):
+    """The job's command counts as `resumable` from now on."""
+
+    job_id: Name
+
+
 class Released(Message, frozen=True):
     """On this host, the job holds nothing that `allocation` or an earlier one took from it."""
 
@@ -110,5 +116,6 @@ Event = (
     | PlacementRefused
     | Withdrawn
     | Released
+    | MadeMovable
     | MovesProposed
 )

@@ -67,6 +67,12 @@ class Described(Message, frozen=True):
     sizes: tuple[Positive, ...] = ()
 
 
+class FoundResumable(Message, frozen=True):
+    """The job is a command that saves through Podyard's manager, so stopping it loses nothing."""
+
+    job_id: Name
+
+
 class PackagesPinned(Message, frozen=True):
     """One host chose these versions of the job's packages, which all its hosts now install."""
 
@@ -258,6 +264,7 @@ Event = (
     | HostForgotten
     | Adopted
     | Described
+    | FoundResumable
     | PackagesPinned
     | GenerationStarted
     | GenerationStopping

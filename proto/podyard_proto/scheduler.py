@@ -182,6 +182,12 @@ class Capped(Message, frozen=True):
     sizes: tuple[Positive, ...] = ()
 
 
+class ResumableNoted(Message, frozen=True):
+    """The job's command counts as `resumable` from now on."""
+
+    job_id: Name
+
+
 class Retargeted(Message, frozen=True):
     """A scaling policy set the job's target size."""
 
@@ -277,6 +283,7 @@ Event = (
     | Vacated
     | Stopped
     | Capped
+    | ResumableNoted
     | Retargeted
     | SwapWanted
     | GenerationNoted

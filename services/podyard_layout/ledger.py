@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from podyard_layout.inventory import zone_of
 from podyard_proto import layout
@@ -91,6 +92,10 @@ class Ledger:
                 self._hold(event.job_id, holding, event.allocation, event.shares)
             case layout.Withdrawn() if event.job_id in state.jobs:
                 self._hold(event.job_id, state.jobs[event.job_id], event.allocation, ())
+            case layout.MadeMovable():
+                placed = state.jobs[event.job_id].placed
+                spec = replace(placed.spec, resumable=True)
+                state.jobs[event.job_id].placed = replace(placed, spec=spec)
             case layout.Released():
                 self._release(event)
             case layout.PlacementRefused() if event.job_id in state.jobs:

@@ -54,6 +54,8 @@ def _read_reports(context: TurnContext, job: Job) -> None:
     warnings: dict[str, str] = {}
     for host in (*job.shares, *job.keepers):
         if report := context.report(job, host):
+            if report.worker and report.worker.saves and not (job.resumes or job.is_over):
+                context.emit(events.FoundResumable(job.job_id))
             saved_state.commit_checkpoints(context, job, host)
             saved_state.adopt_found(context, job, host)
             warnings |= report.warnings
@@ -142,14 +144,17 @@ def _between_generations(context: TurnContext, job: Job) -> bool:
         elastic is not None and not elastic.redistribute_state and _has_newcomer(context, job)
     )
     failure = ""
-    if job.is_program and (verdict or too_few_hosts or needs_checkpoint):
+    # A script that has run to its end has stored what it wanted to. One that only found its last
+    # step in a snapshot may have taken that for stored.
+    is_stored = job.resumes and job.last and job.last.cause == "finished" and job.last.stepped
+    if job.has_snapshots and not is_stored and (verdict or too_few_hosts or needs_checkpoint):
         least_step = 0 if job.last and job.last.cause == "diverged" else 1
         if saved_state.order_save(context, job, least_step=least_step):
             if not (failure := saved_state.save_failure(context, job)):
                 return True
         elif not saved_state.is_pruned(context, job):
             return True
-    elif job.is_program and _holders_are_leaving(context, job):
+    elif job.has_snapshots and not is_stored and _holders_are_leaving(context, job):
         saved_state.order_save(context, job)
     if verdict and any(outputs.is_keeping(context, job, host) for host in job.hosts):
         return True
@@ -245,7 +250,7 @@ def _next_members(context: TurnContext, job: Job) -> list[str]:
     if len(prepared) < len(job.shares):
         # Survivors need not wait while a replacement loads the program, unless it fills a slice.
         is_loading = all(context.state.hosts[host].state == "ready" for host in job.shares)
-        is_recovery = job.is_program and job.best_step > 0 and not job.placed.geometry.slices
+        is_recovery = job.has_snapshots and job.best_step > 0 and not job.placed.geometry.slices
         holders = saved_state.newest_snapshot(context, job).hosts
         if not (is_loading and is_recovery and set(prepared) & set(holders)):
             return []
@@ -259,11 +264,11 @@ def _start(context: TurnContext, job: Job, members: list[str]) -> None:
     last, elastic = job.last, job.placed.spec.elastic
     hosts = context.state.hosts
     resized = last is not None and last.cause == "stopped" and job.placed_at > job.started_at
-    if resized and elastic and elastic.checkpoint_on_scale:
+    if resized and job.is_program and elastic and elastic.checkpoint_on_scale:
         saved_state.order_save(context, job)  # The generation does not wait for it.
     first = context.report(job, members[0])
     assert first is not None and first.port is not None
-    source = saved_state.choose_source(context, job) if job.is_program else None
+    source = saved_state.choose_source(context, job) if job.has_snapshots else None
     generation = Generation(
         job.number + 1,
         tuple(
@@ -277,6 +282,7 @@ def _start(context: TurnContext, job: Job, members: list[str]) -> None:
         reached=max(job.best_step, context.observed.reached.get(job.job_id, 0)),
         failures=job.failures,
         ran_s=job.ran_s,
+        resumes=job.resumes,
     )
     context.emit(
         events.GenerationStarted(job.job_id, generation, context.now, _start_reason(job, source))
@@ -296,7 +302,7 @@ def _start_reason(job: Job, source: Source | None) -> str:
     reason = job.placed.reason if job.placed_at > job.started_at else ""
     if job.last.cause != "stopped" or not reason:
         reason = job.last.reason.partition("\n")[0]
-    return f"{reason}; going on from step {source.step}" if source else reason
+    return f"{reason}; going on from step {source.step}" if source and job.is_program else reason
 
 
 def _release(context: TurnContext, job: Job) -> None:

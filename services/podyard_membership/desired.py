@@ -13,6 +13,8 @@ def desired(state: State, name: str, heartbeat_interval: float) -> Desired:
 def _assignment(job: Job, host: str) -> Assignment:
     is_member = host in job.members and host not in job.gone
     stopping = job.stopping if is_member else None
+    joined = job.generation if host in job.shares and not (is_member or job.is_program) else None
+    must_wait = job.withdrawn is not None or len(job.shares) < job.placed.min_workers
     return Assignment(
         job_id=job.job_id,
         user=job.placed.user,
@@ -32,6 +34,8 @@ def _assignment(job: Job, host: str) -> Assignment:
         save=job.order.save if job.order and job.order.host == host else None,
         kept=tuple(job.checkpoints) if job.pruner == host else (),
         is_over=job.is_over,
+        store=stopping is not None and must_wait and not (job.is_program or job.is_over),
+        joins=joined.members[0].peer if joined else None,
         resolver=job.resolver,
         pins=job.pins or (),
     )

@@ -49,8 +49,10 @@ def supervise(context: TurnContext, job: Job) -> None:
         _stop(context, job, "kill", _loss_reason(context, gone))
     elif any(_strands_peers(job, workers[host], exit) for host, exit in exits.items()):
         _stop(context, job, "kill", "a worker has exited")
-    elif job.is_program and len(workers) == len(present):
-        _check_health(context, job, {host: w for host, w in workers.items() if host not in exits})
+    elif len(workers) == len(present):
+        alive = {host: worker for host, worker in workers.items() if host not in exits}
+        if watched := {host: w for host, w in alive.items() if job.is_program or w.is_watched}:
+            _check_health(context, job, watched)
     if reason := _reason_to_stop(context, job, exits):
         _stop(context, job, "kill" if job.is_over and job.is_program else "stop", reason)
     if job.stopping and job.stopping.ending == "kill":
@@ -97,13 +99,13 @@ def _worker_state(job: Job, host: str, worker: WorkerReport | None, gone: list[s
         return "failed"
     if job.stopping:
         return "draining"
-    started = worker and (worker.steps_taken if job.is_program else worker.pid)
+    started = worker and (worker.steps_taken if job.has_snapshots else worker.pid)
     return "active" if started else "initializing"
 
 
 def _strands_peers(job: Job, worker: WorkerReport, exit: Exit) -> bool:
     """Whether an exit leaves the other workers waiting in a collective for ever."""
-    stopped_early = job.is_program and exit.kind == "stopped" and not worker.steps_taken
+    stopped_early = job.has_snapshots and exit.kind == "stopped" and not worker.steps_taken
     return stopped_early or exit.kind not in _ORDERLY
 
 
@@ -211,7 +213,7 @@ def _diagnose(
 def _is_caused_by_stop(job: Job, exits: dict[str, Exit], fault: Exit) -> bool:
     """Whether a fault is only what happens to the other workers when one is stopped."""
     stopped_at = min(exit.time for exit in exits.values() if exit.kind == "stopped")
-    side_effects = ("collective", "crashed") if job.is_program else ("error",)
+    side_effects = ("collective", "crashed") if job.is_program else ("collective", "error")
     return fault.kind in side_effects and stopped_at <= fault.time
 
 
@@ -258,7 +260,7 @@ def _end(
         context.emit(
             events.SourceDiscarded(job.job_id, source.step, source.checkpoint, newest, reason, best)
         )
-    starts_over = cause in ("stopped", "lost") and not (job.placed.spec.can_resume or job.is_over)
+    starts_over = cause in ("stopped", "lost") and not (job.can_resume or job.is_over)
     if starts_over and not job.warnings.get("restart"):
         context.warn(
             job, "restart", f"this command is not `resumable`, so it starts over: {reason}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from podyard_membership import outputs
 from podyard_membership.checkpoint_retention import best_path
@@ -59,7 +60,9 @@ def newest_snapshot(context: TurnContext, job: Job) -> HeldSnapshot:
     known = dict.fromkeys([*_by_rank(job), *job.shares, *job.keepers])
     hosts = [host for host in known if host in job.hosts and host not in corrupt]
     whole = [snapshot for snapshot in _snapshots(context, job, hosts) if all(snapshot.parts)]
-    return max(whole, key=lambda found: (found.step, found.generation), default=HeldSnapshot(-1))
+    # A script may go back to an earlier step, so its newest is that of the latest generation.
+    order = attrgetter("step", "generation") if job.is_program else attrgetter("generation", "step")
+    return max(whole, key=order, default=HeldSnapshot(-1))
 
 
 def _cut_of(context: TurnContext, snapshot: HeldSnapshot) -> Cut | None:
@@ -87,6 +90,9 @@ def choose_source(context: TurnContext, job: Job) -> Source | None:
         return None
     checkpoint = job.checkpoints[-1].path if saved >= step else None
     elastic = job.placed.spec.elastic
+    if not job.is_program and step >= 0 and (elastic is None or elastic.redistribute_state):
+        # A script's manager knows what is in its folder, and chooses between that and this.
+        return Source(step, cut=_cut_of(context, snapshot))
     if saved > step or (checkpoint and elastic and not elastic.redistribute_state):
         return Source(saved, (), checkpoint)
     if cut := _cut_of(context, snapshot):
@@ -119,7 +125,7 @@ def adopt_found(context: TurnContext, job: Job, host: str) -> None:
     lost before it could report them. One that was logged and then discarded is not newer.
     """
     report = context.report(job, host)
-    if report is None or job.is_over or job.generation:
+    if report is None or job.is_over or job.generation or not job.is_program:
         return
     for found in report.found:
         is_stale = any(found.generation <= lost < job.number for lost in job.doubted.values())
@@ -203,6 +209,8 @@ def _is_safe_with_members(context: TurnContext, job: Job) -> bool:
     source = job.generation.source if job.generation else None
     if source is None or source.cut is None:
         return True
+    if job.resumes and checkpointed_step(job) >= source.step:
+        return True  # A script that calls `save` only to store may never take a snapshot.
     copies = min(2, len(job.members))
     return job.order is None and any(
         snapshot.generation == job.number and min(map(len, snapshot.parts)) >= copies
@@ -232,7 +240,11 @@ def assign_mirror(context: TurnContext, job: Job) -> None:
 
     A job with several workers needs none, since they hold copies for each other.
     """
-    if len(job.members) != 1 or job.stopping or not is_stepping(context, job):
+    if (
+        len(job.members) != 1
+        or job.stopping
+        or not (job.has_snapshots and is_stepping(context, job))
+    ):
         return
     hosts = context.state.hosts
     own = hosts[next(iter(job.members))]

@@ -17,7 +17,7 @@ from podyard_proto.states import HostState
 
 #: Deaths that are nobody's stated error, and so use no retry.
 DEATHS: frozenset[Cause] = frozenset({"killed", "crashed", "hung", "device", "collective"})
-#: A command reports no steps, so lasting this long counts as progress.
+#: A command may report no steps, so lasting this long counts as progress.
 _COMMAND_PROGRESS_S = 60.0
 
 
@@ -70,6 +70,8 @@ class Job:
     max_workers: int | None = None
     #: The only sizes that its program can run at, if not any will do.
     sizes: tuple[int, ...] = ()
+    #: Whether its command has been seen to save through Podyard's manager.
+    resumes: bool = False
     #: The versions of its packages, once a host has chosen them.
     pins: tuple[str, ...] | None = None
 
@@ -135,6 +137,15 @@ class Job:
         return self.placed.spec.program is not None
 
     @property
+    def has_snapshots(self) -> bool:
+        """Whether it keeps its state in slots, and so stops at a step and goes on from there."""
+        return self.is_program or self.resumes
+
+    @property
+    def can_resume(self) -> bool:
+        return self.resumes or self.placed.spec.can_resume
+
+    @property
     def resolver(self) -> str | None:
         """The host that is to choose the versions of its packages, if they are yet to be chosen."""
         is_open = self.pins is None and self.placed.spec.has_packages
@@ -192,6 +203,8 @@ class State:
         match event:
             case events.Described():
                 job.max_workers, job.sizes = event.max_workers, event.sizes
+            case events.FoundResumable():
+                job.resumes = True
             case events.PackagesPinned():
                 job.pins = event.pins
                 self._mark_changed(job.hosts)
@@ -288,7 +301,8 @@ class State:
 
     def _end_generation(self, job: Job, event: GenerationEnded) -> None:
         self._mark_changed(job.members)
-        lasted = not job.is_program and event.time - job.started_at >= _COMMAND_PROGRESS_S
+        is_silent = not job.has_snapshots and event.cause != "hung"
+        lasted = is_silent and event.time - job.started_at >= _COMMAND_PROGRESS_S
         self._judge_suspects(job, event, lasted=lasted)
         if event.cause == "stopped" and (event.stepped or lasted):
             for name in job.members.keys() & self.hosts.keys():
@@ -336,7 +350,7 @@ class State:
         # A log that was restored from a backup may not have reached the checkpoint's generation.
         job.number = max(job.number, checkpoint.generation)
         self._mark_changed(filter(None, (job.pruner, event.host)))
-        job.pruner = event.host
+        job.pruner = event.host if job.is_program else None  # A script's manager prunes.
 
     def _assign(self, job: Job, name: str, *, present: bool) -> None:
         if present:

@@ -57,5 +57,5 @@ def _status(state: State, name: str) -> HostStatus:
     host = state.hosts[name]
     # A host that only copies another's snapshots is doing nothing that it must finish.
     jobs = sorted(job_id for job_id in host.jobs if not state.jobs[job_id].keepers.get(name))
-    not_resumable = tuple(j for j in jobs if not state.jobs[j].placed.spec.can_resume)
+    not_resumable = tuple(j for j in jobs if not state.jobs[j].can_resume)
     return HostStatus(name, host.state, host.reason, host.info, tuple(jobs), not_resumable)

@@ -7,7 +7,13 @@ from podyard_proto.hosts import JobReport, Part
 def test_the_newest_step_of_which_every_part_is_held_counts():
     def newest(**held):
         job = SimpleNamespace(
-            unreadable=[], last=None, workers={}, shares=held, keepers={}, hosts=set(held)
+            is_program=True,
+            unreadable=[],
+            last=None,
+            workers={},
+            shares=held,
+            keepers={},
+            hosts=set(held),
         )
         reports = {h: JobReport("j", parts=tuple(Part(*p, 2) for p in held[h])) for h in held}
         found = saved_state.newest_snapshot(SimpleNamespace(report=lambda _, h: reports[h]), job)

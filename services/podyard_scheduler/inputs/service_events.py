@@ -120,6 +120,13 @@ def _described(context: SchedulingContext, live: LiveJob, event: membership.Desc
             context.allocate(live, job.shares, "repaired", reason)
 
 
+def _found_resumable(
+    context: SchedulingContext, live: LiveJob, event: membership.FoundResumable
+) -> None:
+    if not live.job.spec.can_resume:
+        context.emit(events.ResumableNoted(event.job_id))
+
+
 def _generation_started(
     context: SchedulingContext, live: LiveJob, event: membership.GenerationStarted
 ) -> None:
@@ -233,6 +240,7 @@ _ABOUT_A_JOB: dict[type, Callable[[SchedulingContext, LiveJob, Any], None]] = {
     layout.PlacementRefused: _answer,
     layout.Withdrawn: _answer,
     membership.Described: _described,
+    membership.FoundResumable: _found_resumable,
     membership.GenerationStarted: _generation_started,
     membership.GenerationEnded: _generation_ended,
     membership.WorkerChanged: _worker_changed,

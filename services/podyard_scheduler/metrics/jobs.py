@@ -98,9 +98,9 @@ def _values(index: JobIndex, live: LiveJob, now: float) -> dict[str, float]:
         "failures": job.books.failures,
         "resizes": job.books.resizes,
     }
-    if job.spec.program:
+    if job.spec.program or progress:
         values["step_age_seconds"] = _step_age(live, now)
-    if progress:
+    if job.spec.program and progress:  # A script has a schedule of checkpoints of its own.
         values["checkpoint_age_seconds"] = max(0.0, now - job.books.saved_at)
         values["checkpoint_interval_seconds"] = _checkpoint_interval(live)
         if progress.step_flops and progress.step_s and (peak := _peak_flops(index, live)):

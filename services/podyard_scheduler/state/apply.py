@@ -242,6 +242,11 @@ def _capped(index: JobIndex, live: LiveJob, event: events.Capped) -> None:
     index.dirty = True
 
 
+def _resumable(index: JobIndex, live: LiveJob, event: events.ResumableNoted) -> None:
+    live.job.spec = replace(live.job.spec, resumable=True)
+    index.dirty = True
+
+
 def _usable(job: Job, size: int) -> int:
     return job.usable(min(size, job.max_workers)) or job.sizes[0]
 
@@ -398,6 +403,7 @@ _CHANGES: dict[type, Callable[[JobIndex, LiveJob, Any], None]] = {
     events.Scaled: _scaled,
     events.Retargeted: _retargeted,
     events.Capped: _capped,
+    events.ResumableNoted: _resumable,
     events.SwapWanted: _swap_wanted,
     events.Claimed: _claimed,
     events.Promoted: _promoted,

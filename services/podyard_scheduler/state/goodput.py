@@ -57,7 +57,7 @@ def end(state: State, job: Job, event: TimeNoted) -> None:
         account = replace(account, gap="recovery_s")
     elif event.ending == "finished":
         account = replace(account, gap="saving_s" if job.spec.program else "startup_s")
-    elif event.spent or not job.spec.program:
+    elif event.spent or not _tells_time(job):
         account = replace(account, gap="startup_s")
     job.books = account
 
@@ -86,10 +86,10 @@ def _unsettled(job: Job, spent: Spent | None, now: float, tail: str) -> dict[str
     """
     account = job.books
     whole = max(0.0, account.held_s + _open_s(job, now) - sum(astuple(account.settled)))
-    if account.began is None or (spent is None and job.spec.program):
+    if account.began is None or (spent is None and _tells_time(job)):
         return {account.gap: whole}
     if spent is None:
-        return {"productive_s": whole}  # A command tells nothing of its time.
+        return {"productive_s": whole}  # A plain command tells nothing of its time.
     parts = {name: max(0.0, getattr(spent.parts, name)) for name in _LAST_FIRST}
     left = whole
     for name in reversed(_LAST_FIRST):
@@ -100,6 +100,11 @@ def _unsettled(job: Job, spent: Spent | None, now: float, tail: str) -> dict[str
     for name, seconds in ((account.gap, before), (tail, after)):
         parts[name] = parts.get(name, 0) + seconds
     return parts
+
+
+def _tells_time(job: Job) -> bool:
+    """Whether its workers have stopwatches, as a command's do once it has reported a step."""
+    return job.spec.program is not None or job.step > 0
 
 
 def _weighted(job: Job, parts: dict[str, float], now: float) -> dict[str, float]:
