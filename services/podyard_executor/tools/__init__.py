@@ -12,4 +12,5 @@ and libtpu can crash its process. They start a tool instead.
 
 All are asked in one way. The asker makes a `processes.tool_process.ToolProcess`, the tool passes
 one function to `serving.serve`, and `common.tool_messages` has the types that go between them.
+`slice_traffic` is a part of `tpu_compile`.
 """

@@ -61,7 +61,7 @@ def test_lora_trains_only_its_adapters_and_stores_the_model_once(cluster, tmp_pa
     assert sum(path.stat().st_size for path in checkpoint.rglob("*")) < 2e6
     assert len(list(checkpoint.with_name("frozen").iterdir())) == 1
 
-    assert cluster.cli("fetch", status.job_id, tmp_path / "copy", "--checkpoint").returncode == 0
-    trained = podyard.load(tmp_path / "copy")["params"]
+    assert cluster.cli("fetch", status.job_id, "--checkpoint", "--to", tmp_path).returncode == 0
+    trained = podyard.load(tmp_path)["params"]
     assert trained["base"]["tokens"].shape == (50257, 768)
     assert np.abs(trained["lora"][0]["up"]).max() > 0

@@ -14,12 +14,15 @@ from podyard_executor.worker.devices.executables import Executables
 class AllGather:
     """A compiled all-gather of one row of `length` numbers from each device of the gang."""
 
-    def __init__(self, executables: Executables, length: int, dtype: DTypeLike) -> None:
+    def __init__(
+        self, executables: Executables, length: int, dtype: DTypeLike, *, of_arrays: bool = False
+    ) -> None:
+        """`of_arrays` says that `of_shards` will be called, which even one worker compiles for."""
         gang = self._gang = executables.gang
         mesh = Mesh(np.array(gang.devices), ("devices",))
         by_row = NamedSharding(mesh, PartitionSpec("devices"))
         like = self._like = jax.ShapeDtypeStruct((mesh.size, length), dtype, sharding=by_row)
-        if gang.size > 1:
+        if gang.size > 1 or of_arrays:
             gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
             self._run = executables.for_mesh(
                 f"gather-{length}-{like.dtype}", mesh, lambda: gather.lower(like).compile()
@@ -36,6 +39,13 @@ class AllGather:
             return own
         spread = jax.make_array_from_process_local_data(like.sharding, own, like.shape)
         gathered: jax.Array = self._run(spread).addressable_data(0)
+        return gathered
+
+    def of_shards(self, rows: Sequence[jax.Array]) -> jax.Array:
+        """Launch it on rows that are on the local devices. Every device gets all of them."""
+        like = self._like
+        spread = jax.make_array_from_single_device_arrays(like.shape, like.sharding, list(rows))
+        gathered: jax.Array = self._run(spread)
         return gathered
 
 

@@ -83,6 +83,6 @@ class PipelinePlan(Plan):
         count = min(len(devices), stages)
         width, edges = len(devices) // count, [i * stages // count for i in range(count + 1)]
         return [
-            StageGroup(self.traced, range(*ends), devices[i * width : (i + 1) * width])
+            StageGroup(self.traced, range(*ends), devices[i * width : (i + 1) * width], count)
             for i, ends in enumerate(itertools.pairwise(edges))
         ]

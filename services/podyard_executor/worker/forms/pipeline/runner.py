@@ -5,8 +5,8 @@ A group waits only for its neighbours, until all meet to share their reports and
 """
 
 import math
-import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,18 +15,22 @@ import numpy as np
 
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
-from podyard_executor.worker.devices.collectives import AllGather, Handover
+from podyard_executor.worker.devices.collectives import AllGather, Handover, is_ready
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.forms.base import VOTES, Runner, StepResult, finite_metrics
+from podyard_executor.worker.forms.base import Runner, StepResult, finite_metrics
 from podyard_executor.worker.forms.divergence import Skips
+from podyard_executor.worker.forms.pipeline import report
 from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
-from podyard_executor.worker.forms.pipeline.report import GroupReport
 from podyard_executor.worker.forms.pipeline.schedule import Schedule, Task, bubble
 from podyard_executor.worker.forms.pipeline.stages import StageGroup, differentiable
+from podyard_executor.worker.forms.pipeline.watcher import LaunchedTask, Timing, Watcher
+from podyard_executor.worker.forms.step.plan import Guard
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
 from podyard_executor.worker.state.arrays import PyTree, StateArray
-from podyard_proto.output import Stage, StageState
+
+#: The leaves of each micro-batch, by group.
+_Batch = dict[int, list[list[jax.Array]]]
 
 
 class _Input(NamedTuple):
@@ -34,22 +38,21 @@ class _Input(NamedTuple):
 
     arrays: list[jax.Array]
     #: The cycle in which the arrays were computed, or 0 if they were read from the data.
-    cycle: int
+    cycle: jax.Array
 
 
 @dataclass
 class _Progress:
-    """A group's progress through one step."""
+    """How much of one step has been launched on a group."""
 
-    #: The inputs of the tasks that are ready to run.
+    #: The cycle of the latest task.
+    cycle: jax.Array
+    #: The inputs of the tasks that can be launched.
     ready: dict[Task, _Input] = field(default_factory=dict)
     #: The forward pass's inputs, which the backward pass needs again, by partition.
     kept: dict[int, list[jax.Array]] = field(default_factory=dict)
     #: The metrics' sums for each micro-batch so far. Only the last group has any.
     metric_sums: list[jax.Array] = field(default_factory=list)
-    tasks: int = 0
-    cycle: int = 0
-    busy_s: float = 0
 
 
 @dataclass
@@ -58,19 +61,32 @@ class _LocalGroup:
 
     group: StageGroup
     programs: dict[str, Executable]
-    #: The names of this worker's devices in the group.
-    devices: tuple[str, ...]
     state: list[jax.Array] = field(default_factory=list)
     #: The gradients of this step's micro-batches so far, added up.
     sums: list[jax.Array] = field(default_factory=list)
-    progress: _Progress = field(default_factory=_Progress)
+    guard: jax.Array = field(init=False)
+    progress: _Progress = field(init=False)
+
+
+class _Launched(NamedTuple):
+    """A step in flight, with what it takes to launch it again."""
+
+    batch: _Batch
+    ballot: Sequence[float]
+    timing: Future[Timing]
+    #: Every device's row of the `Reports`.
+    rows: jax.Array
+    #: Each local group's `Guard` after the step.
+    guards: list[jax.Array]
 
 
 class PipelineRunner(Runner):
     """Runs the tasks of the groups that this worker has devices in.
 
-    Groups wait for each other all through a step, so the whole schedule runs within `exchange`.
+    Groups wait for each other all through a step, so `exchange` launches the whole schedule.
     """
+
+    lead = 1
 
     def __init__(self, plan: PipelinePlan, gang: Gang, executables: Executables) -> None:
         self._plan, self._gang, self._executables = plan, gang, executables
@@ -83,16 +99,23 @@ class PipelineRunner(Runner):
         )
         names = dict(zip(gang.devices, device_names(gang.devices, gang.peers), strict=True))
         self._metric_names = plan.traced.metric_names
-        self._row_width = VOTES + GroupReport.width(len(self._metric_names))
-        self._gather = AllGather(executables, self._row_width, np.float32)
+        self._row_width = report.width(len(self._metric_names))
+        self._gather = AllGather(executables, self._row_width, np.float32, of_arrays=True)
         #: The groups that this worker has devices in, by number.
         self._local = {
-            number: _LocalGroup(
-                group, group.compile(executables), tuple(map(names.__getitem__, own))
-            )
+            number: _LocalGroup(group, group.compile(executables))
             for number, group in enumerate(self._groups)
-            if (own := [device for device in group.devices if device in gang.local])
+            if set(group.devices) & set(gang.local)
         }
+        self._watcher = Watcher(
+            self._schedule,
+            self.tracker,
+            {number: local.group.stages for number, local in self._local.items()},
+            {
+                number: tuple(names[d] for d in local.group.devices if d in gang.local)
+                for number, local in self._local.items()
+            },
+        )
         #: The links to and from those groups, by the numbers of their source and their target.
         self._handovers = {
             pair: self._handover(*pair)
@@ -101,6 +124,10 @@ class PipelineRunner(Runner):
             if self._local.keys() & pair
         }
         self._connected = False
+        #: The steps in flight, by number.
+        self._launched: dict[int, _Launched] = {}
+        #: That of the last finished step.
+        self._timing: Timing | None = None
         self._skips = Skips()
 
     @property
@@ -125,58 +152,95 @@ class PipelineRunner(Runner):
                 group, own[: group.param_count], own[group.param_count :]
             )
             local.sums = [_zeros(shape, group.replicated) for shape in group.sums]
+            local.guard = _guard(group, Guard.WATCHING)
         self._plan.batches.expect_steps(steps.stop)
         self._batches = Prefetch(self._load, steps)
 
     def compute(self, step: int) -> None:
         self._batch = self._batches.take()
-        for local in self._local.values():
-            local.progress = _Progress()
-            self._track_stages(local, "idle")
-        for partition, leaves in enumerate(self._batch.get(0, ())):
-            self._make_ready(step, Task(0, partition, backward=False), leaves, 0)
 
     def exchange(self, step: int, ballot: Sequence[float]) -> None:
         if not self._connected:
             self._connect()
-        began = time.monotonic()
-        for cycle in self._schedule.cycles:
-            results = self._run(step, [task for task in cycle if task.group in self._local])
-            for task in cycle:
-                self._pass_on(step, task, results.get(task))
-        rows: dict[jax.Device, list[float]] = {}
-        for local in self._local.values():
-            row = [*ballot, *self._report(local, began).to_row()]
-            rows |= dict.fromkeys(local.group.devices, row)
-        gathered = self._gather([rows[device] for device in self._gang.local])
-        one_of_each_group = gathered[:: len(self._groups[0].devices), VOTES:]
-        self._reports = [GroupReport.from_row(row) for row in one_of_each_group.tolist()]
-        self._ballots = gathered[:, :VOTES]
+        self._launch_step(step, self._batch, ballot)
 
     def finish(self, step: int) -> StepResult:
-        reports = self._reports
-        totals, weights = reports[-1].metric_sums.T
-        weights[weights == 0] = 1  # The batch may be nothing but padding.
-        means, scale = (totals / weights).tolist(), 1 / weights[0]
-        norm = sum(report.gradient_squares for report in reports) ** 0.5 * scale
-        if is_bad := not (math.isfinite(means[0]) and math.isfinite(norm)):
-            if math.isfinite(norm) or not (
-                self._skips.may_skip and self._optimizer_skips(means[0])
-            ):
-                raise self._skips.fault(step, means[0], "the gradient")
-            scale = math.nan  # Each stage has its own optimizer, and all must skip together.
-        elif (most := self._plan.program.clip_norm) and norm > most:
-            scale *= most / norm
+        launched = self._launched.pop(step)
+        self._timing = launched.timing.result()
+        rows = np.asarray(launched.rows.addressable_data(0), np.float64)
+        reports = report.from_rows(rows, len(self._groups[0].devices))
+        totals, weights = reports.metric_sums.T
+        means = (totals / np.where(weights == 0, 1, weights)).tolist()
+        if is_bad := _is_halted(launched):
+            self._skip(step, launched.rows, means[0], reports.gradient_squares.sum())
         self._skips.note(step, skipped=is_bad)
-        scale_and_loss = np.array([scale, means[0]], np.float32)
-        for local in self._local.values():
-            update = local.programs["update"]
-            local.state, local.sums = update(local.state, local.sums, scale_and_loss)
         metrics = finite_metrics(zip(self._metric_names, means, strict=True))
-        metrics["bubble"] = bubble([r.tasks for r in reports], max(r.last_cycle for r in reports))
-        metrics["bubble_time"] = bubble([r.busy_s for r in reports], max(r.step_s for r in reports))
+        tasks = [2 * self.partitions] * len(self._groups)
+        metrics["bubble"] = bubble(tasks, float(reports.last_cycle.max()))
+        metrics["bubble_time"] = bubble(reports.busy_s.tolist(), float(reports.step_s.max()))
         # Stages differ in size, so a worker that takes longer than another is no straggler.
-        return StepResult(metrics, self._ballots, partition_s=0.0, warnings=self._skips.warnings)
+        return StepResult(metrics, reports.ballots, partition_s=0.0, warnings=self._skips.warnings)
+
+    def has_data(self, timeout_s: float) -> bool:
+        return self._batches.is_ready(timeout_s)
+
+    def has_result(self, step: int) -> bool:
+        launched = self._launched[step]
+        return all(map(is_ready, launched.guards)) and not _is_halted(launched)
+
+    def _launch_step(self, step: int, batch: _Batch, ballot: Sequence[float]) -> None:
+        for local in self._local.values():
+            local.progress = _Progress(_zeros(_cycle_shape(local.group), local.group.by_rows))
+        for partition, leaves in enumerate(batch.get(0, ())):
+            progress = self._local[0].progress
+            progress.ready[Task(0, partition, backward=False)] = _Input(leaves, progress.cycle)
+        cycles: list[list[LaunchedTask]] = []
+        for cycle in self._schedule.cycles:
+            own = {t: self._launch(step, t, batch) for t in cycle if t.group in self._local}
+            for task in cycle:
+                self._pass_on(task, own[task][1] if task in own else None)
+            cycles.append([launched for launched, _ in own.values()])
+        timing = self._watcher.follow(step, cycles)
+        # Times are known only afterwards, so each step but a generation's first has earlier ones.
+        rows = self._gather_reports(ballot, self._timing or timing.result())
+        self._update(rows)
+        guards = [local.guard for local in self._local.values()]
+        self._launched[step] = _Launched(batch, ballot, timing, rows, guards)
+
+    def _gather_reports(self, ballot: Sequence[float], timing: Timing) -> jax.Array:
+        shards: list[jax.Array] = []
+        for number, local in self._local.items():
+            group, progress = local.group, local.progress
+            row = np.array([*ballot, timing.busy_s[number], timing.step_s], np.float32)
+            from_host = sharding.place(np.tile(row, (len(group.devices), 1)), group.by_rows)
+            arguments = from_host, progress.cycle, local.sums, progress.metric_sums
+            shards += [s.data for s in local.programs["report"](*arguments).addressable_shards]
+        return self._gather.of_shards(shards)
+
+    def _update(self, rows: jax.Array) -> None:
+        for local in self._local.values():
+            group = local.group
+            own = [s.data for s in rows.addressable_shards if s.device in group.devices]
+            seen = jax.make_array_from_single_device_arrays(rows.shape, group.replicated, own)
+            update = local.programs["update"]
+            local.state, local.sums, local.guard = update(
+                local.state, local.sums, seen, local.guard
+            )
+
+    def _skip(self, step: int, rows: jax.Array, loss: float, gradient_squares: float) -> None:
+        """Go on from a step that is not finite, or raise a `Fault` if it has diverged.
+
+        The state is still as it was before that step, so the later steps in flight are taken again.
+        """
+        if math.isfinite(gradient_squares) or not (
+            self._skips.may_skip and self._optimizer_skips(loss)
+        ):
+            raise self._skips.fault(step, loss, "the gradient")
+        for local in self._local.values():
+            local.guard = _guard(local.group, Guard.EXCUSED)
+        self._update(rows)
+        for number, later in list(self._launched.items()):
+            self._launch_step(number, later.batch, later.ballot)
 
     def _optimizer_skips(self, loss: float) -> bool:
         """Whether all stages' optimizers keep their state finite when the gradients are not."""
@@ -206,7 +270,7 @@ class PipelineRunner(Runner):
         shardings = [group.replicated] * len(opt_state)
         return params + sharding.place_state(opt_state, shardings, lambda: init_opt_state(params))
 
-    def _load(self, step: int) -> dict[int, list[list[jax.Array]]]:
+    def _load(self, step: int) -> _Batch:
         """Read each micro-batch's leaves, by group. Only the first and the last need any."""
         batches, size = self._plan.batches, self._plan.program.batch_size // self.partitions
 
@@ -223,42 +287,25 @@ class PipelineRunner(Runner):
             if local.group.is_first or local.group.is_last
         }
 
-    def _run(self, step: int, tasks: list[Task]) -> dict[Task, list[jax.Array]]:
-        """Run this worker's tasks of one cycle side by side, and wait for them."""
-        results, began = {}, {}
-        for task in tasks:
-            local = self._local[task.group]
-            self._track_stages(local, "running")
-            self.tracker.processing(self._schedule.number(task))
-            began[task] = time.monotonic()
-            results[task] = self._launch(step, task, local)
-        for task in tasks:
-            local = self._local[task.group]
-            jax.block_until_ready((results[task], local.sums))
-            local.progress.busy_s += time.monotonic() - began[task]
-            local.progress.tasks += 1
-            self.tracker.complete([self._schedule.number(task)])
-            is_done = local.progress.tasks == 2 * self.partitions
-            self._track_stages(local, "complete" if is_done else "idle")
-        return results
-
-    def _launch(self, step: int, task: Task, local: _LocalGroup) -> list[jax.Array]:
+    def _launch(self, step: int, task: Task, batch: _Batch) -> tuple[LaunchedTask, list[jax.Array]]:
+        """Returns the task's result too."""
+        local = self._local[task.group]
         group, progress = local.group, local.progress
         given, made_in = progress.ready.pop(task)
-        progress.cycle = max(progress.cycle, made_in) + 1
-        params = local.state[: group.param_count]
-        counter = np.array([step, task.partition], np.uint32)
-        batch = self._batch[task.group][task.partition] if group.is_last else []
+        cycles, params = [progress.cycle, made_in], local.state[: group.param_count]
+        samples = batch[task.group][task.partition] if group.is_last else []
+        rest = samples, np.array([step, task.partition], np.uint32)
         if task.backward:
             inputs = progress.kept.pop(task.partition)
-            backward = local.programs["backward"]
-            local.sums, result = backward(local.sums, given, params, inputs, batch, counter)
+            progress.cycle, (local.sums, result) = local.programs["backward"](
+                cycles, local.sums, given, params, inputs, *rest
+            )
         else:
             progress.kept[task.partition] = given
-            result = local.programs["forward"](params, given, batch, counter)
-        return list(result)
+            progress.cycle, result = local.programs["forward"](cycles, params, given, *rest)
+        return LaunchedTask(task, cycles, progress.cycle), list(result)
 
-    def _pass_on(self, step: int, task: Task, result: list[jax.Array] | None) -> None:
+    def _pass_on(self, task: Task, result: list[jax.Array] | None) -> None:
         """Hand a task's result to the task after it. `result` is `None` if it ran elsewhere."""
         following, local = self._schedule.after(task), self._local.get(task.group)
         if following is None:
@@ -266,46 +313,18 @@ class PipelineRunner(Runner):
         if following.group == task.group and local:
             # The last group turns round: its backward pass starts from its own loss.
             local.progress.metric_sums += result or ()
-            self._make_ready(step, following, [], local.progress.cycle)
+            local.progress.ready[following] = _Input([], local.progress.cycle)
         elif handover := self._handovers.get((task.group, following.group)):
-            # The cycle's number travels with the result, so that the reported bubble is measured
-            # from what really happened, not read off the schedule.
-            message = None
-            if local:
-                message = [*(result or ()), _cycle_array(local.group, local.progress.cycle)]
+            message = [*(result or ()), local.progress.cycle] if local else None
             if received := handover(message):
-                cycle = int(np.asarray(received[-1].addressable_data(0))[0])
-                self._make_ready(step, following, received[:-1], cycle)
-
-    def _make_ready(self, step: int, task: Task, arrays: list[jax.Array], cycle: int) -> None:
-        local, schedule = self._local[task.group], self._schedule
-        local.progress.ready[task] = _Input(arrays, cycle)
-        needs = [schedule.number(before)] if (before := schedule.before(task)) else []
-        self.tracker.ready(
-            step,
-            schedule.number(task),
-            local.devices[0],
-            needs,
-            stage=local.group.stages.start,
-            backward=task.backward,
-        )
-
-    def _report(self, local: _LocalGroup, began: float) -> GroupReport:
-        progress, step_s = local.progress, time.monotonic() - began
-        on_device = local.programs["squares"](local.sums, np.zeros(2, np.uint32))
-        metric_sums = np.zeros((len(self._metric_names), 2))
-        for part in progress.metric_sums:
-            metric_sums += np.asarray(part.addressable_data(0))
-        squares = float(np.asarray(on_device.addressable_data(0)))
-        return GroupReport(
-            progress.tasks, progress.cycle, progress.busy_s, step_s, squares, metric_sums
-        )
+                ready = self._local[following.group].progress.ready
+                ready[following] = _Input(received[:-1], received[-1])
 
     def _message_shapes(self, source: int, target: int) -> list[jax.ShapeDtypeStruct]:
         """The shapes of what one group sends a neighbour. The last array holds the cycle."""
         group = self._groups[source]
-        cycle = jax.ShapeDtypeStruct((len(group.devices),), np.int32)
-        return [*(group.outputs if target > source else differentiable(group.inputs)), cycle]
+        arrays = group.outputs if target > source else differentiable(group.inputs)
+        return [*arrays, _cycle_shape(group)]
 
     def _handover(self, source: int, target: int) -> Handover:
         one, other = self._groups[source], self._groups[target]
@@ -325,14 +344,18 @@ class PipelineRunner(Runner):
         self._gather([[0] * self._row_width] * len(self._gang.local))
         self._connected = True
 
-    def _track_stages(self, local: _LocalGroup, state: StageState) -> None:
-        for stage in local.group.stages:
-            self.tracker.stages[stage] = Stage(stage, state, local.devices)
-
 
 def _zeros(like: jax.ShapeDtypeStruct, spread: jax.sharding.NamedSharding) -> jax.Array:
     return sharding.place(np.zeros(like.shape, like.dtype), spread)
 
 
-def _cycle_array(group: StageGroup, cycle: int) -> jax.Array:
-    return sharding.place(np.full(len(group.devices), cycle, np.int32), group.by_rows)
+def _cycle_shape(group: StageGroup) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((len(group.devices),), np.int32)
+
+
+def _guard(group: StageGroup, guard: Guard) -> jax.Array:
+    return sharding.place(np.array(guard, np.int32), group.replicated)
+
+
+def _is_halted(launched: _Launched) -> bool:
+    return bool(np.asarray(launched.guards[0].addressable_data(0)) == Guard.HALTED)

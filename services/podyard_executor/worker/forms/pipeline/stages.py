@@ -4,8 +4,8 @@ The programs take and give flat lists of arrays. Only a micro-batch's input is k
 pass, and the backward pass computes the activations again (rematerialisation).
 """
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.forms import divergence, tracing
+from podyard_executor.worker.forms.pipeline import report
 from podyard_executor.worker.forms.pipeline.traced import TracedPipeline
+from podyard_executor.worker.forms.step.plan import Guard
 from podyard_executor.worker.state import casts
 from podyard_executor.worker.state.arrays import Leaf, from_arrays, to_arrays
 
-#: The executables of a group. "squares" sums the squares of its gradients, for the global norm.
-PROGRAMS = ("forward", "backward", "squares", "update")
+#: The executables of a group. "report" makes its rows of a step's `Reports`.
+PROGRAMS = ("forward", "backward", "report", "update")
 
 
 _Shaped = TypeVar("_Shaped", jax.Array, jax.ShapeDtypeStruct)
@@ -38,8 +40,9 @@ class StageGroup:
     """
 
     def __init__(
-        self, traced: TracedPipeline, stages: range, devices: Sequence[jax.Device]
+        self, traced: TracedPipeline, stages: range, devices: Sequence[jax.Device], groups: int
     ) -> None:
+        self._gang_size = groups * len(devices)
         self._traced, self.stages, self.devices = traced, stages, devices
         self.name = f"stages-{stages.start}-{stages.stop}"
         self.is_first, self.is_last = stages.start == 0, stages.stop == len(traced.params)
@@ -91,26 +94,40 @@ class StageGroup:
         counter = jax.ShapeDtypeStruct((2,), np.uint32, sharding=replicated)
         batch = sharded(by_rows, jax.tree.leaves(traced.inputs[0]) if self.is_last else [])
         task = state[: self.param_count], sharded(by_rows, self.inputs), batch, counter
+        cycle = jax.ShapeDtypeStruct((len(self.devices),), np.int32, sharding=by_rows)
+        metrics = len(traced.metric_names)
+
+        def floats(sharding: NamedSharding, *shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)
+
         match name:
             case "forward":
-                outputs = replicated if self.is_last else by_rows
-                return jax.jit(self._forward, out_shardings=outputs).lower(*task)
+                outputs = by_rows, replicated if self.is_last else by_rows
+                forward = jax.jit(_counting(self._forward), out_shardings=outputs)
+                return forward.lower([cycle] * 2, *task)
             case "backward":
                 backward = jax.jit(
-                    self._backward, donate_argnums=0, out_shardings=(replicated, by_rows)
+                    _counting(self._backward),
+                    donate_argnums=1,
+                    out_shardings=(by_rows, (replicated, by_rows)),
                 )
-                return backward.lower(sums, sharded(by_rows, differentiable(self.outputs)), *task)
-            case "squares":
-                squares = jax.jit(_squares, out_shardings=replicated, keep_unused=True)
-                return squares.lower(sums, counter)
-        scale_and_loss = jax.ShapeDtypeStruct((2,), np.float32, sharding=replicated)
-        if name == "trial":
-            trial = jax.jit(self._trial, out_shardings=replicated, keep_unused=True)
-            return trial.lower(state, sums, scale_and_loss)
+                cotangents = sharded(by_rows, differentiable(self.outputs))
+                return backward.lower([cycle] * 2, sums, cotangents, *task)
+            case "report":
+                parts = jax.eval_shape(self._forward, *task) if self.is_last else []
+                metric_sums = sharded(replicated, parts) * traced.program.partitions
+                from_host = floats(by_rows, len(self.devices), report.FROM_HOST)
+                to_rows = jax.jit(self._report, out_shardings=by_rows)
+                return to_rows.lower(from_host, cycle, sums, metric_sums)
+            case "trial":
+                trial = jax.jit(self._trial, out_shardings=replicated, keep_unused=True)
+                return trial.lower(state, sums, floats(replicated, 2))
+        rows = floats(replicated, self._gang_size, report.width(metrics))
+        guard = jax.ShapeDtypeStruct((), np.int32, sharding=replicated)
         update = jax.jit(
             self._update, donate_argnums=(0, 1), out_shardings=replicated, keep_unused=True
         )
-        return update.lower(state, sums, scale_and_loss)
+        return update.lower(state, sums, rows, guard)
 
     def init_opt_state(self, params: list[jax.Array]) -> list[jax.Array]:
         trees = from_arrays(self._params, params)
@@ -161,11 +178,36 @@ class StageGroup:
         gradients, passed = pullback([jnp.ones_like(values[0])] if self.is_last else cotangents)
         return [total + new for total, new in zip(sums, gradients, strict=True)], passed
 
+    def _report(
+        self, from_host: jax.Array, cycle: jax.Array, sums: list[jax.Array], parts: list[jax.Array]
+    ) -> jax.Array:
+        """`parts` has the metrics' sums for each micro-batch. Only the last group has any."""
+        metric_sums = sum(parts, jnp.zeros((len(self._traced.metric_names), 2)))
+        return report.to_rows(from_host, cycle, sums, metric_sums)
+
     def _update(
-        self, arrays: list[jax.Array], sums: list[jax.Array], scale_and_loss: jax.Array
-    ) -> tuple[list[jax.Array], list[jax.Array]]:
-        """Apply the optimizer to the scaled `sums`. Returns the next state, and zeroed sums."""
-        scale, loss = scale_and_loss[0], scale_and_loss[1]
+        self, arrays: list[jax.Array], sums: list[jax.Array], rows: jax.Array, guard: jax.Array
+    ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
+        """Returns the next state, zeroed sums and the next `Guard`, on which all groups agree."""
+        reports = report.from_rows(rows, len(self.devices))
+        total, weight = reports.metric_sums[0]
+        scale = 1 / jnp.where(weight == 0, 1, weight)  # The batch may be nothing but padding.
+        loss, norm = total * scale, jnp.sqrt(reports.gradient_squares.sum()) * scale
+        if most := self._traced.program.clip_norm:
+            scale *= jnp.minimum(1, most / norm)
+        is_excused = guard == Guard.EXCUSED.value
+        is_good = jnp.isfinite(loss) & jnp.isfinite(norm) & (guard == Guard.WATCHING.value)
+        is_good |= is_excused
+        # Each stage has its own optimizer, and all must skip together.
+        after = self._apply(arrays, sums, jnp.where(is_excused, jnp.nan, scale), loss)
+        kept = [jnp.where(is_good, new, old) for new, old in zip(after, arrays, strict=True)]
+        guard = jnp.where(is_good, Guard.WATCHING.value, Guard.HALTED.value).astype(guard.dtype)
+        return kept, [jnp.zeros_like(total) for total in sums], guard
+
+    def _apply(
+        self, arrays: list[jax.Array], sums: list[jax.Array], scale: jax.Array, loss: jax.Array
+    ) -> list[jax.Array]:
+        """Apply the optimizer to the scaled `sums`."""
         scaled = [(total * scale).astype(x.dtype) for total, x in zip(sums, arrays, strict=False)]
         params, opt_states = from_arrays(self._state_shapes, arrays)
         for i, gradients in enumerate(from_arrays(self._params, scaled)):
@@ -176,16 +218,18 @@ class StageGroup:
         after = to_arrays((params, opt_states))
         for new, index in zip(after, self.state_indices, strict=True):
             casts.check_fits(new, self._traced.manifest.leaves[index])
-        kept = [jnp.asarray(new, old.dtype) for new, old in zip(after, arrays, strict=True)]
-        return kept, [jnp.zeros_like(total) for total in sums]
+        return [jnp.asarray(new, old.dtype) for new, old in zip(after, arrays, strict=True)]
 
     def _trial(
         self, arrays: list[jax.Array], sums: list[jax.Array], scale_and_loss: jax.Array
     ) -> jax.Array:
         """Whether the state would stay finite through this update."""
-        return divergence.stays_finite(arrays, self._update(arrays, sums, scale_and_loss)[0])
+        return divergence.stays_finite(arrays, self._apply(arrays, sums, *scale_and_loss))
 
 
-def _squares(sums: list[jax.Array], _: jax.Array) -> jax.Array:
-    """The unused argument ties the program to the group's devices even if `sums` is empty."""
-    return sum((jnp.sum(total**2) for total in sums), jnp.zeros(()))
+def _counting(task: Callable[..., Any]) -> Callable[..., Any]:
+    """The task, given the cycles of the two tasks that it waited for, and giving its own too.
+
+    So the reported bubble is measured from what really happened, not read off the schedule.
+    """
+    return lambda cycles, *arguments: (jnp.maximum(*cycles) + 1, task(*arguments))

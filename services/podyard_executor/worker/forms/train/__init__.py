@@ -7,6 +7,6 @@ Words:
 
 - The *model* is the parameters and any mutable state, without the optimizer's state.
 - *Mutable state* is what the loss itself updates, such as batch statistics.
-- A *bucket* is one flat array that holds several gradients, so that collectives are few.
+- A *bucket* is an array that is added and sent: one large gradient, or several small ones.
 - A *full-batch field* is a field of which every partition's loss sees all rows.
 """
