@@ -20,8 +20,8 @@ class StoreProxy(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         #: An object that is written again sooner than this gets a 429, as on Google's store.
         self.update_interval_s = 0.0
-        #: The rate of all requests together, each way; 0 for no limit.
-        self.bytes_per_s = 0
+        #: The rate of each link, each way; 0 for no limit. `link_of` names the link of a path.
+        self.bytes_per_s, self.link_of = 0, lambda path: ""
         #: Called with each request's method and path. It may block.
         self.on_request = lambda method, path: None
         self.updates, self.refused = collections.Counter(), 0
@@ -78,7 +78,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.on_request(self.command, self.path)
-        proxy.carry("up", len(body))
+        proxy.carry(("up", proxy.link_of(self.path)), len(body))
         if status := proxy.refusal(self.command, self.path):
             headers, content = [("Content-Length", "0")], b""
         else:
@@ -89,7 +89,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             headers = [(k, v) for k, v in answer.getheaders() if k != "Transfer-Encoding"]
             if answer.getheader("Content-Length") is None:
                 headers.append(("Content-Length", str(len(content))))
-        proxy.carry("down", len(content))
+        proxy.carry(("down", proxy.link_of(self.path)), len(content))
         self.send_response_only(status)
         for name, value in headers:
             self.send_header(name, value)
