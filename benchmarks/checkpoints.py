@@ -12,10 +12,10 @@ from statistics import median
 
 import baselines
 from elastic import FOR_EVER, new_cluster, wait_until
-from support.object_stores import BUCKET, s3_server
-from support.store_proxy import StoreProxy
 
 from podyard_shared import storage
+from support.object_stores import BUCKET, s3_server
+from support.store_proxy import StoreProxy
 
 HOSTS = 4
 #: Each host's rate to the store, each way, in the part `limited`.
@@ -77,7 +77,9 @@ def limited(options):
         new_cluster(HOSTS) as cluster,
     ):
         proxy.bytes_per_s = BYTES_PER_S
-        proxy.link_of = lambda path: found[1] if (found := re.search(r"process_(\d+)", path)) else "0"
+        proxy.link_of = lambda path: (
+            found[1] if (found := re.search(r"process_(\d+)", path)) else "0"
+        )
         spec = {"env": environment | {"AWS_ENDPOINT_URL": proxy.url}}
         spec["checkpoint"] = {"dir": f"s3://{BUCKET}/limited"}
         (one,), _ = saves(cluster, 1, options.mebibytes, 1, **spec)
