@@ -29,7 +29,7 @@ def program(mebibytes):
     )
 
 
-def orbax_saves(mebibytes, folder):
+def orbax_saves(_, mebibytes, folder):
     """Yields twice for each save: at its start, and once it is committed."""
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
     make = jax.jit(lambda key: jax.random.normal(key, SHAPE), out_shardings=sharding)

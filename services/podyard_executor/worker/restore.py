@@ -6,6 +6,7 @@ back on. A generation with no source starts the job, from `resume_from`, `init_f
 
 import dataclasses
 import errno
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -56,6 +57,10 @@ def restore(
         warnings.update(_order_warning(state, plan))
         start(state)
 
+    @functools.cache
+    def open_checkpoint(path: str) -> ProgramState:
+        return read_checkpoint(path, lazily=True, patience_s=_PATIENCE_S)
+
     def from_storage() -> ProgramState:
         if source is None:
             state = _first_state(spec, plan, lazily=lazily)
@@ -64,9 +69,7 @@ def restore(
             return dataclasses.replace(state, manifest=manifest)
         if not source.checkpoint:
             raise Damaged(f"no snapshot of step {source.step} is left")
-        state = read_checkpoint(source.checkpoint, lazily=lazily, patience_s=_PATIENCE_S)
-        print(f"podyard: restored step {state.step} from the checkpoint", file=sys.stderr)
-        return state
+        return open_checkpoint(source.checkpoint)
 
     if source is None:
         _require_storage(os.environ["PODYARD_CHECKPOINT_DIR"])
@@ -78,6 +81,9 @@ def restore(
         raise Fault("unreadable" if source else "fatal", detail) from error
     except StorageError as error:
         raise Fault("unreadable" if source else "fatal", str(error), is_passing=True) from error
+    if source and source.checkpoint and open_checkpoint.cache_info().currsize:
+        step = open_checkpoint(source.checkpoint).step
+        print(f"podyard: restored step {step} from the checkpoint", file=sys.stderr)
     return warnings
 
 

@@ -166,6 +166,25 @@ def test_hosts_share_a_replicated_state_and_the_lead_stands_in_for_one(cluster, 
     np.testing.assert_array_equal(plain["params"]["out"], ours["params"]["out"])
 
 
+def test_the_hosts_of_a_replicated_job_fetch_each_byte_once(cluster, toys, proxy, s3, monkeypatch):
+    params = {"width": 600_000, "pace": 0, "batch_size": 8}
+    spec = {"resources": {"workers": 2}, "checkpoint": {"dir": "s3://runs/replicated"}}
+    job = toys.submit(params=params, env=proxy.environment, tensorboard=False, **spec)
+    cluster.until(job, lambda status: status.step)
+    paused = toys.rest(job)
+    size = sum(file.size for file in storage.locate(paused.checkpoint, s3).files())
+    carried = []
+    proxy.carry = lambda way, nbytes: carried.append(nbytes)
+    cluster.client.resume(job)
+    toys.stepping(job, 2, after=paused.generation, steps=1)
+    assert 0.95 < sum(carried) / size < 1.05
+    wait_until(lambda: cluster.output(job).count("from the checkpoint") == 2)
+    assert "snapshot" not in cluster.output(job), "no worker handed the whole state on"
+    for name, value in s3.items():
+        monkeypatch.setenv(name, value)
+    toys.assert_undisturbed(toys.rest(job), **params)
+
+
 def test_jobs_that_the_release_paused_go_on(tmp_path):
     """The released code runs a cluster, and this code then starts on its folder."""
     archive, code = tmp_path / "release.tar", tmp_path / "release"

@@ -1,15 +1,21 @@
 """Snapshots of a state that every worker has in full."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from podyard_executor.common import peers, slots
 from podyard_executor.common.slots import Damaged
-from podyard_executor.worker.snapshots import replicated_format
+from podyard_executor.worker.checkpoints.reading import in_threads
+from podyard_executor.worker.snapshots import replicated_format, twins
 from podyard_executor.worker.snapshots.base import Snapshotter
 from podyard_executor.worker.snapshots.body import Body
-from podyard_executor.worker.state.arrays import ProgramState
+from podyard_executor.worker.state.arrays import ProgramState, StateArray
+from podyard_executor.worker.state.lazy_arrays import LazyArray
 from podyard_proto.hosts import Peer, Source
+from podyard_shared import storage
 
 
 class ReplicatedSnapshotter(Snapshotter):
@@ -58,6 +64,7 @@ class ReplicatedSnapshotter(Snapshotter):
     ) -> None:
         def from_storage_by_way_of_a_slot() -> ProgramState:
             state = from_storage()
+            state = _having_read(state, state.arrays)
             self._begin(state, checkpoint=False, alone=True)
             self.wait_until_sealed()
             return state
@@ -65,8 +72,31 @@ class ReplicatedSnapshotter(Snapshotter):
         source, elastic = self._generation.source, self._context.spec.elastic
         if source and (source.peers or (elastic and not elastic.redistribute_state)):
             start(self._from_any_holder(source) or from_storage_by_way_of_a_slot())
+        elif state := self._read_together(from_storage):
+            start(state)
         else:
             start(self._broadcast(from_storage_by_way_of_a_slot))
+
+    def _read_together(self, from_storage: Callable[[], ProgramState]) -> ProgramState | None:
+        """Read a portion of a large checkpoint each, and fetch the rest from the other workers.
+
+        It gives `None` on all workers or on none. A folder is left to rank 0, since the others
+        may not share it.
+        """
+        gang, source = self._gang, self._generation.source
+        if not (source and storage.is_url(source.checkpoint or "") and gang.size > 1):
+            return None
+        state = from_storage()
+        is_large = sum(array.nbytes for array in state.arrays) >= twins.LEAST_SHARED_BYTES
+        if not (self._may_share and is_large) or replicated_format.has_frozen(state):
+            return None
+        portion = twins.portion(replicated_format.pack(state), range(gang.size), gang.rank)
+        own = _having_read(state, [piece.array for piece in portion])
+        self._begin(own, checkpoint=False, alone=False)
+        self.wait_until_sealed()
+        if (index := slots.holding(self._slots, state.step)) is None:
+            return None
+        return replicated_format.unpack(state.step, self._slots[index].body())
 
     def _from_any_holder(self, source: Source) -> ProgramState | None:
         """This host's snapshot of the source's step, or else a peer's."""
@@ -106,3 +136,10 @@ class ReplicatedSnapshotter(Snapshotter):
             origin = f"{peer.host}'s snapshot" if peer else "this host's snapshot"
             print(f"podyard: restored step {step} from {origin}", file=sys.stderr)
         return state
+
+
+def _having_read(state: ProgramState, wanted: Sequence[StateArray]) -> ProgramState:
+    """The state, with the values of those of `wanted` that are lazy in their places."""
+    lazy = [array for array in wanted if isinstance(array, LazyArray)]
+    read = dict(zip(map(id, lazy), in_threads(np.asarray, lazy), strict=True))
+    return dataclasses.replace(state, arrays=[read.get(id(a), a) for a in state.arrays])

@@ -9,6 +9,7 @@ import numpy as np
 
 from podyard_executor.worker.snapshots.body import Body, Piece
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, StateArray
+from podyard_executor.worker.state.lazy_arrays import LazyArray
 
 _LENGTH = struct.Struct("<Q")
 #: Each array starts at a multiple of this. After a slot's header of 56 bytes, that is 8 bytes off
@@ -46,6 +47,8 @@ def has_frozen(state: ProgramState) -> bool:
 
 
 def _one_replica(array: StateArray) -> StateArray:
+    if isinstance(array, LazyArray):
+        return array
     return array.addressable_data(0) if isinstance(array, jax.Array) else np.asarray(array)
 
 

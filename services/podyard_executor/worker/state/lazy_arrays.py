@@ -63,6 +63,10 @@ class LazyArray:
     def dtype(self) -> np.dtype[np.generic]:
         return jnp.dtype(self.leaf.dtype)
 
+    @property
+    def nbytes(self) -> int:
+        return self.leaf.nbytes
+
     def __getitem__(self, index: Sequence[slice]) -> HostArray:
         return self.read(boxes.from_slices(index, self.shape))
 
