@@ -87,7 +87,7 @@ class Executables:
         def compile_on(device: jax.Device) -> jax.stages.Compiled:
             with jax.default_device(device):
                 lowered: jax.stages.Lowered = traced.lower()
-                return lowered.compile()
+                return jax_internals.taking_small_types(lowered.compile())
 
         if local[0].platform == "tpu":
             # A TPU executable is not known to work on another chip, so each chip gets its own.
@@ -119,7 +119,7 @@ class Executables:
         if self._ahead:
             return _not_loaded
         if not data:
-            return build()
+            return jax_internals.taking_small_types(build())
         return _load_relocated(data, devices) if movable else _load(data, devices)
 
     def _obtain(

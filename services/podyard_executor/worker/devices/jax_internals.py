@@ -72,9 +72,24 @@ def load_on_other_devices(
     stored = _RelocatingUnpickler(payload, compiled_for, devices).load()
     # Newer JAX puts a version first, and the arrays that the program closes over last.
     unloaded, arguments, no_kwargs, constants = stored[1:5] if len(stored) > 3 else (*stored, [])
-    return jax.stages.Compiled(
+    loaded = jax.stages.Compiled(
         unloaded.load(), constants, inputs.unflatten(arguments), outputs, no_kwargs=no_kwargs
     )
+    return taking_small_types(loaded)
+
+
+def taking_small_types(compiled: jax.stages.Compiled) -> jax.stages.Compiled:
+    """The program, no longer refusing CPU arrays whose values have under 8 bits, such as int4.
+
+    Such an array reports a layout without its packing, which JAX compares with the program's.
+    """
+    executable: Any = compiled._executable
+    if jax.default_backend() == "cpu":
+        executable._xla_in_layouts = [
+            None if getattr(layout, "sub_byte_element_size_in_bits", 0) else layout
+            for layout in executable._xla_in_layouts
+        ]
+    return compiled
 
 
 def _unloaded(compiled: Any) -> Any:
