@@ -53,3 +53,13 @@ def test_on_a_host_the_bus_is_tried_with_the_executors_settings(root, tmp_path):
         flags = "--sysroot", root, "--metadata-address", "off", "--storage", tmp_path / "saved"
         done = podyard("doctor", *flags)
     assert "and so does membership, to the key of host h0" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+async def test_a_store_is_tried_with_a_real_checkpoint(s3, monkeypatch):
+    for name, value in s3.items():
+        monkeypatch.setenv(name, value)
+    assert (await doctor.check_storage("s3://runs/doctor")).status == "ok"
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-key")
+    finding = await doctor.check_storage("s3://runs/doctor")
+    assert finding.status == "failed" and "cannot use s3://runs/doctor" in finding.detail

@@ -1,4 +1,4 @@
-"""Checkpoints that all of a job's hosts write together, to a real S3 server."""
+"""Checkpoints that all of a job's hosts write together, to folders and to object stores."""
 
 import contextlib
 import os
@@ -137,6 +137,17 @@ def test_a_job_that_could_not_be_saved_fails_before_its_first_step(cluster, toys
     status = cluster.client.wait(job, timeout=120)
     assert (status.state, status.step) == ("failed", 0)
     assert "cannot use the checkpoint folder s3://runs/refused" in status.reason
+
+
+def test_a_job_on_googles_store_is_paused_and_goes_on(cluster, toys, gcs):
+    job = toys.submit(checkpoint={"dir": "gs://runs/toy", "keep": 1}, env=gcs)
+    toys.stepping(job)
+    first = toys.rest(job)
+    cluster.client.resume(job)
+    cluster.logged(job, f"restored step {first.step} from the checkpoint")
+    toys.stepping(job, after=first.generation)
+    second = storage.locate(toys.rest(job).checkpoint, gcs)
+    assert [name for name in second.parent.children() if name.startswith("step-")] == [second.name]
 
 
 def test_hosts_share_a_replicated_state_and_the_lead_stands_in_for_one(cluster, toys, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 
 from podyard_executor.common import peers, slots
 from podyard_executor.common.slots import Damaged
-from podyard_executor.worker.checkpoints.reading import in_threads
+from podyard_executor.common.threads import map_in_threads
 from podyard_executor.worker.snapshots import replicated_format, twins
 from podyard_executor.worker.snapshots.base import Snapshotter
 from podyard_executor.worker.snapshots.body import Body
@@ -141,5 +141,6 @@ class ReplicatedSnapshotter(Snapshotter):
 def _having_read(state: ProgramState, wanted: Sequence[StateArray]) -> ProgramState:
     """The state, with the values of those of `wanted` that are lazy in their places."""
     lazy = [array for array in wanted if isinstance(array, LazyArray)]
-    read = dict(zip(map(id, lazy), in_threads(np.asarray, lazy), strict=True))
+    values = map_in_threads(np.asarray, lazy, sum(array.nbytes for array in lazy))
+    read = dict(zip(map(id, lazy), values, strict=True))
     return dataclasses.replace(state, arrays=[read.get(id(a), a) for a in state.arrays])
