@@ -88,7 +88,9 @@ def _load(context: Context) -> _Program:
             return _Program(None, Loaded(why_not_forkable=_why_unsafe_to_fork()))
         print(failure.detail, file=sys.stderr)
         return _Program(None, Loaded(failure=failure))
-    answer = Loaded(plan.max_devices, _why_unsafe_to_fork(), device_counts=plan.device_counts)
+    answer = Loaded(
+        plan.max_devices, _why_unsafe_to_fork(), device_counts=plan.device_counts, exact=plan.exact
+    )
     return _Program(plan, answer)
 
 
