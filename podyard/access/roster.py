@@ -90,9 +90,9 @@ class Roster(Value, frozen=True):
 
 
 def tag_of(principals: Mapping[str, Principal]) -> str:
-    """A digest of who may connect. A server shows it among its tags once it has loaded them."""
-    logins = {name: {"role": one.role, "key": one.key} for name, one in principals.items()}
-    digest = hashlib.sha256(msgspec.json.encode(logins, order="sorted"))
+    """A digest of who may do what. A server shows it among its tags once it has loaded that."""
+    accounts = roles.accounts(dict(sorted(principals.items())))
+    digest = hashlib.sha256(msgspec.json.encode(accounts))
     return f"podyard-access:{digest.hexdigest()[:16]}"
 
 

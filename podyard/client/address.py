@@ -1,17 +1,29 @@
 """Which cluster is meant, and which user."""
 
+import contextlib
 import getpass
 import os
 import re
 
+from podyard import machines
 from podyard.errors import PodyardError
 from podyard.local.folder import ClusterFolder
 from podyard_shared.bus.login import Login
 
 
 def find_url(url: str | None = None) -> str | None:
-    """The given URL, else `PODYARD_URL`, else that of the default local cluster, if it is up."""
-    return url or os.environ.get("PODYARD_URL") or ClusterFolder().url_if_running()
+    """The given URL, else `PODYARD_URL`, else that of a cluster that is up on this machine."""
+    given = url or os.environ.get("PODYARD_URL")
+    return given or ClusterFolder().url_if_running() or _control_machine_url()
+
+
+def _control_machine_url() -> str | None:
+    for foreground in (True, False):
+        folder = machines.control_folder(foreground=foreground)
+        with contextlib.suppress(OSError):  # Only its owner can read it.
+            if ClusterFolder(folder).url_if_running():
+                return (folder / machines.ADMIN_URL_FILE).read_text()
+    return None
 
 
 def require_url(url: str | None = None) -> str:

@@ -14,6 +14,7 @@ from podyard.comparing import Mode
 from podyard.errors import PodyardError
 from podyard_proto.accounting import UsageRow
 from podyard_proto.base import Message
+from podyard_proto.feed import EndedPage
 from podyard_proto.host_verbs import HostStatus
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import Estimate, QueueStatus
@@ -153,6 +154,9 @@ class Client:
     def search(self, text: str = "", **options: Any) -> SearchPage:
         """One page of the jobs that match; see `AsyncClient.search` for the options."""
         return self._run(self._client.search(text, **options))
+
+    def ended(self, cursor: int = 0) -> EndedPage:
+        return self._run(self._client.ended(cursor))
 
     def search_all(self, text: str = "", **options: Any) -> Iterator[Listed]:
         return self._iterate(self._client.search_all(text, **options))

@@ -15,6 +15,7 @@ from podyard.local import planning, processes
 from podyard.local.cluster import LocalCluster
 from podyard.local.folder import FORMAT, LOOPBACK, ClusterPlan, ClusterShape, ProcessSpec
 from podyard.local.nats_server import find_nats_server
+from podyard.machines import ADMIN_URL_FILE
 from podyard_proto import subjects
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import atomic, storage
@@ -57,6 +58,9 @@ class ControlMachine(LocalCluster):
         if not self.is_set_up:
             line = f"checkpoint_dir = {json.dumps(checkpoint_dir, ensure_ascii=False)}\n"
             atomic.write(self.config, line.encode(), mode=0o600)
+        url = self.access.url("admin", subjects.ADMIN)
+        atomic.write(self.folder.path / ADMIN_URL_FILE, url.encode(), mode=0o600)
+        # The service cannot fetch the server, since it may write only to this folder.
         find_nats_server(load_settings(self.config).nats_server)
 
     def start(self, http_host: str, metrics_port: int) -> None:

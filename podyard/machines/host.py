@@ -23,7 +23,7 @@ from podyard_shared.bus.tokens import KeyPair, Token
 
 #: As the executor's unit has them.
 JOBS_USER = "podyard-jobs"
-SETTINGS_FILE = "/etc/podyard/podyard.env"
+SETTINGS_FILE = Path("/etc/podyard/podyard.env")
 
 
 class Identity(Value, frozen=True):
@@ -118,8 +118,7 @@ def install(identity: Identity, address: str, flags: Sequence[str]) -> None:
     quoted = {
         name: value.replace("\\", "\\\\").replace('"', '\\"') for name, value in settings.items()
     }
-    path = systemd.system_path(SETTINGS_FILE)
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    SETTINGS_FILE.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     text = "".join(f'{name}="{value}"\n' for name, value in quoted.items())
-    atomic.write(path, text.encode(), mode=0o600)
+    atomic.write(SETTINGS_FILE, text.encode(), mode=0o600)
     systemd.install("podyard-executor")

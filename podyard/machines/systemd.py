@@ -17,16 +17,11 @@ _PROGRAM = "/opt/podyard/bin/podyard"
 _TIMEOUT_S = 120
 
 
-def system_path(path: str) -> Path:
-    """A path of the system's, under `DESTDIR` where that is set, as installers have it."""
-    return Path(os.environ.get("DESTDIR", "") + path)
-
-
 def require() -> None:
     """Raise `InvalidInput` unless this process can install a unit."""
-    if not (system_path("/run/systemd/system").is_dir() and shutil.which("systemctl")):
+    if not (Path("/run/systemd/system").is_dir() and shutil.which("systemctl")):
         raise InvalidInput("this machine does not run systemd; add --foreground to run it here")
-    if not os.access(system_path("/etc"), os.W_OK):
+    if os.geteuid() != 0:
         raise InvalidInput("only root can install a service; use sudo, or add --foreground")
 
 
@@ -34,7 +29,7 @@ def install(name: str) -> None:
     """Write the unit, and start it anew."""
     unit = (resources.files("podyard.machines") / "units" / f"{name}.service").read_text()
     program = shlex.join([sys.executable, "-P", "-m", "podyard"]).replace("%", "%%")
-    target = system_path(f"/etc/systemd/system/{name}.service")
+    target = Path(f"/etc/systemd/system/{name}.service")
     target.parent.mkdir(parents=True, exist_ok=True)
     atomic.write(target, unit.replace(_PROGRAM, program).encode(), mode=0o644)
     call("systemctl", "daemon-reload")

@@ -10,8 +10,8 @@ from podyard.access.roster import Server
 from podyard.cli.options import Json
 from podyard.cli.output import export_line, print_json, say
 from podyard.errors import PodyardError
-from podyard.local.folder import LOOPBACK, data_home
-from podyard.machines import systemd
+from podyard.local.folder import LOOPBACK
+from podyard.machines import control_folder, systemd
 from podyard_proto import subjects
 from podyard_proto.access import MAX_TOKEN_HOSTS
 from podyard_proto.parsing import InvalidInput
@@ -69,7 +69,7 @@ def command(
     if not 0 <= (hosts or 0) <= MAX_TOKEN_HOSTS:
         raise InvalidInput(f"a token is for at most {MAX_TOKEN_HOSTS:,} hosts, not {hosts}")
     if foreground:
-        machine = ControlMachine(dir or data_home() / "control")
+        machine = ControlMachine(dir or control_folder(foreground=True))
         if machine.is_running():
             raise InvalidInput(f"a control machine already runs from {machine.folder.path}")
     else:
@@ -79,7 +79,7 @@ def command(
                 "--dir and the flags for metrics need --foreground; the service takes the latter "
                 "from FLAGS, set with `systemctl edit podyard-control`"
             )
-        machine = ControlMachine(systemd.system_path("/var/lib/podyard"))
+        machine = ControlMachine(control_folder(foreground=False))
     hosts = int(not machine.is_set_up) if hosts is None else hosts
     machine.set_up(Server.parse(address) if address else None, checkpoint_dir)
     if not foreground:
@@ -103,7 +103,7 @@ def _announce(machine: "ControlMachine", pod: str, hosts: int, json: bool) -> No
         print_json({"url": url, "access": machine.access.path, "token": token})
     else:
         say(f"The control machine is up. Its settings are in {machine.config}.")
-        say(f"To use it from here:\n  {export_line('PODYARD_URL', url)}")
+        say(f"To connect as admin:\n  {export_line('PODYARD_URL', url)}")
         say(f"To add users and hosts:\n  {export_line('PODYARD_ACCESS_DIR', machine.access.path)}")
         if token:
             say(f"Within an hour, on {counted(hosts, 'host')}:")

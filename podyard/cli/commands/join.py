@@ -61,7 +61,7 @@ def command(
                 "the service sets --dir, --worker-user and --http itself; they need --foreground"
             )
         host.prepare_jobs_user()
-    usual = data_home() / "key" if foreground else systemd.system_path("/etc/podyard/key")
+    usual = data_home() / "key" if foreground else Path("/etc/podyard/key")
     identity = asyncio.run(host.enrol(key_dir or usual, parsed, flags.name, flags.pod))
     address = flags.address or host.own_address(identity.servers)
     given = {

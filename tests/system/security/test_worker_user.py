@@ -4,8 +4,6 @@ import json
 import os
 import pwd
 import shutil
-import site
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,11 +14,9 @@ import pytest
 from podyard import Client
 from podyard_proto.subjects import SERVICES
 from support import is_gone, podyard, wait_until
+from support.other_user import ENVIRONMENT, python_for
 from support.paths import ROOT
 from support.secured import Secured
-
-SOURCES = [ROOT, ROOT / "proto", ROOT / "shared", ROOT / "services", *site.getsitepackages()]
-ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(map(str, SOURCES)), "PYTHONDONTWRITEBYTECODE": "1"}
 
 #: A job that looks at its own executor, as a curious user's would.
 LOOK = """
@@ -44,18 +40,6 @@ print(json.dumps({
     "workdir": is_allowed(lambda: open("mine", "w")),
 }))
 """
-
-
-def python_for(user):
-    """Ours, unless it lies in a private home; else the system's, with our packages."""
-    for python in (sys.executable, f"/usr/bin/python3.{sys.version_info.minor}"):
-        check = [python, "-c", "import podyard_executor, msgspec"]
-        try:
-            subprocess.run(check, user=user, env=ENVIRONMENT, cwd="/", check=True)
-        except (OSError, subprocess.CalledProcessError):
-            continue
-        return python
-    pytest.skip(f"{user} can run no Python that finds this checkout")
 
 
 @pytest.fixture(scope="module")
