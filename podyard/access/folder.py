@@ -140,12 +140,6 @@ class AccessFolder:
         with self._locked():
             return self._save(self.read())
 
-    def refresh(self) -> Roster:
-        """Write the servers' accounts again, since an upgrade may have changed the roles."""
-        self.read()
-        with self._locked():
-            return self._save(self.read())
-
     def adopt(self, listed: AccessList, sent: Roster) -> Roster:
         """Take up the cluster's list, which answers `sent`. What changed here since is kept."""
         with self._locked():

@@ -46,8 +46,10 @@ log = logging.getLogger(__name__)
 
 #: How often it looks for expired tokens, and for a change that it was not told of.
 _POLL_S = 1.0
-_RELOAD_S = 20.0
-#: All hosts of a pod ask at once, and share a few reloads.
+#: How long another gatekeeper has to reload, which is less than whoever asked waits.
+_RELOAD_S = 4.0
+#: A reload disturbs logins and JetStream's API for a moment, so the hosts of a pod share a few.
+_BETWEEN_RELOADS_S = 0.5
 _REQUESTS_AT_ONCE = 1024
 _APPEND_TRIES = 50
 _LOST_THE_RACE = (10071, 10164)
@@ -77,9 +79,10 @@ class Gatekeeper:
         self._folder, self._number, self._roster = folder, seat.number, seat.roster
         self._server = address or seat.roster.servers[seat.number]
         self._copy = access.Sync(seat.roster.principals, seat.roster.revoked)
-        #: The newest list that it knows, and the digest of the one that the server has loaded.
+        #: The newest list that it knows, and the one that the server has loaded.
         self._listed = admission.merge(folder.read_list(), self._copy)
-        self._loaded = ""
+        self._loaded: AccessList | None = None
+        self._reloaded_at = 0.0
         self._trouble = "starting"
         self._changing, self._reloading = asyncio.Lock(), asyncio.Lock()
         self._answering: set[asyncio.Task[None]] = set()
@@ -245,19 +248,20 @@ class Gatekeeper:
         return await self._put_in_force()
 
     async def _put_in_force(self) -> str:
+        wanted = self._listed
         async with self._reloading:
-            listed = self._listed
-            if (wanted := f"{listed.revision} {tag_of(listed.principals)}") == self._loaded:
+            if (loaded := self._loaded) and (loaded == wanted or loaded.revision > wanted.revision):
                 return ""
-            try:
-                await asyncio.to_thread(self._folder.write_list, listed)
-            except OSError as error:
-                return f"cannot write to {self._folder.path}: {error.strerror}"
-            url = self._folder.url(self._server, SYSTEM)
-            if cause := await reload_server(url, tag_of(listed.principals), self._folder.path):
-                return cause
-            self._loaded = wanted
-            return ""
+            await asyncio.sleep(self._reloaded_at + _BETWEEN_RELOADS_S - time.monotonic())
+            async with self._changing:
+                listed, url = self._listed, self._folder.url(self._server, SYSTEM)
+                try:
+                    await asyncio.to_thread(self._folder.write_list, listed)
+                except OSError as error:
+                    return f"cannot write to {self._folder.path}: {error.strerror}"
+                cause = await reload_server(url, tag_of(listed.principals), self._folder.path)
+            self._loaded, self._reloaded_at = None if cause else listed, time.monotonic()
+            return cause
 
     def _report(self, trouble: str) -> None:
         if trouble and trouble != self._trouble:

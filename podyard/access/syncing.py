@@ -42,7 +42,7 @@ async def put_in_force(folder: AccessFolder, *, certificates: bool = False) -> d
 
     With `certificates`, a server must also show the certificate that the folder has for it.
     """
-    roster = folder.refresh()
+    roster = folder.read()
     try:
         behind = await sync(folder)
     except bus.Unreachable as error:

@@ -32,6 +32,8 @@ BUS_ERRORS = (NatsError, TimeoutError, OSError)
 INBOXES = ("_INBOX.", "_R_.")
 
 _DENIED = re.compile(r'permissions violation for publish to "(.*?)"')
+#: A server that reloads its accounts refuses whoever is logging in at that moment, by mistake.
+_REFUSALS = 3
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 
 
@@ -73,7 +75,9 @@ async def connect(
             on_denied(found[1])
         if not connected and ("authorization violation" in text or isinstance(error, ssl.SSLError)):
             refusals.append(text)
-            if len(refusals) >= len(login.servers):  # One of several may only be late to reload.
+            # One of several servers may only be late to reload.
+            tries = 1 if isinstance(error, ssl.SSLError) else _REFUSALS
+            if len(refusals) >= tries * len(login.servers):
                 denied.set()
 
     def reconnected() -> None:

@@ -4,6 +4,7 @@ A token is a key whose only right is to ask for a host's key, packed into one wo
 cluster's address and the authority to trust.
 """
 
+import asyncio
 import base64
 import contextlib
 import secrets
@@ -27,8 +28,12 @@ from podyard_shared.bus.login import Login
 Reply = TypeVar("Reply", bound=Message)
 
 _PREFIX = "podyard1."
-#: A gatekeeper answers once every server has reloaded.
-_ANSWER_S = 60.0
+#: A gatekeeper answers once every server has reloaded, and a reload can lose a request or a reply.
+_ANSWER_S = 5.0
+_PATIENCE_S = 60.0
+_PAUSE_S = 0.2
+_UNHEARD_TRIES = 3
+_NO_GATEKEEPER = "no gatekeeper answers; run `podyard access serve` beside each NATS server"
 
 
 class NoGatekeeper(connection.Unreachable):
@@ -114,22 +119,29 @@ async def join(token: Token, request: access.Join) -> access.Joined:
 
 
 async def ask(client: Client, subject: str, request: Message, reply: type[Reply]) -> Reply:
-    """Ask any gatekeeper. Raises `InvalidInput` for a refusal, and `Unreachable` for no answer."""
-    try:
-        message = await client.request(subject, connection.encode(request), timeout=_ANSWER_S)
-    except NoRespondersError:
-        raise NoGatekeeper(
-            "no gatekeeper answers; run `podyard access serve` beside each NATS server"
-        ) from None
-    except connection.BUS_ERRORS as error:
-        cause = connection.describe(error)
-        raise connection.Unreachable(f"the gatekeeper did not answer: {cause}") from None
-    answer: Reply | Refused = msgspec.json.decode(message.data, type=reply | Refused)
-    if not isinstance(answer, Refused):
-        return answer
-    if answer.code == "unavailable":
-        raise connection.Unreachable(answer.message)
-    raise InvalidInput(answer.message)
+    """Ask any gatekeeper until one answers. Every request is safe to repeat.
+
+    Raises `InvalidInput` for a refusal, and `Unreachable` for no answer.
+    """
+    deadline, unheard = time.monotonic() + _PATIENCE_S, 0
+    while True:
+        try:
+            message = await client.request(subject, connection.encode(request), timeout=_ANSWER_S)
+            answer: Reply | Refused = msgspec.json.decode(message.data, type=reply | Refused)
+        except NoRespondersError:
+            if (unheard := unheard + 1) == _UNHEARD_TRIES:
+                raise NoGatekeeper(_NO_GATEKEEPER) from None
+            answer = Refused("unavailable", _NO_GATEKEEPER)
+        except connection.BUS_ERRORS as error:
+            cause = connection.describe(error)
+            answer = Refused("unavailable", f"the gatekeeper did not answer: {cause}")
+        if not isinstance(answer, Refused):
+            return answer
+        if answer.code != "unavailable":
+            raise InvalidInput(answer.message)
+        if time.monotonic() > deadline:
+            raise connection.Unreachable(answer.message)
+        await asyncio.sleep(_PAUSE_S)
 
 
 @contextlib.asynccontextmanager

@@ -41,7 +41,7 @@ async def test_hosts_join_with_a_token_that_is_good_for_nothing_else(tmp_path):
         with pytest.raises(tokens.NoGatekeeper, match="podyard access serve"):
             await syncing.make_token(admins, "north", 1, 60)
         secured.start_gatekeepers()
-        text = (await syncing.make_token(admins, "north", 8, 60)).text
+        text = (await syncing.make_token(admins, "north", 24, 60)).text
         token = Token.parse(f' "{text[:80]}\r\n{text[80:]}"\n')
         with pytest.raises(InvalidInput, match="damaged or cut short"):
             Token.parse(text[:-9])
@@ -50,10 +50,13 @@ async def test_hosts_join_with_a_token_that_is_good_for_nothing_else(tmp_path):
         with pytest.raises(InvalidInput, match="for the pod north, not for south"):
             await host.enrol(tmp_path / "south", token, None, "south")
 
-        tries = (host.enrol(tmp_path / f"key-{n}", token, None, None) for n in range(9))
-        results = await asyncio.gather(*tries, return_exceptions=True)
+        async def enrol(number):
+            await asyncio.sleep(number / 50)  # Some log in while the server reloads for others.
+            return await host.enrol(tmp_path / f"key-{number}", token, None, None)
+
+        results = await asyncio.gather(*map(enrol, range(25)), return_exceptions=True)
         joined = {one.name: one for one in results if isinstance(one, host.Identity)}
-        assert sorted(joined) == [f"north-{n}" for n in range(8)]
+        assert set(joined) == {f"north-{n}" for n in range(24)}, results
         assert ["used up" in str(one) for one in results].count(True) == 1
         assert not await is_denied(joined["north-0"].url, subjects.heartbeat("north-0"))
         assert await is_denied(joined["north-0"].url, subjects.heartbeat("north-1"))

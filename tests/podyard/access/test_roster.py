@@ -9,6 +9,7 @@ import stat
 import pytest
 
 from podyard import Client
+from podyard.access.folder import AccessFolder
 from podyard.access.syncing import put_in_force
 from podyard.cli import main
 from podyard_proto import subjects
@@ -67,11 +68,10 @@ async def test_people_come_and_go_on_three_servers_and_nobody_else_notices(tmp_p
 
 async def test_a_server_that_has_an_old_copy_or_is_down_is_named(tmp_path):
     with Secured(tmp_path, user=["alice"]) as secured:
-        accounts = secured.access.server(0) / "accounts.conf"
-        old = accounts.read_bytes()
-        secured.access.revoke(["alice"])
-        accounts.write_bytes(old)
-        (cause,) = (await put_in_force(secured.access)).values()
+        admins = AccessFolder(shutil.copytree(secured.access.path, tmp_path / "admins"))
+        accounts = admins.server(0) / "accounts.conf"
+        admins.revoke(["alice"])
+        (cause,) = (await put_in_force(admins)).values()
         assert f"copy {accounts}" in cause
         secured.stop("nats-0")
         (cause,) = (await put_in_force(secured.access)).values()

@@ -32,5 +32,5 @@ def test_a_feed_reads_everybodys_ended_jobs_through_a_restart_and_nothing_else(t
             assert [ending.job_id for ending in bob.ended().jobs] == [second]
             assert feed.ended(10**6).missed
             for ask in (feed.jobs, feed.hosts, lambda: feed.status(first)):
-                with pytest.raises(PodyardError, match="may not|not allowed"):
+                with pytest.raises(PodyardError, match=r"may not|not allowed"):
                     ask()
