@@ -21,6 +21,7 @@ from pathlib import Path
 
 from podyard_proto import scheduler
 from podyard_proto.inventory import HostInfo
+from podyard_provisioner.lifecycle import idle_s
 from podyard_provisioner.orders import Survey
 from podyard_scheduler.core import Scheduler
 
@@ -177,9 +178,14 @@ def _replay_jobs(yard, jobs, end_s):
         if is_provisioned:
             pods = yard.provisioner.state.pods.values()
             is_changing = is_changing or any(p.state in ("requested", "leaving") for p in pods)
-            is_calm = not waiting and all(pod.load for pod in pods)
             due += [machine.boots_at for machine in cloud.machines.values()]
-            due.append(yard.now + (1 if is_changing else math.inf if is_calm else 60))
+            context = yard.provisioner.context
+            due += [
+                yard.now + pod.site.settings.idle_for - idle_s(context, pod)
+                for pod in pods
+                if pod.state == "ready" and not pod.load
+            ]
+            due += [yard.now + 1] if is_changing else []
         yard.now = max(yard.now + 1, min(due))
     return statistics.mean(waits), paid_s
 

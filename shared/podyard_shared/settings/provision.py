@@ -1,5 +1,6 @@
 """The provisioner's part of the cluster's config file."""
 
+from functools import lru_cache
 from math import prod
 from typing import Annotated, Literal
 
@@ -24,6 +25,12 @@ _ONLY_FOR = {
     ),
     "command": ("create", "delete", "list"),
 }  # fmt: skip
+
+
+@lru_cache(maxsize=256)
+def _tpu_named(name: str) -> tuple[Tpu, Sides] | None:
+    """It is cached because each turn of the provisioner asks several times for every pod."""
+    return None if canonical_kind(name) in _NO_GRID else parse_slice(name)
 
 
 class Source(Value, frozen=True, omit_defaults=True):
@@ -113,8 +120,7 @@ class Source(Value, frozen=True, omit_defaults=True):
     @property
     def tpu(self) -> tuple[Tpu, Sides] | None:
         """The TPU and its shape; `None` for hosts with no grid."""
-        name = self.accelerator or ""
-        return None if canonical_kind(name) in _NO_GRID else parse_slice(name)
+        return _tpu_named(self.accelerator or "")
 
     @property
     def chips_per_host(self) -> Positive:
