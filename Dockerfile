@@ -6,8 +6,10 @@ COPY proto proto
 COPY shared shared
 COPY services services
 COPY podyard podyard
-RUN uv venv /opt/podyard \
-    && uv pip install --python /opt/podyard --no-cache --compile-bytecode -c requirements.lock .
+# More to install, such as .[tpu].
+ARG WITH=""
+RUN set -f && uv venv /opt/podyard \
+    && uv pip install --python /opt/podyard --no-cache --compile-bytecode -c requirements.lock . $WITH
 
 FROM python:3.11.13-slim-bookworm
 COPY --from=build /opt/podyard /opt/podyard
