@@ -21,6 +21,7 @@ _TOPIC_CHARS = 100
 #: The most numbers of devices that a program may list as usable; the smallest are kept.
 _DEVICE_COUNTS = 10_000
 _PINS = 3000
+_PATH_CHARS = 1000
 
 
 def trim_text(text: str, most: int = limits.REASON_CHARS) -> str:
@@ -72,7 +73,9 @@ def trim_report(report: JobReport) -> JobReport:
 
 
 def _trim_outputs(kept: KeptOutputs) -> KeptOutputs:
-    files = kept.files[: limits.LISTED_OUTPUTS]
+    files = tuple(
+        replace(one, path=one.path[:_PATH_CHARS]) for one in kept.files[: limits.LISTED_OUTPUTS]
+    )
     left_out = trim_text(kept.left_out, limits.WARNING_CHARS)
     return replace(kept, files=files, more=kept.more or files != kept.files, left_out=left_out)
 

@@ -217,6 +217,15 @@ def program():
         batch_size=4,
         partitions=2,
     )
+
+def rows():
+    return podyard.Map(
+        init=lambda key: (),
+        fn=lambda _, batch: {"wide": jax.numpy.repeat(batch[:, None], 2**18, 1)},
+        aggregate={"wide": "gather"},
+        data=np.arange(24, dtype="float32"),
+        batch_size=8,
+    )
 """
 
 
@@ -236,6 +245,11 @@ def test_a_checkpoint_is_fetched_and_loaded_by_its_jobs_id(secured, alice, tmp_p
     with pytest.raises(InvalidInput, match="no job"):
         podyard.load(status.job_id, url=secured.url("bob"))
 
+    job_id = alice.submit({"program": "main:rows", "workdir": workdir})
+    assert alice.wait(job_id, timeout=120).state == "completed"
+    rows = podyard.load(job_id, url=secured.url("alice"))["result"]["wide"]
+    assert str(tmp_path / "cache") in repr(rows) and list(rows[:, -1]) == list(range(24))
+
 
 @pytest.mark.slow
 def test_outputs_survive_restarts_and_a_bucket_outlives_its_host(secured, alice, job, s3, tmp_path):
@@ -254,6 +268,8 @@ def test_outputs_survive_restarts_and_a_bucket_outlives_its_host(secured, alice,
 
     for name in subjects.SERVICES:
         secured.stop(name)
+    (secured.access.server(0) / "accounts.conf").write_text("# Of an older release.")
+    secured.access.refresh()
     secured.restart_servers()
     secured.start(*subjects.SERVICES)
     start_host(secured, writer)
