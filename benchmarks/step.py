@@ -72,7 +72,7 @@ def lora(cluster, rounds):
             1.2,
         )
         later, once = (
-            max(map(bytes_in, Path(folder).rglob(name))) for name in ("step-*", "frozen-*")
+            max(map(bytes_in, Path(folder).rglob(name))) for name in ("step-*", "frozen")
         )
     print(f"  each checkpoint {later / 1e6:.2f} MB (target: under 2), and {once / 1e6:.0f} MB once")
 
