@@ -51,6 +51,12 @@ services:
       test: [CMD, nc, -z, nats, "4222"]
       interval: 5s
 
+  gatekeeper:
+    <<: *daemon
+    command: podyard access serve /srv/podyard/servers/nats-0 --http 0.0.0.0:9405
+    healthcheck: { <<: *health, test: [CMD, python, /srv/podyard/compose/health.py, "9405"] }
+    volumes: [*files, "nats:/srv/podyard/servers:nocopy"]
+
   scheduler:
     <<: *daemon
     command: podyard serve scheduler --config /srv/podyard/compose/cluster.toml --http 0.0.0.0:9401

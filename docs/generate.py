@@ -3,6 +3,7 @@
 import asyncio
 from pathlib import Path
 
+from podyard.access.server_metrics import ServerMetrics
 from podyard_executor.agent import Agent
 from podyard_executor.settings import ExecutorSettings
 from podyard_layout import service as layout
@@ -36,6 +37,7 @@ def families():
         "Layout": layout.build().metrics(),
         "Membership": membership.build().metrics(),
         "Provisioner": provisioner.build().metrics(),
+        "Gatekeepers": ServerMetrics().families(),
         "Executors": asyncio.run(of_an_executor()),
         "Each control service": [f for f in shell if "_process_" not in f.name],
         "Each process": common,

@@ -79,3 +79,30 @@ groups:
         annotations:
           summary: "The provisioner has pods and no leader."
           action: "Start `podyard serve provisioner`; until then no pod is replaced or given back."
+
+      - alert: PodyardNatsDiskFull
+        expr: |
+          max by (instance) (podyard_nats_store_bytes{state="free"}) < 1e9
+          or max by (instance) (podyard_nats_store_bytes{state="free"})
+            < 0.25 * max by (instance) (podyard_nats_store_bytes{state="used"})
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "The NATS server beside {{ $labels.instance }} is running out of room."
+          action: "Free or enlarge its disk and restart it, or shorten `retention`; a full store takes no jobs."
+
+      - alert: PodyardTargetDown
+        expr: up{job=~"podyard-.*"} == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped, so its alerts cannot fire."
+          action: "Start the process, or check its `--http` address and the firewall."
+
+      - alert: PodyardCertificateExpiring
+        expr: podyard_certificate_expiry_timestamp_seconds - time() < 30 * 86400
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.certificate }} certificate at {{ $labels.instance }} expires within 30 days."
+          action: "Renew a server's with `podyard access init` and `reload`; the authority's needs a new access folder."

@@ -135,3 +135,51 @@ tests:
             exp_annotations:
               summary: "The provisioner has pods and no leader."
               action: "Start `podyard serve provisioner`; until then no pod is replaced or given back."
+
+  - name: PodyardNatsDiskFull
+    interval: 1m
+    input_series:
+      - { series: 'podyard_nats_store_bytes{instance="full",state="used"}', values: 40000000000x20 }
+      - { series: 'podyard_nats_store_bytes{instance="full",state="free"}', values: 5000000000x20 }
+      - { series: 'podyard_nats_store_bytes{instance="fine",state="used"}', values: 40000000000x20 }
+      - { series: 'podyard_nats_store_bytes{instance="fine",state="free"}', values: 20000000000x20 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: PodyardNatsDiskFull, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: PodyardNatsDiskFull
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: full }
+            exp_annotations:
+              summary: "The NATS server beside full is running out of room."
+              action: "Free or enlarge its disk and restart it, or shorten `retention`; a full store takes no jobs."
+
+  - name: PodyardTargetDown
+    interval: 1m
+    input_series:
+      - { series: 'up{job="podyard-executors",instance="gone"}', values: 0x20 }
+      - { series: 'up{job="podyard-services",instance="fine"}', values: 1x20 }
+      - { series: 'up{job="other",instance="foreign"}', values: 0x20 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: PodyardTargetDown, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: PodyardTargetDown
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: gone, job: podyard-executors }
+            exp_annotations:
+              summary: "gone cannot be scraped, so its alerts cannot fire."
+              action: "Start the process, or check its `--http` address and the firewall."
+
+  - name: PodyardCertificateExpiring
+    interval: 1m
+    input_series:
+      - { series: 'podyard_certificate_expiry_timestamp_seconds{instance="nats",certificate="server"}', values: 2000000x20 }
+      - { series: 'podyard_certificate_expiry_timestamp_seconds{instance="nats",certificate="authority"}', values: 9000000x20 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: PodyardCertificateExpiring, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: PodyardCertificateExpiring
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: nats, certificate: server }
+            exp_annotations:
+              summary: "The server certificate at nats expires within 30 days."
+              action: "Renew a server's with `podyard access init` and `reload`; the authority's needs a new access folder."

@@ -10,7 +10,7 @@ scrape_configs:
   # List standbys too, and provisioner:9404 if the cluster has one.
   - job_name: podyard-services
     static_configs:
-      - targets: ["scheduler:9401", "layout:9402", "membership:9403"]
+      - targets: ["scheduler:9401", "layout:9402", "membership:9403", "gatekeeper:9405"]
 
   # Give each membership process an entry: the leader lists the executors, and a standby none.
   - job_name: podyard-executors

@@ -24,14 +24,13 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import StorageType
 from nats.js.errors import APIError, NotFoundError
-from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
 
-from podyard.access import admission, certificates
+from podyard.access import admission
 from podyard.access.reload import reload_server
 from podyard.access.roles import GATEKEEPER, SYSTEM
 from podyard.access.roster import Server, server_name, tag_of
 from podyard.access.server_folder import ServerFolder
+from podyard.access.server_metrics import ServerMetrics
 from podyard_proto import access, subjects
 from podyard_proto.access import AccessList
 from podyard_proto.base import Message
@@ -89,7 +88,8 @@ class Gatekeeper:
         self._client = Client()
 
     async def serve(self, http: str) -> None:
-        registry = monitoring.new_registry(self._metrics)
+        metrics = ServerMetrics()
+        registry = monitoring.new_registry(metrics.families)
         with contextlib.closing(await monitoring.serve(http, registry, lambda: self._trouble)):
             # The server may not yet know the gatekeeper's own key.
             while cause := await self._put_in_force():
@@ -99,6 +99,7 @@ class Gatekeeper:
             self._client = await bus.connect(
                 url, name=GATEKEEPER, timeout=process.CONNECT_TIMEOUT_S
             )
+            reading = asyncio.create_task(metrics.keep_reading(self._folder, self._server))
             try:
                 await self._listen()
                 while not self._client.is_closed:
@@ -106,7 +107,7 @@ class Gatekeeper:
                     await asyncio.sleep(_POLL_S)
                 raise bus.Unreachable("the server closed the connection")
             finally:
-                await bus.cancel(*self._answering)
+                await bus.cancel(reading, *self._answering)
                 await bus.close(self._client)
 
     async def _listen(self) -> None:
@@ -267,15 +268,6 @@ class Gatekeeper:
         if trouble and trouble != self._trouble:
             log.warning(trouble)
         self._trouble = trouble
-
-    def _metrics(self) -> list[Metric]:
-        return [
-            GaugeMetricFamily(
-                "podyard_certificate_expiry_timestamp_seconds",
-                "When the NATS server's certificate expires.",
-                certificates.expiry((self._folder.path / "cert.pem").read_bytes()),
-            )
-        ]
 
 
 def _log_change(before: AccessList, after: AccessList) -> None:

@@ -3,8 +3,10 @@
 import asyncio
 import ssl
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from nats.aio.client import Client
 
 from podyard.access.roster import ACCOUNTS_FILE, Server
 from podyard_shared import bus
@@ -29,8 +31,7 @@ async def reload_server(url: str, tag: str | None, home: Path) -> str:
             answer = await client.request(f"{server}.RELOAD", b"", timeout=_RELOAD_S)
             if failure := msgspec.json.decode(answer.data).get("error"):
                 return f"it refused to reload: {failure.get('description')}"
-        answer = await client.request(f"{server}.VARZ", b"", timeout=_RELOAD_S)
-        if tag and tag not in msgspec.json.decode(answer.data)["data"].get("tags", ()):
+        if tag and tag not in (await _variables(client)).get("tags", ()):
             return f"it has an old {ACCOUNTS_FILE}; copy {home / ACCOUNTS_FILE}"
     except bus.BUS_ERRORS as error:
         return f"it did not answer: {bus.describe(error)}"
@@ -39,12 +40,29 @@ async def reload_server(url: str, tag: str | None, home: Path) -> str:
     return ""
 
 
+async def variables(url: str) -> dict[str, Any]:
+    """What the server at a URL that has the system's key says of itself."""
+    client = await bus.connect(url, name="access", timeout=CONNECT_S)
+    try:
+        return await _variables(client)
+    finally:
+        await bus.close(client)
+
+
+async def _variables(client: Client) -> dict[str, Any]:
+    answer = await client.request(f"$SYS.REQ.SERVER.{server_id(client)}.VARZ", timeout=_RELOAD_S)
+    return dict(msgspec.json.decode(answer.data)["data"])
+
+
+async def shown_certificate(server: Server) -> str:
+    address = server.host, server.port
+    return await asyncio.to_thread(ssl.get_server_certificate, address, timeout=CONNECT_S)
+
+
 async def check_certificate(server: Server, home: Path) -> str:
     """Why the server does not show the certificate that is in the folder `home`, or nothing."""
     try:
-        shown = await asyncio.to_thread(
-            ssl.get_server_certificate, (server.host, server.port), timeout=CONNECT_S
-        )
+        shown = await shown_certificate(server)
         wanted = (home / "cert.pem").read_text()
     except OSError as error:
         return f"its certificate cannot be compared: {error}"

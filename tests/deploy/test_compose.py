@@ -51,8 +51,11 @@ def test_no_container_starts_in_a_volume_since_docker_would_give_that_to_root(se
 def test_prometheus_compose_and_systemd_agree_on_the_ports(services):
     unit = (ROOT / "deploy/systemd/podyard@.service").read_text()
     ports = dict(re.findall(r"PORT_(\w+)=(\d+)", unit))
+    unit = (ROOT / "deploy/systemd/podyard-gatekeeper.service").read_text()
+    (ports["gatekeeper"],) = re.findall(r"--http \S+:(\d+)", unit)
     config = (ROOT / "deploy/prometheus/prometheus.yml").read_text()
     assert set(re.findall(r"(\w+):(\d{4})", config)) == set(ports.items())
+    del ports["provisioner"]  # Compose has none.
     for name, port in ports.items():
         assert services[name]["command"][-1] == f"0.0.0.0:{port}"
         assert services[name]["healthcheck"]["test"][-1] == port
@@ -85,7 +88,7 @@ def settings(service):
 
 
 def test_the_files_own_commands_make_a_cluster_that_runs_a_job(services, tmp_path):
-    daemons = {name: name for name in ("scheduler", "layout", "membership")}
+    daemons = {name: name for name in ("gatekeeper", "scheduler", "layout", "membership")}
     replicas = services["executor"]["deploy"]["replicas"]
     daemons |= {f"executor-{number}": "executor" for number in range(replicas)}
     with Containers(tmp_path, ["init", "nats", "admin", *daemons]) as containers:

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import re
 import shutil
+import time
 
 import msgspec
 import pytest
 
-from podyard.access import syncing
+from podyard.access import certificates, syncing
 from podyard.access.folder import AccessFolder
 from podyard.errors import PodyardError
 from podyard.machines import host
@@ -16,8 +18,8 @@ from podyard_proto.parsing import InvalidInput
 from podyard_shared import bus
 from podyard_shared.bus import tokens
 from podyard_shared.bus.tokens import Token
-from support import eventually, podyard
-from support.secured import Secured
+from support import eventually, podyard, wait_until
+from support.secured import Secured, http_get
 
 
 def laptop(secured, name="laptop"):
@@ -130,3 +132,14 @@ async def test_the_list_outlives_the_loss_of_the_servers_data(tmp_path):
         secured.start_gatekeepers()
         await syncing.sync(admins)
         assert admins.read().principals["n-0"].role == "host"
+
+
+def test_it_reports_the_servers_disk_and_certificates(tmp_path):
+    with Secured(tmp_path) as secured:
+        secured.start_gatekeepers()
+        url = f"http://{secured.http['gatekeeper-0']}/metrics"
+        text = wait_until(lambda: '"authority"' in (text := http_get(url)) and text)
+    values = {name: float(value) for name, value in re.findall(r'="(\w+)"} (\S+)', text)}
+    assert 0 <= values["used"] < values["free"] <= shutil.disk_usage(tmp_path).total
+    assert round((values["server"] - time.time()) / 86400) == certificates.SERVER_DAYS - 1
+    assert values["authority"] > values["server"]
