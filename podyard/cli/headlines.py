@@ -1,5 +1,6 @@
 """The services' events in a few words. Most events are steps of a protocol, and get none."""
 
+import shlex
 from typing import Any
 
 from podyard_shared.wording import counted
@@ -34,6 +35,8 @@ def _text(event: Event) -> str:
             return f"is {state}"
         case {"type": "Allocated", "cause": "moved" | "preempted" as cause}:
             return "moves" if cause == "moved" else "gives up hosts"
+        case {"type": "Executed", "user": user, "rank": rank, "command": command}:
+            return f"runs for {user} beside rank {rank}: " + shlex.join(command).partition("\n")[0]
         case {"type": "HostJoined"}:
             return "joined"
         case {"type": "GenerationStarted", "generation": generation}:

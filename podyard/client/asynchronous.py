@@ -14,8 +14,8 @@ from nats.aio.msg import Msg
 
 from podyard.client import many
 from podyard.client.finding import JobStatus as JobStatus
+from podyard.client.looking import Looker
 from podyard.client.paging import pages
-from podyard.client.submitting import Submitter
 from podyard.comparing import Mode
 from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
@@ -37,7 +37,7 @@ POLL_S = 0.2
 _PARTITIONS_S = 3.0
 
 
-class AsyncClient(Submitter):
+class AsyncClient(Looker):
     """A connection to a cluster, with a coroutine for each thing that a user can ask.
 
     The cluster is `url`, else `PODYARD_URL`, else the local one in the default folder. A job is

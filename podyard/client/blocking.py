@@ -4,11 +4,12 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from podyard.client.asynchronous import AsyncClient, JobStatus
+from podyard.client.looking import ExecResult, FetchedProfile, OnOutput
 from podyard.client.many import Order, Steered
 from podyard.comparing import Mode
 from podyard.errors import PodyardError
@@ -16,6 +17,7 @@ from podyard_proto.accounting import UsageRow
 from podyard_proto.base import Message
 from podyard_proto.feed import EndedPage
 from podyard_proto.host_verbs import HostStatus
+from podyard_proto.inside import StackGroups
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import Estimate, QueueStatus
 from podyard_proto.output import Line, Partition, Stage
@@ -222,6 +224,28 @@ class Client:
         return self._run(
             self._client.fetch(job_id, path, to, checkpoint=checkpoint, on_progress=on_progress)
         )
+
+    def stacks(self, job: str) -> StackGroups:
+        """What each thread of each rank is doing, grouped where they are alike."""
+        return self._run(self._client.stacks(job))
+
+    def profile(
+        self,
+        job: str,
+        steps: int = 3,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        rank: int | None = None,
+        timeout: float | str = "15m",
+    ) -> FetchedProfile:
+        """Record JAX's trace of the next steps, on every rank or one, and copy it into a folder."""
+        return self._run(self._client.profile(job, steps, to, rank=rank, timeout=timeout))
+
+    def exec(
+        self, job: str, command: Sequence[str], *, rank: int = 0, on_output: OnOutput | None = None
+    ) -> ExecResult:
+        """Run a command in the folder and environment of a worker, and wait for its end."""
+        return self._run(self._client.exec(job, command, rank=rank, on_output=on_output))
 
     def partitions(self, job_id: str) -> list[Partition]:
         """The partitions of a running job's batch in progress, and of the batch before."""

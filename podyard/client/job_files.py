@@ -5,7 +5,7 @@ import collections
 import os
 import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import NamedTuple, Self, TypeVar
 
 import msgspec
@@ -20,6 +20,7 @@ from podyard_proto.replies import Refused
 from podyard_shared import bus, outputs
 
 M = TypeVar("M", bound=Message)
+IssueTickets = Callable[[], Awaitable[files.Tickets]]
 
 #: The most chunks that are asked for at once. On a slow link it is fewer, so that a chunk takes no
 #: longer than `_SLOW_S` and the server's pings, which wait behind the chunks, still come in time.
@@ -51,8 +52,8 @@ class JobFiles:
     reading outlasts the restart of a host or of the bus.
     """
 
-    def __init__(self, connection: Connection, request: files.Fetch) -> None:
-        self._connection, self._request = connection, request
+    def __init__(self, connection: Connection, issue: IssueTickets) -> None:
+        self._connection, self._issue = connection, issue
         self._tickets = files.Tickets("", ())
         self._renewing = asyncio.Lock()
         self._places: dict[str, _Place] = {}
@@ -67,10 +68,20 @@ class JobFiles:
 
     @classmethod
     async def open(cls, connection: Connection, job_id: str, checkpoint: bool) -> Self:
-        self = cls(connection, files.Fetch(job_id, checkpoint))
-        self._tickets = await connection.request("fetch", self._request, files.Tickets)
+        request = files.Fetch(job_id, checkpoint)
+        self = cls(connection, lambda: connection.request("fetch", request, files.Tickets))
+        return await self._list(self._list_folders if checkpoint else self._list_outputs)
+
+    @classmethod
+    async def of_folders(cls, connection: Connection, issue: IssueTickets) -> Self:
+        """All that is in the folders for which `issue` gives tickets, as if they were one."""
+        self = cls(connection, issue)
+        return await self._list(self._list_folders)
+
+    async def _list(self, list_files: Callable[[], Awaitable[None]]) -> Self:
+        self._tickets = await self._issue()
         self.missing += self._tickets.missing
-        await (self._list_checkpoint() if checkpoint else self._list_outputs())
+        await list_files()
         return self
 
     def under(self, path: str | None) -> list[JobFile]:
@@ -128,7 +139,7 @@ class JobFiles:
             place = _Place(name, hosts[name], f"{name}/{file.path}")
             self._add(JobFile(path, file.size, file.sha256), place)
 
-    async def _list_checkpoint(self) -> None:
+    async def _list_folders(self) -> None:
         for ticket in self._tickets.tickets:
             folder = _Place(ticket.name, ticket.host, "")
             cursor: int | None = 0
@@ -198,7 +209,7 @@ class JobFiles:
     async def _renew(self, stale: files.Tickets) -> None:
         async with self._renewing:
             if self._tickets is stale:
-                tickets = await self._connection.request("fetch", self._request, files.Tickets)
+                tickets = await self._issue()
                 if tickets.folder != stale.folder:
                     raise PodyardError("the job has a newer checkpoint; try again", "conflict")
                 self._tickets = tickets

@@ -263,6 +263,18 @@ class WarningNoted(Message, frozen=True):
     text: str
 
 
+class Executed(Message, frozen=True):
+    """A user has a command run beside a worker. A repeated request is logged again, and not run."""
+
+    job_id: Name
+    user: Name
+    request_id: Name
+    rank: Count
+    host: Name
+    #: With the values of the job's `env` masked, and cut if it is long.
+    command: tuple[str, ...]
+
+
 Event = (
     Submitted
     | Archived
@@ -293,4 +305,5 @@ Event = (
     | CheckpointNoted
     | OutputsNoted
     | WarningNoted
+    | Executed
 )

@@ -1,6 +1,5 @@
 import asyncio
 import os
-import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -12,12 +11,12 @@ from cyclopts import Parameter
 from podyard import bundles
 from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
-from podyard.cli.output import note, print_json, say
+from podyard.cli.output import print_json, say
+from podyard.cli.packages import install
 from podyard.job_environment import check_package_files, remarks
 from podyard.job_file import files_of, is_bare_name, load_job
 from podyard_executor.common.tool_messages import CompileFor, ProgramRefused, ProgramReport
 from podyard_executor.processes.tool_process import NoAnswer, TimedOut, ToolProcess
-from podyard_executor.workspace.environments import Environment
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import Submit
 from podyard_proto.parsing import InvalidInput, parse_duration
@@ -113,7 +112,7 @@ def _load_program(spec: JobSpec, question: JobSpec | CompileFor, timeout: float)
     """Has a tool load the program, in the job's folder and with the job's environment."""
     python, variables = sys.executable, os.environ | spec.env
     if spec.has_packages:
-        environment = _install(spec, timeout)
+        environment = install(spec, timeout)
         python, variables = environment.python, environment.activate(variables)
     tool: ToolProcess[ProgramReport | ProgramRefused] = ToolProcess(
         "tpu_compile" if isinstance(question, CompileFor) else "check",
@@ -145,25 +144,3 @@ def _load_program(spec: JobSpec, question: JobSpec | CompileFor, timeout: float)
     if isinstance(answer, ProgramRefused):
         raise InvalidInput(f"{spec.program}: {answer.reason.rstrip()}")
     return answer
-
-
-def _install(spec: JobSpec, timeout: float) -> Environment:
-    """The environment with the job's packages, which are installed first if need be.
-
-    It is never closed, so nobody deletes it while this process runs.
-    """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podyard"
-    environment = Environment(cache / "environments", "", spec, Path(spec.workdir or ""))
-    if installer := environment.installer:
-        note(f"installing {', '.join(spec.all_requirements) or environment.name}")
-        done = subprocess.run(
-            installer,
-            cwd=spec.workdir,
-            env=os.environ | spec.env,
-            capture_output=True,
-            timeout=timeout,
-        )
-        if done.returncode:
-            said = (done.stdout + done.stderr).decode(errors="replace")[-_OUTPUT_CHARS:]
-            raise InvalidInput(f"cannot install {environment.name}\n{said}".strip())
-    return environment

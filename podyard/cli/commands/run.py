@@ -3,6 +3,9 @@ import contextlib
 import signal
 import sys
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from podyard.cli.describe import exit_code, print_outputs
 from podyard.cli.follow import follow, print_outcome
@@ -28,6 +31,7 @@ def command(
     workers: Workers = None,
     overrides: Overrides = None,
     ship: Ship = True,
+    here: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
     url: Url = None,
     json: Json = False,
     after_dashes: AfterDashes = (),
@@ -35,9 +39,18 @@ def command(
     """Submit a job and follow it to its end. Ctrl-C cancels it.
 
     With no cluster, it starts a temporary one on this machine.
+
+    Parameters
+    ----------
+    here
+        Run it in this process, on this machine's devices, with no cluster: breakpoint() works.
     """
     source = job_source("run", job, after_dashes)
     spec = load_job(source, overrides=with_workers(overrides, workers))
+    if here:
+        from podyard.cli.here import run_here
+
+        return run_here(spec, json)
 
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)

@@ -85,3 +85,13 @@ class HostHealth(Struct, frozen=True):
 
     links: list[str] = []
     throttle: list[str] = []
+
+
+class RunHere(Struct, frozen=True):
+    """What `podyard run --here` hands to the process that runs the program."""
+
+    job_id: str
+    spec: JobSpec
+    #: How many devices a CPU is to count as.
+    devices: int
+    json: bool

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from podyard_executor.processes import os_user, warden
-from podyard_executor.processes.pipes import Pipes
 from podyard_proto.hosts import Exit
 from podyard_proto.limits import CHILD_MESSAGE_BYTES
 
@@ -89,9 +88,13 @@ class ProcessTree:
 
     @classmethod
     async def start(
-        cls, command: Sequence[str], setup: ProcessSetup, pipes: Pipes, fds: Sequence[int] = ()
+        cls,
+        command: Sequence[str],
+        setup: ProcessSetup,
+        pipes: contextlib.AbstractContextManager[tuple[int, int]],
+        fds: Sequence[int] = (),
     ) -> "ProcessTree":
-        """Start `command`. It inherits the descriptors `fds`."""
+        """Start `command`. It prints to the two ends that `pipes` gives, and inherits `fds`."""
         reader, writer, lifeline = await socket_pair()
         try:
             with lifeline, pipes as (stdout, stderr):

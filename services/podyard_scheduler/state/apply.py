@@ -422,4 +422,5 @@ _NOTES: dict[type, Callable[[JobIndex, Job, Any], None]] = {
     events.CheckpointNoted: _checkpoint,
     events.OutputsNoted: _outputs,
     events.WarningNoted: _warning,
+    events.Executed: lambda *_: None,
 }

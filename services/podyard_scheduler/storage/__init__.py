@@ -3,7 +3,8 @@
 They run beside the core and decide nothing about jobs. They are in the scheduler because it knows
 who owns each job. A *bundle* is the archive of a job's code; *output* is what its workers print and
 measure; the *archive* has the jobs that have ended. The *catalog* searches jobs, and a *curve* is
-a thinned history. A *ticket* lets a user read a folder of a job through a host.
+a thinned history. A *ticket* lets a user read a folder of a job through a host, and `inside`
+asks hosts about a running job.
 """
 
 from functools import partial

@@ -8,11 +8,13 @@ import asyncio
 import re
 from collections.abc import Iterable
 from itertools import islice
+from typing import TypeVar
 
 import msgspec
 from nats.aio.client import Client
 
 from podyard_proto import subjects
+from podyard_proto.base import Message
 from podyard_proto.files import Fetch, FolderOpened, OpenFolder, Ticket, Tickets
 from podyard_proto.job import JobSpec
 from podyard_proto.replies import Refused
@@ -20,6 +22,8 @@ from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.model import EndedJob, State
 from podyard_scheduler.storage import archive as archived
 from podyard_shared import bus, storage
+
+M = TypeVar("M", bound=Message)
 
 _ANSWER_S = 3.0
 #: How many hosts are asked in place of one that is gone, and for the parts of a checkpoint.
@@ -54,6 +58,23 @@ async def issue(
         return await search.outputs(job.output_hosts)
     except _Silent as error:
         return Refused("unavailable", str(error))
+
+
+async def ask_host(
+    client: Client,
+    host: str,
+    verb: str,
+    request: Message,
+    kind: type[M],
+    timeout: float = _ANSWER_S,
+) -> M | Refused:
+    try:
+        reply = await client.request(subjects.ask(host, verb), bus.encode(request), timeout=timeout)
+        answer: M | Refused = msgspec.json.decode(reply.data, type=kind | Refused)
+        return answer
+    except (*bus.BUS_ERRORS, msgspec.DecodeError, UnicodeDecodeError):
+        hint = "after an upgrade, its executor must restart and `podyard access reload` run"
+        return Refused("unavailable", f"{host} does not answer; {hint}")
 
 
 async def _spec(state: State, client: Client, job: Job | EndedJob, job_id: str) -> JobSpec | None:
@@ -110,7 +131,8 @@ class _Search:
             self._up((host for host in others if host not in likely), stand_ins),
         ):
             tickets = []
-            answers = await asyncio.gather(*(self._ask(host, order) for host in hosts))
+            asked = (ask_host(self._client, host, "open", order, FolderOpened) for host in hosts)
+            answers = await asyncio.gather(*asked)
             for host, answer in zip(hosts, answers, strict=True):
                 if isinstance(answer, FolderOpened):
                     tickets.append(Ticket(host, answer.token, name))
@@ -123,18 +145,6 @@ class _Search:
         if silent:
             raise _Silent(silent)
         return []
-
-    async def _ask(self, host: str, order: OpenFolder) -> FolderOpened | Refused:
-        try:
-            subject = subjects.ask(host, "open")
-            reply = await self._client.request(subject, bus.encode(order), timeout=_ANSWER_S)
-            answer: FolderOpened | Refused = msgspec.json.decode(
-                reply.data, type=FolderOpened | Refused
-            )
-            return answer
-        except (*bus.BUS_ERRORS, msgspec.DecodeError, UnicodeDecodeError):
-            hint = "after an upgrade, its executor must restart and `podyard access reload` run"
-            return Refused("unavailable", f"{host} does not answer; {hint}")
 
     def _up(self, hosts: Iterable[str], most: int) -> list[str]:
         known = self._state.hosts
