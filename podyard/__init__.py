@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from podyard.client import AsyncClient, Client
     from podyard.errors import PodyardError
     from podyard.loading import load
+    from podyard_executor.worker.script.link import report
+    from podyard_executor.worker.script.manager import CheckpointManager
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
     from podyard_shared.current_job import job
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncClient",
+    "CheckpointManager",
     "Client",
     "Every",
     "InvalidInput",
@@ -32,10 +35,12 @@ __all__ = [
     "adjust_eta",
     "job",
     "load",
+    "report",
 ]
 
 _HOMES = {
     "AsyncClient": "podyard.client",
+    "CheckpointManager": "podyard_executor.worker.script.manager",
     "Client": "podyard.client",
     "Every": "podyard_shared.programs",
     "InvalidInput": "podyard_proto.parsing",
@@ -51,6 +56,7 @@ _HOMES = {
     "adjust_eta": "podyard_scheduler.forecast.rule_of_thumb",
     "job": "podyard_shared.current_job",
     "load": "podyard.loading",
+    "report": "podyard_executor.worker.script.link",
 }
 
 

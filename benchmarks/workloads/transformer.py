@@ -20,8 +20,11 @@ def program(batch_size=48, partitions=12, width=128):
     return dataclasses.replace(model, batch_size=batch_size, partitions=partitions)
 
 
-def plain(saved=None, whole_batch=False, **params):
-    """One jitted data-parallel step. Yields each step's number and a way to get the state."""
+def parts(whole_batch=False, **params):
+    """The mesh, what makes the first state, and a loop of jitted data-parallel steps.
+
+    The loop takes a step's number and a state, and yields each later number, state and loss.
+    """
     model = program(**params)
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     micro_batches = 1 if whole_batch else model.partitions // jax.device_count()
@@ -51,15 +54,25 @@ def plain(saved=None, whole_batch=False, **params):
         device_step, mesh=mesh, in_specs=(whole, split, whole), out_specs=whole, check_vma=False
     )
     step = jax.jit(mapped, donate_argnums=0)
+
+    def loop(first, state):
+        rng = np.random.default_rng([first, jax.process_index()])
+        for number in itertools.count(first):
+            indices = rng.integers(len(model.data), size=model.batch_size // jax.process_count())
+            local = np.stack([model.data[index] for index in indices])
+            batch = jax.make_array_from_process_local_data(NamedSharding(mesh, split), local)
+            state, loss = step(state, batch, np.uint32(number))
+            yield number + 1, state, loss
+
+    return mesh, first_state, loop
+
+
+def plain(saved=None, **params):
+    """Yields each finished step's number and a way to get the state."""
+    mesh, first_state, loop = parts(**params)
     first, state = saved or (0, jax.device_get(jax.jit(first_state)()))
-    state = jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(NamedSharding(mesh, whole), x), state
-    )
-    rng = np.random.default_rng([first, jax.process_index()])
-    for number in itertools.count(first):
-        indices = rng.integers(len(model.data), size=model.batch_size // jax.process_count())
-        local = np.stack([model.data[index] for index in indices])
-        batch = jax.make_array_from_process_local_data(NamedSharding(mesh, split), local)
-        state, loss = step(state, batch, np.uint32(number))
+    whole = NamedSharding(mesh, PartitionSpec())
+    state = jax.tree.map(lambda x: jax.make_array_from_process_local_data(whole, x), state)
+    for number, newest, loss in loop(first, state):
         float(loss)
-        yield number + 1, lambda state=state: jax.device_get(state)
+        yield number, lambda state=newest: jax.device_get(state)

@@ -270,7 +270,7 @@ class Agent:
                     stays_until = max(stays_until, loop.time() + _AFTER_SAVING_S)
                 is_command = job.assignment.spec.command is not None
                 if job.worker and (is_command or deadline - loop.time() < grace / 2):
-                    job.worker.end("stop")
+                    job.worker.end("stop", store=True)
             await asyncio.sleep(0.02)
 
     def _context_of(self, job_id: str) -> Context | None:

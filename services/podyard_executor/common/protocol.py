@@ -4,6 +4,9 @@ The executor sends *orders*, and a child process sends *child messages*. A templ
 `LoadProgram`, and answers `Loaded`. After that it forks a child for every set of descriptors that
 it is passed. Each child has a socket of its own, on which it says `Started` and is told what to be:
 a worker (`Launch`), a checkpoint's writer (`Write`) or a compiler (`Compile`).
+
+A command's script connects by itself, says `Attach` and is answered `Attached`. From then on it is
+spoken to as a worker is.
 """
 
 from typing import Annotated
@@ -52,6 +55,10 @@ class Loaded(Message, frozen=True):
     failure: Exit | None = None
     #: The only numbers of devices that the program can use; empty if any will do.
     device_counts: tuple[int, ...] = ()
+    #: From a command's template: the imports that it had to leave to each fork, and why.
+    left_out: str = ""
+    #: For each environment variable that its imports read, the first that did.
+    readers: dict[str, str] = {}
     #: Whether the program promises the same bits at any size. One that is not known may.
     exact: bool = True
 
@@ -110,6 +117,9 @@ class Compile(Message, frozen=True):
 class Stop(Message, frozen=True):
     """Orders a worker to end the generation at the next step boundary."""
 
+    #: For a script: its last step must go to storage, and not only to a snapshot.
+    store: bool = False
+
 
 class Pin(Message, frozen=True):
     """Tells a worker to leave a slot alone, since another host's checkpoint needs it."""
@@ -121,6 +131,47 @@ class Unpin(Message, frozen=True):
     """Tells a worker that a pinned slot may be overwritten again."""
 
     slot: int
+
+
+class Attached(Message, frozen=True):
+    """Gives a script what a forked worker has. Its slots come before this, as descriptors."""
+
+    context: Context
+    launch: Launch
+
+
+class WriteStep(Value, frozen=True):
+    """Asks for a script's snapshot to be written to its manager's folder."""
+
+    context: Context
+    step: int
+    cut: Cut
+
+
+class Attach(Message, frozen=True):
+    """A script's first message."""
+
+    secret: str
+    pid: int
+    #: Its process index in JAX, if it has joined a gang.
+    place: int | None = None
+
+
+class Role(Message, frozen=True):
+    """What a script uses of Podyard. It is sent again whenever that changes."""
+
+    #: It reports its steps and has more to take, so a long silence is a hang.
+    is_watched: bool = False
+    has_manager: bool = False
+    #: Its loop has called that manager, so it can be stopped there.
+    saves: bool = False
+
+
+class Stored(Message, frozen=True):
+    """A script's manager has finished writing a step."""
+
+    step: int
+    path: str
 
 
 class Started(Message, frozen=True):
@@ -199,9 +250,12 @@ class Exited(Message, frozen=True):
     code: int
 
 
-Order = LoadProgram | Launch | Write | Compile | Stop | Pin | Unpin
+Order = LoadProgram | Launch | Attached | Write | Compile | Stop | Pin | Unpin
 ChildMessage = (
-    Loaded
+    Attach
+    | Role
+    | Stored
+    | Loaded
     | Started
     | WorkerProgress
     | Stepped

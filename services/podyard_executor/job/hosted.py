@@ -17,6 +17,8 @@ from podyard_executor.common import peers, sample_cache, slots
 from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProgress
 from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.hardware import Hardware
+from podyard_executor.job.commands.hosting import CommandHosting
+from podyard_executor.job.commands.worker import CommandWorker
 from podyard_executor.job.keeping import OutputKeeper
 from podyard_executor.job.masking import LogMasker, masked
 from podyard_executor.job.outcomes import Outcomes
@@ -24,7 +26,7 @@ from podyard_executor.job.output import OutputPublisher
 from podyard_executor.job.precompile import Precompiler
 from podyard_executor.job.progress import ProgressPublisher
 from podyard_executor.job.saver import Saver
-from podyard_executor.job.workers import CommandWorker, ProgramWorker, WorkerHandle
+from podyard_executor.job.workers import ProgramWorker, WorkerHandle
 from podyard_executor.processes import proxies
 from podyard_executor.processes.process_tree import UNKILLABLE_S, ProcessSetup
 from podyard_executor.processes.templates import Template
@@ -97,6 +99,8 @@ class HostedJob:
             self._set_pinned,
         )
         self.outputs = OutputKeeper(assignment, host.changed)
+        shared = self._workspace, self.saver, self._open_slots, self._on_progress, host.changed
+        self._command = CommandHosting(self.context, *shared) if spec.command else None
         self._precompiler = Precompiler(spec, host.hardware.info)
         self._template: Template | None = None
         #: A template without the program, to write checkpoints on a host that has no other.
@@ -143,7 +147,7 @@ class HostedJob:
     @property
     def root_pids(self) -> list[int]:
         """The wardens of the job's templates and command. All its processes descend from these."""
-        owners = self._template, self._writer_template, self.worker
+        owners = self._template, self._writer_template, self.worker, self._command
         return [pid for owner in owners if owner and (pid := owner.warden_pid)]
 
     @property
@@ -168,7 +172,7 @@ class HostedJob:
             if generation is None or generation.number != self.worker.generation.number:
                 self.worker.kill()  # Its generation ended without this host.
             elif assignment.ending:
-                self.worker.end(assignment.ending, dump=assignment.dump)
+                self.worker.end(assignment.ending, dump=assignment.dump, store=assignment.store)
         self._wake.set()
 
     def close(self) -> None:
@@ -200,7 +204,7 @@ class HostedJob:
         assignment, worker, loaded = self.assignment, self.worker, self._loaded
         if not (worker and self.working and worker.share != assignment.share):
             self._allocation = assignment.allocation
-        warnings = dict(self._progress.warnings)
+        warnings = self._progress.warnings | (self._command.warnings() if self._command else {})
         if loaded and loaded.why_not_forkable:
             warnings["fork"] = (
                 f"recovery is slower, with a fresh process each time: the program "
@@ -248,6 +252,8 @@ class HostedJob:
         finally:
             for template in filter(None, (self._template, self._writer_template)):
                 await template.close()
+            if self._command:
+                await self._command.close()
             await self._output.flush()
             await bus.cancel(publishing)
             while self._slots:
@@ -301,6 +307,8 @@ class HostedJob:
             setup = await self._workspace.prepare(client, self._output.line, pins)
             await self.outputs.watch(setup)
             loaded = await self._load(setup) if self.assignment.spec.program else Loaded()
+            if self._command and (peer := self.assignment.joins):
+                await self._command.template.learn_from(peer, self.context, setup)
         except InvalidInput as error:
             loaded = Loaded(failure=Exit("fatal", str(error), time.time()))
         except OSError as error:
@@ -338,7 +346,7 @@ class HostedJob:
         worker = self.worker = kind(job.spec, generation, rank, self._output, self._host.changed)
         self.outputs.note_worker(rank, generation.number)
         if job.ending:
-            worker.end(job.ending)
+            worker.end(job.ending, store=job.store)
         with self._workspace.take_port():
             try:
                 exit = self._host.hardware.classify_exit(await self._run_worker(worker))
@@ -380,7 +388,8 @@ class HostedJob:
         actual = {**self._workspace.setup.environment, **variables}
         self._env_warning = override_warning(self.assignment.spec.env, actual)
         if isinstance(worker, CommandWorker):
-            return await worker.run(self._workspace.setup, variables)
+            assert self._command
+            return await self._command.run(worker, self._workspace.setup, variables)
         assert isinstance(worker, ProgramWorker) and self._template is not None
 
         def launch() -> Launch:
@@ -405,6 +414,7 @@ class HostedJob:
 
     async def _mirror(self, peer: Peer) -> None:
         """Copy the peer's snapshot if it is newer than ours, and then pause."""
+        self._open_slots()
         began, newest = time.monotonic(), max(slot.step for slot in self._slots)
         if (index := slots.spare(self._slots, self.saver.in_use)) is not None:
             # The thread may outlive the job, so it gets a descriptor of its own.
@@ -440,9 +450,15 @@ class HostedJob:
         if update.steps_taken and self._template and self._loaded:
             self._precompiler.consider(self.worker, self._template, self._loaded)
 
+    def _open_slots(self) -> Context:
+        if not self._slots:
+            self._slots += [Slot.create() for _ in range(slots.SLOTS)]
+            self.context = replace(self.context, slots=tuple(slot.fd for slot in self._slots))
+        return self.context
+
     def _masked(self, text: str) -> str:
         return masked(text, self.assignment.spec.env, self.assignment.spec.secrets)
 
     def _set_pinned(self, slot: int, is_pinned: bool) -> None:
-        if isinstance(self.worker, ProgramWorker):
+        if self.worker:
             self.worker.set_pinned(slot, is_pinned)

@@ -70,6 +70,8 @@ class Saver:
         self._lent: list[int] = []
         #: The hosts of the newest generation. Each has all of a state that is not sharded.
         self.peers: Sequence[Peer] = ()
+        #: For a command: writes a snapshot to its script's own folder, and returns the path.
+        self.write_for_script: Callable[[Save], Awaitable[str]] | None = None
         #: The slots that this host is to lead a checkpoint of, and what each is to become.
         self.pinned: dict[int, Save] = {}
         #: The newest checkpoints that this host has written.
@@ -148,8 +150,15 @@ class Saver:
         name = checkpoint_paths.checkpoint_name(save, self._host)
         path = str(self._locate() / name)
         scores: list[float] = []
-        order = Write(slot, path, save.cut, self._helpers(save))
-        if cause := await self._write(order, scores.append):
+        if self.write_for_script:
+            try:
+                path, cause = await self.write_for_script(save), ""
+            except OSError as error:
+                cause = str(error)
+        else:
+            order = Write(slot, path, save.cut, self._helpers(save))
+            cause = await self._write(order, scores.append)
+        if cause:
             self.error = f"cannot write the checkpoint of step {save.step} on {self._host}: {cause}"
             self._on_line(self.error, "podyard")
             self._failures += 1

@@ -1,13 +1,14 @@
-"""One generation's worker on this host, as the executor sees it: a command or a forked program."""
+"""One generation's worker on this host, as the executor sees it. A command's is in `commands`."""
 
 import asyncio
 import collections
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from podyard_executor.common.protocol import (
+    ChildMessage,
     Launch,
     Pin,
     Pinned,
@@ -21,8 +22,6 @@ from podyard_executor.job.masking import LogMasker, masked
 from podyard_executor.job.output import OutputPublisher
 from podyard_executor.processes.pipes import Pipes, Stream
 from podyard_executor.processes.process_tree import (
-    ProcessSetup,
-    ProcessTree,
     exit_by_code,
     has_died,
 )
@@ -30,12 +29,10 @@ from podyard_executor.processes.templates import ForkedChild, Template
 from podyard_proto.hosts import Ending, Exit, Generation, WorkerReport
 from podyard_proto.job import JobSpec
 
-#: A command whose peer has failed cannot do much with its grace, and the gang waits for it.
-_GRACE_AFTER_FAILURE_S = 3.0
 #: A program always gets time to leave its snapshot.
-_LEAST_GRACE_S = 10.0
+LEAST_GRACE_S = 10.0
 # How long a hung program gets to print its stack before it is killed.
-_DUMP_S = 0.2
+DUMP_S = 0.2
 
 
 class WorkerHandle(ABC):
@@ -53,6 +50,8 @@ class WorkerHandle(ABC):
         self.share = generation.members[rank].share
         #: The strongest order to end that the worker has been given.
         self.ending: Ending | None = None
+        #: Whether a script that is stopped must leave its last step in storage.
+        self.must_store = False
         #: Set once no process of the worker is left.
         self.exit: Exit | None = None
         #: Why the executor itself failed the worker. It takes the place of the worker's own exit.
@@ -66,10 +65,13 @@ class WorkerHandle(ABC):
         self._output = output
         self._stderr_tail: collections.deque[str] = collections.deque(maxlen=40)
         self._stderr_masker = LogMasker(spec.env, spec.secrets)
+        self._progress = WorkerProgress("starting", 0, 0, 0, {}, 0, 0, 0, [])
+        self._heard_at: float | None = None
         self._timers: list[asyncio.TimerHandle] = []
 
-    def end(self, ending: Ending, *, dump: bool = False) -> None:
-        """Order the worker to end within its grace. With `dump`, a program prints its stack."""
+    def end(self, ending: Ending, *, dump: bool = False, store: bool = False) -> None:
+        """Order the worker to end within its grace. With `dump`, it prints its stack if it can."""
+        self.must_store |= store
         if self.exit is None and self.ending not in (ending, "kill"):
             self._died_first = ending == "kill" and self._died_unasked()
             self.ending = ending
@@ -98,6 +100,9 @@ class WorkerHandle(ABC):
         return None
 
     @abstractmethod
+    def set_pinned(self, slot: int, is_pinned: bool) -> None: ...
+
+    @abstractmethod
     def report(self) -> WorkerReport: ...
 
     @abstractmethod
@@ -108,6 +113,36 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def _kill(self) -> None: ...
+
+    def _report_with(self, pid: int | None) -> WorkerReport:
+        progress = self._progress
+        silent_s = time.monotonic() - self._heard_at if self._heard_at else 0.0
+        return WorkerReport(
+            self.generation.number,
+            pid,
+            progress.phase,
+            progress.step,
+            progress.steps_taken,
+            progress.metrics,
+            progress.step_s,
+            progress.partition_s,
+            progress.phase_s + silent_s,
+            silent_s,
+            self.exit,
+            spent=progress.spent,
+            data_wait_s=progress.data_wait_s,
+            steps=progress.steps,
+        )
+
+    def _hear(self, message: ChildMessage, on_progress: Callable[[WorkerProgress], None]) -> None:
+        """Take any message as a sign of life, and pass on progress."""
+        self._heard_at = time.monotonic()
+        if isinstance(message, WorkerProgress):
+            first = message.steps_taken and not self._progress.steps_taken
+            self._progress = message
+            on_progress(message)
+            if first:
+                self._changed()
 
     def _kill_in(self, seconds: float) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(seconds, self.kill))
@@ -125,64 +160,10 @@ class WorkerHandle(ABC):
         return Exit(exit.kind, "\n".join([exit.detail, *self._stderr_tail])[:6000], exit.time)
 
 
-class CommandWorker(WorkerHandle):
-    """A worker that runs the job's command. Only its exit code tells how it went."""
-
-    _process: ProcessTree | None = None
-
-    async def run(self, setup: ProcessSetup, variables: Mapping[str, str | None]) -> Exit:
-        """Run the command to its end. A variable that is `None` is removed from its environment."""
-        assert self._spec.command is not None
-        merged = {**setup.environment, **variables}
-        setup = ProcessSetup(setup.workdir, {k: v for k, v in merged.items() if v is not None})
-        pipes = Pipes(self._on_line)
-        process = self._process = await ProcessTree.start(self._spec.command, setup, pipes)
-        try:
-            if self.ending:
-                self.kill()
-            self._changed()
-            exit = exit_by_code(await process.exit_code())
-            asked = self.ending is not None and not self._died_first
-            await process.wait_until_gone()
-        finally:
-            process.kill()
-            await pipes.drain()
-        if asked:
-            return Exit("stopped", time=exit.time)
-        # For a command, the exit code decides: a crash is its own error.
-        return self._with_stderr(
-            Exit("error", exit.detail, exit.time) if exit.kind == "crashed" else exit
-        )
-
-    @property
-    def warden_pid(self) -> int | None:
-        return self._process.warden_pid if self._process else None
-
-    def report(self) -> WorkerReport:
-        pid = self._process.pid if self._process else None
-        return WorkerReport(self.generation.number, pid, "computing", exit=self.exit)
-
-    def _died_unasked(self) -> bool:
-        pid = self._process.pid if self._process else None
-        return pid is not None and not self.ending and has_died(pid)
-
-    def _end(self, *, dump: bool) -> None:
-        if self._process and not self._timers:
-            self._process.terminate()
-        grace = self._spec.grace
-        self._kill_in(grace if self.ending == "stop" else min(grace, _GRACE_AFTER_FAILURE_S))
-
-    def _kill(self) -> None:
-        if self._process:
-            self._process.kill()
-
-
 class ProgramWorker(WorkerHandle):
     """A worker that is forked from the job's template, and reports its progress as it runs."""
 
     _child: ForkedChild | None = None
-    _progress = WorkerProgress("starting", 0, 0, 0, {}, 0, 0, 0, [])
-    _heard_at: float | None = None
 
     async def run(
         self,
@@ -201,7 +182,7 @@ class ProgramWorker(WorkerHandle):
             if self.ending:
                 self.kill()
             async for message in child.messages():
-                self._heard_at = time.monotonic()
+                self._hear(message, on_progress)
                 if isinstance(message, Pinned):
                     self._output.hurry()
                     on_pinned(message)
@@ -209,12 +190,6 @@ class ProgramWorker(WorkerHandle):
                     self._output.rows(message.rows, self.rank)
                 elif isinstance(message, Started):
                     self._changed()
-                elif isinstance(message, WorkerProgress):
-                    first = message.steps_taken and not self._progress.steps_taken
-                    self._progress = message
-                    on_progress(message)
-                    if first:
-                        self._changed()
         finally:
             child.signal(signal.SIGKILL)
             self._output.store_spare_rows()
@@ -234,24 +209,7 @@ class ProgramWorker(WorkerHandle):
             self._child.send(Pin(slot) if is_pinned else Unpin(slot))
 
     def report(self) -> WorkerReport:
-        progress = self._progress
-        silent_s = time.monotonic() - self._heard_at if self._heard_at else 0.0
-        return WorkerReport(
-            self.generation.number,
-            self._child.pid if self._child else None,
-            progress.phase,
-            progress.step,
-            progress.steps_taken,
-            progress.metrics,
-            progress.step_s,
-            progress.partition_s,
-            progress.phase_s + silent_s,
-            silent_s,
-            self.exit,
-            spent=progress.spent,
-            data_wait_s=progress.data_wait_s,
-            steps=progress.steps,
-        )
+        return self._report_with(self._child.pid if self._child else None)
 
     def _died_unasked(self) -> bool:
         pid = self._child.pid if self._child else None
@@ -265,9 +223,9 @@ class ProgramWorker(WorkerHandle):
             self._child.signal(signal.SIGCONT)  # A stopped process could not write its stack.
         if self.ending == "stop":
             self._child.send(Stop())
-            self._kill_in(max(self._spec.grace, _LEAST_GRACE_S) + 3 * self._progress.step_s)
+            self._kill_in(max(self._spec.grace, LEAST_GRACE_S) + 3 * self._progress.step_s)
         elif dump:
-            self._kill_in(_DUMP_S)
+            self._kill_in(DUMP_S)
         else:
             self.kill()
 

@@ -5,7 +5,7 @@
   command under a warden (`process_tree`).
 - A *template* is a process that has loaded a job's program, and forks a *child* whenever the
   executor needs a worker, a checkpoint's writer or a compiler. `templates` is the executor's end of
-  it, and `worker.template` is the process itself.
+  it, `worker.template` is the process itself, and `forking` is its main loop.
 - A *tool process* answers questions for which the executor would have to load JAX or libtpu
   (`tool_process`).
 

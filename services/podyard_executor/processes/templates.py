@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import msgspec
 
@@ -55,18 +55,18 @@ class ForkedChild:
         if not self._writer.is_closing():
             self._writer.write(protocol.encode(order))
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int, *, group: bool = False) -> None:
         """Send a signal: now, or as soon as the child's pid is known."""
         if self.pid is None:
             self._pending_signals.append(number)
         elif not self._gone:
             with contextlib.suppress(OSError):
-                os.kill(self.pid, number)
+                (os.killpg if group else os.kill)(self.pid, number)
 
     async def messages(self) -> AsyncIterator[ChildMessage]:
         """The child's messages. They end once it and all that it started are gone."""
         with contextlib.closing(self._writer):
-            async for item in _read(self._reader):
+            async for item in read_messages(self._reader):
                 match item:
                     case Started():
                         self.pid = item.pid
@@ -100,17 +100,30 @@ class Template:
 
         Without `program` it loads only JAX and Podyard.
         """
-        control, theirs = socket.socketpair()
-        module = "podyard_executor.worker.template"
         # With -P, a file of the job's cannot stand in for a module that JAX imports.
-        command = setup.python, "-P", "-m", module, str(theirs.fileno())
+        command = setup.python, "-P", "-m", "podyard_executor.worker.template"
+        fds = *context.slots, *filter(None, [context.cache])
+        order = LoadProgram(context, program)
+        return await cls.run(lambda control: (*command, control), setup, on_line, order, fds)
+
+    @classmethod
+    async def run(
+        cls,
+        command: Callable[[str], Sequence[str]],
+        setup: ProcessSetup,
+        on_line: OnLine,
+        order: LoadProgram,
+        fds: Sequence[int] = (),
+    ) -> "Template":
+        """As `start`, for any template. `command` is given the descriptor of its socket."""
+        control, theirs = socket.socketpair()
         pipes = Pipes(on_line)
-        fds = theirs.fileno(), *context.slots, *filter(None, [context.cache])
         with theirs:
-            process = await ProcessTree.start(command, setup, pipes, fds)
+            words = command(str(theirs.fileno()))
+            process = await ProcessTree.start(words, setup, pipes, (theirs.fileno(), *fds))
         template = cls(process, control, pipes)
         try:
-            await template._load(LoadProgram(context, program))
+            await template._load(order)
         except BaseException:
             await template.close()
             raise
@@ -138,7 +151,7 @@ class Template:
         )
         with contextlib.closing(writer):
             writer.write(protocol.encode(order))
-            answer = await anext(_read(reader), None)
+            answer = await anext(read_messages(reader), None)
         if isinstance(answer, WorkerEnded):
             answer = Loaded(failure=answer.exit)
         elif not isinstance(answer, Loaded):
@@ -155,7 +168,7 @@ class Template:
         return code
 
 
-async def _read(reader: asyncio.StreamReader) -> AsyncIterator[ChildMessage]:
+async def read_messages(reader: asyncio.StreamReader) -> AsyncIterator[ChildMessage]:
     """A process's messages. One that is too large becomes the reason for the process to end."""
     with contextlib.suppress(OSError):
         while not reader.at_eof():

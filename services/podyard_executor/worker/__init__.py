@@ -8,6 +8,7 @@ At the top is a worker's life:
 
     template    loads the program, and forks workers, checkpoint writers and compilers
     loop        joins the gang, then takes steps until the job or the generation ends
+    script/     what a command that keeps its own loop has in place of these
     restore     finds the state that a generation starts from
     writer      the life of a child that writes a checkpoint
 

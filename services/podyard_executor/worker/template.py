@@ -11,27 +11,19 @@ and each worker imports it afresh.
 
 import contextlib
 import ctypes
-import gc
 import os
-import select
 import signal
 import socket
-import stat
 import sys
-import threading
 import time
-import warnings
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import jax
-import psutil
 
-from podyard_executor.common import protocol
 from podyard_executor.common.protocol import (
     Compile,
     Context,
-    Exited,
     Launch,
     Loaded,
     LoadProgram,
@@ -39,7 +31,7 @@ from podyard_executor.common.protocol import (
     WorkerEnded,
     Write,
 )
-from podyard_executor.processes import warden
+from podyard_executor.processes import forking
 from podyard_executor.worker import loop, writer
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.executables import Executables
@@ -73,9 +65,8 @@ def main(control: socket.socket) -> None:
     channel.send(answer)
     if answer.why_not_forkable:
         os._exit(0)
-    # The garbage collector would touch, and so copy, every page in each child.
-    gc.freeze()
-    Forker(order.context, plan, control).serve()
+    child = Child(order.context, plan)
+    child.run(forking.serve(control))
 
 
 def _load(context: Context) -> _Program:
@@ -98,78 +89,25 @@ def _why_unsafe_to_fork() -> str:
     """What the program has done that a fork would break, or "" if nothing."""
     if jax_internals.backend_is_open():
         return "opens the JAX backend while it loads (it makes a JAX array or asks for devices)"
-    if threading.active_count() == 1:
-        # Libraries such as OpenBLAS end their threads at a fork, so count after a trial one.
-        with warnings.catch_warnings(action="ignore"):
-            if (pid := os.fork()) == 0:
-                os._exit(0)
-        os.waitpid(pid, 0)
-        if psutil.Process().num_threads() == 1:
-            return ""
-    return "starts threads while it loads"
+    threads = forking.other_threads()
+    return threads and f"starts threads while it loads ({threads})"
 
 
-class Forker:
-    """The template's main loop: it forks a child for each request, and reports each one's exit.
+class Child:
+    """A fork of the template, whose first order makes it a worker, a writer or a compiler."""
 
-    A request is three descriptors: the child's socket to the executor, its stdout and its stderr.
-    The first order on that socket makes the child a worker, a checkpoint writer or a compiler.
-    """
+    def __init__(self, context: Context, plan: Plan | None) -> None:
+        """Call this in the template, and `run` in the fork."""
+        self._context, self._plan = context, plan
+        self._offsets = forking.file_offsets()
 
-    def __init__(self, context: Context, plan: Plan | None, control: socket.socket) -> None:
-        self._context, self._plan, self._control = context, plan, control
-        #: The socket of each living child, by its process id.
-        self._channels: dict[int, socket.socket] = {}
-        #: Processes that the program started as it loaded. They stay when a child is swept up.
-        self._helpers = warden.children()
-        self._offsets = _file_offsets()
-
-    def serve(self) -> None:
-        warden.adopt_orphans()
-        ended = warden.watch_children()
-        while True:
-            if ended in select.select([self._control.fileno(), ended], [], [])[0]:
-                os.read(ended, 4096)
-                self._report_exits()
-                continue
-            _, fds, _, _ = socket.recv_fds(self._control, 1, 3)
-            if not fds:
-                return
-            channel = socket.socket(fileno=fds[0])
-            with warnings.catch_warnings(action="ignore"):
-                pid = os.fork()
-            if pid == 0:
-                self._run_child(channel, *fds[1:])
-            self._channels[pid] = channel
-            for fd in fds[1:]:
-                os.close(fd)
-
-    def _report_exits(self) -> None:
-        """For each child that has ended, kill what it left behind, then tell the executor."""
-        for pid, code in warden.reap().items():
-            if channel := self._channels.pop(pid, None):
-                warden.sweep(pid, self._helpers | set(self._channels))
-                with channel, contextlib.suppress(OSError):
-                    channel.sendall(protocol.encode(Exited(code)))
-
-    def _run_child(self, connection: socket.socket, stdout: int, stderr: int) -> NoReturn:
+    def run(self, connection: socket.socket) -> NoReturn:
         try:
-            os.setsid()
-            warden.die_with_parent()
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for inherited in (self._control, *self._channels.values()):
-                os.close(inherited.detach())
-            for source, target in ((stdout, 1), (stderr, 2)):
-                os.dup2(source, target)
-                os.close(source)
             channel = Channel(connection)
             channel.send(Started(os.getpid()))
             match next(channel.orders(), None):
                 case Launch() as launch:
-                    # Forks share the offsets of open files, and an earlier worker moved them.
-                    for fd, offset in self._offsets.items():
-                        os.lseek(fd, offset, os.SEEK_SET)
+                    forking.rewind(self._offsets)
                     in_good_order = loop.work(self._context, self._plan, channel, launch)
                     if in_good_order and jax.default_backend() == "tpu":
                         _exit_closing_devices()
@@ -218,16 +156,6 @@ def _lower_priority() -> None:
     # With Linux's autogroups, `nice` counts only inside a session, and each child has its own.
     with contextlib.suppress(OSError):
         Path("/proc/self/autogroup").write_text("10")
-
-
-def _file_offsets() -> dict[int, int]:
-    """The position in each file that this process has open for reading, by descriptor."""
-    offsets = {}
-    for file in psutil.Process().open_files():
-        with contextlib.suppress(OSError):
-            if getattr(file, "mode", "r") == "r" and stat.S_ISREG(os.fstat(file.fd).st_mode):
-                offsets[file.fd] = os.lseek(file.fd, 0, os.SEEK_CUR)
-    return offsets
 
 
 if __name__ == "__main__":

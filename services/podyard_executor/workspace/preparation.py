@@ -64,6 +64,8 @@ class Workspace:
         usual = {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": local}
         # With a random seed, each process would go through a set of strings in another order.
         usual["PYTHONHASHSEED"] = "0"
+        # Arrow's allocator would start a thread as it is imported, and a template must have none.
+        usual["JE_ARROW_MALLOC_CONF"] = "background_thread:false"
         return job_environment(os.environ, usual | job.spec.env | own)
 
     async def resolve(self, client: Client, on_line: OnLine) -> tuple[str, ...]:

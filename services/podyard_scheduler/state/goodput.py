@@ -104,7 +104,7 @@ def _unsettled(job: Job, spent: Spent | None, now: float, tail: str) -> dict[str
 
 def _tells_time(job: Job) -> bool:
     """Whether its workers have stopwatches, as a command's do once it has reported a step."""
-    return job.spec.program is not None or job.step > 0
+    return job.spec.program is not None or bool(job.books.stepped_at)
 
 
 def _weighted(job: Job, parts: dict[str, float], now: float) -> dict[str, float]:

@@ -7,7 +7,9 @@ import signal
 import pytest
 
 from podyard_executor.common.protocol import Context, Launch
-from podyard_executor.job.workers import CommandWorker, ProgramWorker
+from podyard_executor.job.commands.restarts import ScriptTemplate
+from podyard_executor.job.commands.worker import CommandWorker, ScriptServices
+from podyard_executor.job.workers import ProgramWorker
 from podyard_executor.processes.process_tree import ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_proto.hosts import Generation, Member, Peer
@@ -20,6 +22,9 @@ class Unread:
     def line(self, *_):
         pass
 
+    def store_spare_rows(self):
+        pass
+
 
 @pytest.fixture(params=["command", "program"])
 async def running(request, tmp_path):
@@ -30,7 +35,9 @@ async def running(request, tmp_path):
     if request.param == "command":
         spec = JobSpec(command=("sleep", "600"))
         worker = CommandWorker(spec, generation, 1, Unread(), lambda: None)
-        run = worker.run(setup, {})
+        context = Context("j", spec, "b", "token", (), str(tmp_path))
+        services = ScriptServices(lambda: context, print, print, print)
+        run = worker.run(setup, {}, services, ScriptTemplate(spec.command, tmp_path), context)
     else:
         spec = JobSpec(program="never:imported", steps=1)
         context = Context("j", spec, "b", "token", (), str(tmp_path))

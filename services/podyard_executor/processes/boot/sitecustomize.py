@@ -1,7 +1,7 @@
 """Teaches JAX about Podyard in every Python process of a job, with no change to the job's code.
 
 This folder is first on a job's PYTHONPATH. The job may run in any environment, so nothing here
-imports Podyard, and JAX is touched only if the job imports it. That is why this file names two of
+imports Podyard, and JAX is touched only if the job imports it. That is why this file names some of
 JAX's private modules itself; every other private name is in `worker/devices/jax_internals.py`.
 """
 
@@ -10,8 +10,15 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
+
+#: Each import of a command's process, after the changes to its environment since the one before.
+podyard_journal: "list[tuple[str, dict[str, str | None]]]" = []
+_MOST_IMPORTS = 50_000
+_MOST_CACHED_BYTES = 2**30
+_COORDINATOR_WAIT_S = 60
 
 
 def _add_cluster(module: ModuleType) -> None:
@@ -36,6 +43,77 @@ def _bind_gloo(module: ModuleType) -> None:
         jaxlib.make_gloo_tcp_collectives = functools.partial(make, hostname=address)
 
 
+def _wait_for_coordinator(module: ModuleType) -> None:
+    """Call rank 0 only once it listens, since a refusal would cost a second of gRPC's back-off."""
+    jaxlib = getattr(module, "_jax", None) or module.xla_extension
+    make = jaxlib.get_distributed_runtime_client
+
+    def wait_and_make(address: str, *more: object, **named: object) -> object:
+        import socket
+
+        _leave_note("joined")
+        host, _, port = address.rpartition(":")
+        deadline = time.monotonic() + _COORDINATOR_WAIT_S
+        while address == os.environ.get("JAX_COORDINATOR_ADDRESS") and time.monotonic() < deadline:
+            try:
+                socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
+                break
+            except (ConnectionError, socket.timeout):  # noqa: UP041
+                time.sleep(0.003)
+            except OSError:
+                break
+        return make(address, *more, **named)
+
+    jaxlib.get_distributed_runtime_client = wait_and_make
+
+
+def _join_gang(module: ModuleType) -> None:
+    _bind_gloo(module)
+    _wait_for_coordinator(module)
+
+
+def _note_if_alone(module: ModuleType) -> None:
+    """Let the executor know if a worker opens its devices as process 0 of 1."""
+    usual = module._init_backend
+
+    def init_and_note(platform: str) -> object:
+        backend = usual(platform)
+        if platform == os.environ.get("JAX_PLATFORMS", "").partition(",")[0]:
+            is_alone = backend.device_count() == backend.local_device_count()
+            _leave_note("alone" if is_alone else "joined")
+        return backend
+
+    module._init_backend = init_and_note  # type: ignore[attr-defined]
+
+
+def _leave_note(name: str) -> None:
+    folder = os.environ.get("PODYARD_NOTES")
+    if folder and os.path.isdir(folder):
+        with open(os.path.join(folder, name), "w"):
+            pass
+
+
+def _cache_on_every_rank(module: ModuleType) -> None:
+    """Let every process write all its programs to the host's own cache. JAX lets only process 0."""
+    usual = module._cache_write
+    as_process_0 = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
+
+    def write(key: str, seconds: float, *more: object, **named: object) -> object:
+        folder = module.config.compilation_cache_dir.value or ""
+        if os.path.basename(os.path.dirname(folder)) != "jax-cache":
+            return usual(key, seconds, *more, **named)  # The job has a cache of its own.
+        if sum(entry.stat().st_size for entry in os.scandir(folder)) > _MOST_CACHED_BYTES:
+            return None
+        names = {**vars(module), "distributed": as_process_0}
+        seconds = max(seconds, module.config.persistent_cache_min_compile_time_secs.value)
+        return FunctionType(usual.__code__, names, None, usual.__defaults__)(
+            key, seconds, *more, **named
+        )
+
+    _ = module.config.compilation_cache_dir, module.config.persistent_cache_min_compile_time_secs
+    module._cache_write = write  # type: ignore[attr-defined]
+
+
 #: For each module, its patch, and what a job is told if its JAX is too different for that.
 _PATCHES = {
     "jax._src.clusters.cluster": (
@@ -43,10 +121,29 @@ _PATCHES = {
         "pass PODYARD_WORLD_SIZE and PODYARD_RANK to jax.distributed.initialize() yourself",
     ),
     "jax._src.distributed": (
-        _bind_gloo,
+        _join_gang,
         "collectives between CPU hosts need each host's name to resolve to its address",
     ),
+    "jax._src.xla_bridge": (_note_if_alone, "workers that fail to join each other go unnoticed"),
+    "jax._src.compiler": (_cache_on_every_rank, "only process 0 keeps its compiled programs"),
 }
+
+
+_environment = dict(os.environ) if "PODYARD_LINK" in os.environ else None
+# The encoded variables can be compared a hundred times faster than `os.environ` itself.
+_encoded = dict(getattr(os.environ, "_data", {}))
+
+
+def _note_import(name: str) -> None:
+    global _environment, _encoded
+    if _environment is not None and len(podyard_journal) < _MOST_IMPORTS:
+        changes = {}
+        if getattr(os.environ, "_data", None) != _encoded:
+            before, _environment = _environment, dict(os.environ)
+            _encoded = dict(getattr(os.environ, "_data", {}))
+            keys = {*before, *_environment}
+            changes = {k: _environment.get(k) for k in keys if _environment.get(k) != before.get(k)}
+        podyard_journal.append((name, changes))
 
 
 class _PatchingFinder:
@@ -56,6 +153,7 @@ class _PatchingFinder:
     def find_spec(
         name: str, path: "Sequence[str] | None", target: object = None
     ) -> "importlib.machinery.ModuleSpec | None":
+        _note_import(name)
         if name not in _PATCHES:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)

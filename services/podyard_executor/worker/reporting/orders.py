@@ -27,6 +27,9 @@ class OrderListener:
         self._lock = threading.Lock()
         self._needs_vote = False
         self._stop_requested = False
+        #: For a script: whether its last step must go to storage, and what to call at a `Stop`.
+        self.must_store = False
+        self.on_stop: Callable[[], None] = lambda: None
 
     @property
     def stop_requested(self) -> bool:
@@ -36,8 +39,9 @@ class OrderListener:
         """Start the thread. It ends the process if the executor goes."""
         threading.Thread(target=self._listen, name="orders", daemon=True).start()
 
-    def request_stop(self) -> None:
+    def request_stop(self, *, store: bool = False) -> None:
         """Vote to stop in the next step. It takes no lock, so a signal handler may call it."""
+        self.must_store |= store
         self._stop_requested = True
 
     def stop_only_by_vote(self) -> None:
@@ -53,10 +57,11 @@ class OrderListener:
                 self._unpin(order.slot)
             case Stop():
                 with self._lock:
-                    self.request_stop()
+                    self.request_stop(store=order.store)
                     if not self._needs_vote:
                         self._channel.send(WorkerEnded(Exit("stopped", time=time.time())))
                         os._exit(0)
+                self.on_stop()
 
     def _listen(self) -> None:
         try:

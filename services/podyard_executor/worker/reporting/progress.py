@@ -8,15 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from podyard_executor.common.protocol import Launch, Stepped, WorkerEnded, WorkerProgress
 from podyard_executor.worker.reporting.channel import Channel
-from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_proto.accounting import Spent
 from podyard_proto.hosts import Exit, Phase
 from podyard_proto.output import Outcome, Partition, Row
+
+if TYPE_CHECKING:  # It imports JAX, which a script that only reports may not have.
+    from podyard_executor.worker.reporting.partitions import PartitionTracker
 
 _REPORT_EVERY_S = 0.1
 #: The list of partitions is long, so only some reports carry it.
@@ -36,7 +38,7 @@ class Workload:
     device_names: Sequence[str] = ()
     #: Counting may take long, so it is not called until the first step has been reported.
     step_flops: Callable[[], float] = lambda: 0
-    tracker: PartitionTracker | None = None
+    tracker: "PartitionTracker | None" = None
     #: Devices run behind the loop, and it is their phase that shows which worker holds up a step.
     device_phase: Callable[[], Phase | None] = lambda: None
 
@@ -66,10 +68,10 @@ class ProgressReporter:
     Reports go out even while a step is stuck, which is how a hang is noticed.
     """
 
-    def __init__(self, channel: Channel, launch: Launch) -> None:
+    def __init__(self, channel: Channel, launch: Launch, *, leads: bool | None = None) -> None:
         self._channel, self._generation = channel, launch.generation
-        #: All ranks have the same metrics, so rank 0 alone reports the job's progress.
-        self._is_rank_0 = launch.rank == 0
+        #: All ranks have the same metrics, so one alone reports the job's progress: usually rank 0.
+        self._leads = launch.rank == 0 if leads is None else leads
         self._lock = threading.Lock()
         self._workload = Workload()
         self._phase = _CurrentPhase("starting", time.monotonic())
@@ -113,22 +115,27 @@ class ProgressReporter:
             self._step, self._workload, self._warnings = step, workload, warnings
 
     def stepped(self, report: StepReport) -> None:
+        self.stepped_to(self._step + 1, report, time.time(), stopwatch.read())
+
+    def stepped_to(self, step: int, report: StepReport, at: float, spent: Spent) -> None:
+        """Record a step that was finished at some earlier time, or more metrics of the last."""
         with self._lock:
-            self._step += 1
-            self._steps_taken += 1
-            self._stepping_s += report.step_s
-            self._spent = stopwatch.read()
+            is_first = not self._steps_taken
+            if is_first or step != self._step:
+                self._steps_taken += 1
+                self._stepping_s += report.step_s
+            self._step, self._spent = step, spent
             # Merging keeps an evaluation's metrics until the next evaluation.
             self._metrics = self._metrics | report.metrics
             self._warnings = report.warnings
             self._recent.append(report)
             number = self._generation.number
-            row = Row(self._step, time.time(), number, report.metrics, report.outcome)
+            row = Row(step, at, number, report.metrics, report.outcome)
             self._unsent_history.append(row)
-            if self._is_rank_0:
+            if self._leads:
                 self._unsent_rows.append(row)
                 self._unsent_splits[tuple(report.partitions_per_device)] += 1
-        if self._steps_taken == 1:
+        if is_first:
             self.send()  # A recovery is over at its first step, so that is reported at once.
             self._log_first_step()
 
@@ -143,7 +150,7 @@ class ProgressReporter:
         """Send a report now."""
         self._send_history()
         workload, tracker = self._workload, self._workload.tracker
-        flops = workload.step_flops() if self._steps_taken > 1 and self._is_rank_0 else 0
+        flops = workload.step_flops() if self._steps_taken > 1 and self._leads else 0
         tracked = self._partitions_if_due()
         with self._lock:
             phase, recent = self._phase, self._recent
@@ -193,7 +200,7 @@ class ProgressReporter:
 
     def _log_first_step(self) -> None:
         self.enter(self._phase.name)  # This adds the present phase's time to its total.
-        if self._is_rank_0:
+        if self._leads:
             phases = ", ".join(f"{name} {s:.3f} s" for name, s in self._seconds_by_phase.items())
             print(f"podyard: took its first step: {phases}", file=sys.stderr)
 
