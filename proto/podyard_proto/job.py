@@ -58,6 +58,14 @@ class Resources(Value, frozen=True, omit_defaults=True):
     min_link_gbps: Amount = 0
     group: Name | None = None
     placement: PlacementPolicy | None = None
+    #: The only pod that it may run on.
+    pod: Name | None = None
+    #: It may take a part of that pod though no setting allows parts there, in order to test them.
+    try_parts: bool = False
+
+    def __post_init__(self) -> None:
+        if self.try_parts and self.pod is None:
+            raise ValueError("`try_parts` needs a `pod` to try them on")
 
 
 class Elastic(Value, frozen=True, omit_defaults=True):

@@ -22,6 +22,8 @@ class HostMapped(Message, frozen=True, omit_defaults=True):
     #: Its pod's rules: a box starts at a multiple of its own sides; no slice but the whole pod.
     aligned: bool = True
     whole_pod_only: bool = False
+    #: The pod is `whole_pod_only` just because no setting says whether its parts work.
+    parts_untested: bool = False
 
 
 class HostUnmapped(Message, frozen=True):

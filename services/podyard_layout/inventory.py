@@ -33,6 +33,7 @@ class Inventory:
     """The topology file, indexed by host and pod, to apply to what executors report."""
 
     def __init__(self, topology: Topology) -> None:
+        self._topology = topology
         self._pods = {pod.name: pod for pod in topology.pods}
         self._hosts = {host.name: (pod, host) for pod in topology.pods for host in pod.hosts}
         self._groups: dict[str, set[str]] = {}
@@ -67,6 +68,7 @@ class Inventory:
             usable, reason = False, zone.reason
         else:
             usable, reason = True, note
+        whole_pod_only, parts_untested = self._topology.rule_for_parts(info, pod)
         return HostMapped(
             info,
             usable,
@@ -76,7 +78,8 @@ class Inventory:
             heat=zone.heat if zone else "unknown",
             celsius=zone.celsius if zone else None,
             aligned=pod.aligned,
-            whole_pod_only=pod.whole_pod_only,
+            whole_pod_only=whole_pod_only,
+            parts_untested=parts_untested,
         )
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from podyard_proto.inventory import Geometry, Share
 from podyard_shared.fleet import Fleet
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides, Tpu
+from podyard_shared.topology.geometry import host_grid
 
 
 def arrange(
@@ -42,6 +43,9 @@ def _slices(fleet: Fleet, tpu: Tpu, shares: Sequence[Share]) -> Geometry:
     one = [fleet.info(share.host) for share in shares if share.slice == shares[0].slice]
     low, high = one[0].coordinates or (0, 0, 0), one[-1].coordinates or (0, 0, 0)
     hosts = high[0] - low[0] + 1, high[1] - low[1] + 1, high[2] - low[2] + 1
+    unplaced = [info.name for info in one if info.coordinates is None]
+    if one[1:] and unplaced and (pod := fleet.host_index.by_name[unplaced[0]].host_type.pod.shape):
+        hosts = host_grid(pod)  # With no coordinates, the only box is the whole pod.
     block = CHIP_BOUNDS.get(len(shares[0].chips), (1, len(shares[0].chips), 1))
     shape = hosts[0] * block[0], hosts[1] * block[1], hosts[2] * block[2]
     pods = {fleet.host_index.by_name[share.host].host_type.pod.shape for share in firsts.values()}

@@ -47,6 +47,7 @@ def promised_host(settings: Source) -> HostInfo:
     tpu, shape = found
     return structs.replace(
         info,
+        platform="tpu" if settings.provider == "tpu" else info.platform,
         kind=tpu.kind,
         devices_per_chip=tpu.devices_per_chip,
         device_memory_gb=tpu.memory_gb / tpu.devices_per_chip,
@@ -67,8 +68,10 @@ def hosts_like(sample: HostInfo, settings: Source, pod: str) -> list[HostInfo]:
 
 
 @lru_cache(maxsize=4096)
-def blueprint(sample: HostMapped, settings: Source, pod: str) -> tuple[HostMapped, ...]:
+def blueprint(
+    sample: HostMapped, settings: Source, pod: str, whole_pod_only: bool
+) -> tuple[HostMapped, ...]:
     return tuple(
-        HostMapped(info, True, "", aligned=sample.aligned, whole_pod_only=sample.whole_pod_only)
+        HostMapped(info, True, "", aligned=sample.aligned, whole_pod_only=whole_pod_only)
         for info in hosts_like(sample.info, settings, pod)
     )

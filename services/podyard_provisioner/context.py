@@ -10,6 +10,7 @@ from podyard_proto.provisioning import Demand
 from podyard_provisioner.orders import Found, Site
 from podyard_provisioner.state import Pod, State, apply
 from podyard_shared.settings.provision import Source
+from podyard_shared.settings.topology import Topology
 from podyard_shared.shell.core import Turn
 
 
@@ -92,6 +93,7 @@ class TurnContext:
     def __init__(self, state: State) -> None:
         self.state = state
         self.sources: dict[str, Source] = {}
+        self.topology = Topology()
         self.views: dict[str, PodView] = {}
         self.watches: dict[str, Watch] = defaultdict(Watch)
         self.sites: dict[Site, SiteWatch] = defaultdict(SiteWatch)

@@ -57,7 +57,8 @@ class Provisioner:
         context = self.context
         match message:
             case Configured(settings):
-                context.sources = dict(settings.provision)
+                context.sources, context.topology = dict(settings.provision), settings.layout
+                self._planned_for = None
             case Report(body=Answer() as answer):
                 reconciling.hear(context, answer)
             case Report(body=Demand() as demand):

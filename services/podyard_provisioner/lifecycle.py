@@ -39,7 +39,8 @@ def what_is_missing(pod: Pod, view: PodView) -> str:
     joined = [host for host in view.hosts if host.state not in ("lost", "quarantined")]
     if len(joined) < expected:
         return f"{len(joined)} of its {counted(expected, 'host')} joined"
-    unplaced = sum(host.info.coordinates is None for host in joined)
+    # A pod that is only used whole needs no coordinates, and cannot measure them under a job.
+    unplaced = sum(host.info.coordinates is None and not host.whole_pod_only for host in joined)
     if pod.site.settings.tpu and expected > 1 and unplaced:
         return f"{unplaced} of its {expected} hosts do not know their places"
     return ""

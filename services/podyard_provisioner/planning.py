@@ -102,7 +102,9 @@ class FutureMap:
 
 
 def _hosts(context: TurnContext, site: Site, pod: str) -> tuple[HostMapped, ...]:
-    return blueprint(sample_host(context.state, site.source, site.settings), site.settings, pod)
+    sample = sample_host(context.state, site.source, site.settings)
+    whole_pod_only, _ = context.topology.rule_for_parts(sample.info)
+    return blueprint(sample, site.settings, pod, whole_pod_only)
 
 
 class DryRun:

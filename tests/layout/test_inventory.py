@@ -18,6 +18,7 @@ research = ["d", "west"]
 name = "north"
 kind = "v5e"
 topology = "4x4"
+whole_pod_only = false
 hosts = [
     { name = "a", coordinates = [1, 1], rack = "east", zone = "hall-1" },
     { name = "b", coordinates = [0, 0], rack = "west" },
@@ -91,7 +92,7 @@ def test_a_pods_rules_need_no_list_of_hosts():
         ("coordinates = [1, 0], ", "", "pod 'north': host 'd' has no coordinates"),
         ('"v5e"', '"v5ee"', "pod 'north': unknown kind 'v5ee'; did you mean 'v5e'?"),
         ('"v5e"', '"h100"', "pod 'north': a topology needs a TPU's kind"),
-        ('"v5e"', '"cpu"\nwhole_pod_only = true', "pod 'north': whole_pod_only and aligned are"),
+        ('"v5e"', '"cpu"\naligned = false', "pod 'north': whole_pod_only and aligned are"),
         ('"4x4"', '"3x4"', "pod 'north': v5e has no topology 3x4"),
         ('topology = "4x4"', "", "pod 'north': host 'a' has coordinates, so the pod needs a"),
         ('name = "d"', 'name = "a"', "host 'a' is already in pod 'north'"),

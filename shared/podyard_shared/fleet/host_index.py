@@ -29,6 +29,8 @@ from podyard_shared.topology.geometry import (
 K = TypeVar("K", bound=Hashable)
 
 CACHE_ENTRIES = 20_000
+#: Google's Kubernetes driver cuts nothing larger than one 4x4x4 cube out of a 3D pod.
+LARGEST_3D_PART_CHIPS = 64
 _HEAT_ORDER: dict[Heat, int] = {"cool": 0, "unknown": 1, "warm": 2, "critical": 3}
 
 
@@ -45,10 +47,26 @@ class PodSpec(NamedTuple):
 
     name: str
     kind: str
-    #: The pod's sides in chips; `None` with no grid, as for a TPU host whose place is unknown.
+    #: The pod's sides in chips; `None` with no grid.
     shape: Sides | None
     aligned: bool
     whole_only: bool
+    untested: bool
+    #: Whether its chips are TPUs, and not stand-ins for them.
+    is_real: bool
+    #: Whether these hosts know their places. If not, their bits are in the order of joining.
+    is_placed: bool
+
+    def allows_parts(self, on_trial: bool) -> bool:
+        return not self.whole_only or (on_trial and self.untested)
+
+    def allows(self, box: Box, on_trial: bool) -> bool:
+        """Whether a job may take this box of several hosts."""
+        if box.shape == self.shape:
+            return True
+        is_limited = self.is_real and TPUS[self.kind].cubes > 0
+        is_too_large = is_limited and prod(box.shape) > LARGEST_3D_PART_CHIPS
+        return self.is_placed and self.allows_parts(on_trial) and not is_too_large
 
 
 class HostType(NamedTuple):
@@ -86,6 +104,7 @@ class HostType(NamedTuple):
             not spare
             and chips <= self.chips
             and need.kind in (None, self.pod.kind)
+            and need.pod in (None, self.pod.name)
             and (need.group is None or need.group in self.groups)
             and need.cpu_cores <= self.cpu_cores
             and need.memory_gb <= self.memory_gb
@@ -136,6 +155,8 @@ class EligibleHosts:
     boxes: dict[int, Places] = field(default_factory=dict)
     #: Whether a job may take several boxes.
     repeats: bool = True
+    #: On real TPUs, the only boxes of which it may take several: those that are whole pods.
+    whole_pods: Places | None = None
 
     def slices(self, workers: int) -> tuple[Places, int]:
         """The boxes that make up a job of this size, and how many of them it takes."""
@@ -143,11 +164,12 @@ class EligibleHosts:
             return self.boxes.get(workers, {}), 1
         for size, boxes in self.boxes.items():
             if workers % size == 0:
-                return boxes, workers // size
+                is_limited = workers > size and self.whole_pods is not None
+                return (self.whole_pods or {}) if is_limited else boxes, workers // size
         return {}, 1
 
     def sizes(self, most: int) -> list[int]:
-        if self.repeats:
+        if self.repeats and self.whole_pods != {}:
             return [n for size in self.boxes for n in range(size, most + 1, size)]
         return sorted(size for size in self.boxes if size <= most)
 
@@ -179,10 +201,10 @@ class HostIndex:
         #: Hosts by their number of chips; and by their kind and their devices to a chip.
         self.sizes: dict[int, int] = {}
         self.kinds: dict[tuple[str, int], int] = {}
-        self._starts: dict[tuple[str, str, Sides], int] = {}
+        self._starts: dict[tuple[str, str, Sides, bool], int] = {}
         self._end = self._removed = 0
         self._eligible_sets: dict[Need, list[EligibleHosts]] = {}
-        self._boxes: dict[str, list[tuple[Box, int]]] = {}
+        self._boxes: dict[tuple[str, bool], list[tuple[Box, int]]] = {}
 
     def with_host(self, mapped: HostMapped) -> "HostIndex":
         """A new index in which this host is added or replaced."""
@@ -222,16 +244,16 @@ class HostIndex:
             eligible_sets = self._eligible_sets[need] = self._find_eligible_sets(need)
         return eligible_sets
 
-    def boxes(self, kind: str) -> list[tuple[Box, int]]:
+    def boxes(self, kind: str, on_trial: bool = False) -> list[tuple[Box, int]]:
         """Every box of several hosts on this kind's pods, with its origins; the largest first."""
-        if kind not in self._boxes:
+        if (key := (kind, on_trial)) not in self._boxes:
             found: Places = {}
             for host_type in self.host_types:
                 if host_type.pod.kind == kind:
-                    for box, origins in self._pod_boxes(host_type.pod):
+                    for box, origins in self._pod_boxes(host_type.pod, on_trial):
                         found[box] = found.get(box, 0) | origins
-            self._boxes[kind] = sorted(found.items(), key=lambda item: -item[0].size)
-        return self._boxes[kind]
+            self._boxes[key] = sorted(found.items(), key=lambda item: -item[0].size)
+        return self._boxes[key]
 
     def _copy_without(self, indexed: IndexedHost | None) -> "HostIndex":
         new = copy(self)
@@ -243,21 +265,35 @@ class HostIndex:
         return new
 
     def _bit_index_for(self, info: HostInfo, old: IndexedHost | None) -> tuple[int, Sides | None]:
-        """The index of the host's bit, and its pod's shape if it has a place on a grid."""
+        """The index of the host's bit, and its pod's shape if it has a bit in the pod's run.
+
+        Real hosts with no coordinates have a run of their own, since a whole pod needs none.
+        """
         if shape := grid_shape(info):
-            key = info.pod, info.kind, shape
-            if key not in self._starts:
-                self._starts = {**self._starts, key: self._end}
-                self._end += prod(host_grid(shape))
-            bit_index = self._starts[key] + position(
+            bit_index = self._start_of(info, shape) + position(
                 info.coordinates or (0, 0, 0), host_grid(shape)
             )
             if bit_index not in self.by_bit_index:
                 return bit_index, shape
+        elif info.coordinates is None and is_real_tpu(info) and (shape := _pod_shape(info)):
+            start = self._start_of(info, shape)
+            run = range(start, start + prod(host_grid(shape)))
+            if old and old.bit_index in run:
+                return old.bit_index, shape
+            if (free := next((i for i in run if i not in self.by_bit_index), None)) is not None:
+                return free, shape
         if old and old.host_type.pod.shape is None:
             return old.bit_index, None
         self._end += 1
         return self._end - 1, None
+
+    def _start_of(self, info: HostInfo, shape: Sides) -> int:
+        """The first bit of the run that the host belongs in, which is made if it is new."""
+        key = info.pod, info.kind, shape, info.coordinates is not None
+        if key not in self._starts:
+            self._starts = {**self._starts, key: self._end}
+            self._end += prod(host_grid(shape))
+        return self._starts[key]
 
     def _toggle(self, indexed: IndexedHost) -> None:
         info = indexed.info
@@ -267,11 +303,11 @@ class HostIndex:
         self.sizes = _toggled(self.sizes, info.chips, indexed.bit)
         self.kinds = _toggled(self.kinds, (info.kind, info.devices_per_chip), indexed.bit)
 
-    def _pod_boxes(self, pod: PodSpec) -> Iterator[tuple[Box, int]]:
+    def _pod_boxes(self, pod: PodSpec, on_trial: bool) -> Iterator[tuple[Box, int]]:
         if pod.shape:
-            start = self._starts[pod.name, pod.kind, pod.shape]
+            start = self._starts[pod.name, pod.kind, pod.shape, pod.is_placed]
             for box, origins in legal_boxes(pod.kind, pod.shape, pod.aligned).items():
-                if box.shape == pod.shape or not pod.whole_only:
+                if pod.allows(box, on_trial):
                     yield box, origins << start
 
     def _find_eligible_sets(self, need: Need) -> list[EligibleHosts]:
@@ -307,31 +343,65 @@ class HostIndex:
         eligible.repeats = bool(shape and whole and tpu and tpu.multi_slice)
         if shape is None or shape == CHIP_BOUNDS.get(chips):
             singles = (
-                h for m, h in host_types.items() if not m.pod.whole_only or (m.alone and whole)
+                hosts
+                for host_type, hosts in host_types.items()
+                if host_type.pod.allows_parts(need.try_parts) or (host_type.alone and whole)
             )
             if hosts := sum(singles):
                 eligible.boxes[1] = {SINGLE: hosts}
-        for box, origins in self.boxes(eligible.kind) if whole else ():
+        for box, origins in self.boxes(eligible.kind, need.try_parts) if whole else ():
             if shape in (None, box.shape) and (origins := origins & box.inside(eligible.hosts)):
                 eligible.boxes.setdefault(box.size, {})[box] = origins
+        if eligible.repeats and any(host_type.pod.is_real for host_type in host_types):
+            # Nobody is known to have joined several parts of one pod as slices.
+            hosts = sum(
+                hosts
+                for host_type, hosts in host_types.items()
+                if host_type.alone or host_type.pod.shape == shape
+            )
+            eligible.whole_pods = {
+                box: origins & hosts
+                for boxes in eligible.boxes.values()
+                for box, origins in boxes.items()
+                if origins & hosts
+            }
         return eligible
 
 
 def grid_shape(info: HostInfo) -> Sides | None:
     """The shape of the host's pod, if the host has a sound place in a grid of several."""
-    if info.kind not in TPUS or not info.pod_topology or not info.coordinates or info.chips != 4:
-        return None
-    shape = parse_shape(info.pod_topology)
-    if TPUS[info.kind].legal(info.pod_topology) != shape or prod(shape) <= info.chips:
+    if not info.coordinates or not (shape := _pod_shape(info)):
         return None
     inside = all(at < side for at, side in zip(info.coordinates, host_grid(shape), strict=True))
     return shape if inside else None
 
 
+def is_real_tpu(info: HostInfo) -> bool:
+    return info.platform == "tpu" and not info.emulated
+
+
+def _pod_shape(info: HostInfo) -> Sides | None:
+    """The shape of the host's pod, if that is a legal grid of several hosts."""
+    if info.kind not in TPUS or not info.pod_topology or info.chips != 4:
+        return None
+    shape = parse_shape(info.pod_topology)
+    is_legal = TPUS[info.kind].legal(info.pod_topology) == shape
+    return shape if is_legal and prod(shape) > info.chips else None
+
+
 def _host_type(mapped: HostMapped, shape: Sides | None) -> HostType:
     info = mapped.info
     return HostType(
-        PodSpec(info.pod, info.kind, shape, mapped.aligned, mapped.whole_pod_only),
+        PodSpec(
+            info.pod,
+            info.kind,
+            shape,
+            mapped.aligned,
+            mapped.whole_pod_only,
+            mapped.parts_untested,
+            is_real=is_real_tpu(info),
+            is_placed=shape is not None and info.coordinates is not None,
+        ),
         info.platform == "tpu" or info.kind in TPUS,
         info.emulated,
         info.chips,

@@ -23,6 +23,8 @@ class Need(Struct, frozen=True, cache_hash=True, gc=False):
     group: str | None = None
     exclusive: bool = False
     policy: Policy = "pack"
+    pod: str | None = None
+    try_parts: bool = False
 
     @classmethod
     def of(cls, spec: JobSpec, policy: Policy = "pack") -> "Need":
@@ -41,6 +43,8 @@ class Need(Struct, frozen=True, cache_hash=True, gc=False):
             group=asked.group,
             exclusive=spec.reservation == "exclusive",
             policy=asked.placement or policy,
+            pod=asked.pod,
+            try_parts=asked.try_parts,
         )
 
     def on(self, kind: str) -> "Need":

@@ -128,17 +128,22 @@ def _why_not_this_size(
         for host_type, some in fleet.host_index.host_types.items()
         if some & eligible.hosts
     ]
-    if any(host_type.pod.whole_only for host_type in host_types):
+    if untested := [m.pod.name for m in host_types if m.pod.untested and not need.try_parts]:
+        test = f"`podyard doctor --pod {untested[0]}`"
+        return f"{cause} (a real pod is used whole until its parts are tested: run {test})"
+    if any(m.pod.whole_only and not m.pod.untested for m in host_types):
         return f"{cause} (a pod is set to whole_pod_only)"
     if eligible.chips < host_types[0].chips:
         return f"{cause} (a slice of several hosts takes all their chips)"
     unplaced = sum(
-        fleet.host_index.host_types[m].bit_count() for m in host_types if m.pod.shape is None
+        fleet.host_index.host_types[m].bit_count() for m in host_types if not m.pod.is_placed
     )
     if unplaced > 1 or any(
-        host_type.pod.shape is None and not host_type.alone for host_type in host_types
+        not host_type.pod.is_placed and not host_type.alone for host_type in host_types
     ):
         return f"{cause} (the coordinates of {counted(unplaced, 'host')} are not known)"
+    if any(host_type.pod.is_real and not host_type.alone for host_type in host_types):
+        return f"{cause} (a part of a real pod is a job's only slice, and in 3D at most 4x4x4)"
     return cause
 
 
@@ -150,6 +155,8 @@ def _why_no_host(host_index: HostIndex, need: Need) -> str:
     if not host_types:
         kinds = {kind for kind, _ in host_index.kinds}
         return f"no host has {need.kind!r} devices; {suggest(need.kind or '', kinds)}"
+    if need.pod and not (host_types := [m for m in host_types if m.pod.name == need.pod]):
+        return f"no {need.kind + ' ' if need.kind else ''}host is in the pod {need.pod!r}"
     if need.group and not (
         host_types := [host_type for host_type in host_types if need.group in host_type.groups]
     ):

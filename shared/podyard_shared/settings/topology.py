@@ -7,9 +7,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from podyard_proto.base import Count, Name, Value
+from podyard_proto.inventory import HostInfo
 from podyard_proto.job import Amount, Shape
 from podyard_proto.parsing import suggest
-from podyard_shared.topology.accelerators import KINDS, TPUS, Sides, canonical_kind
+from podyard_shared.topology.accelerators import KINDS, TPUS, Sides, canonical_kind, parse_shape
 from podyard_shared.topology.geometry import all_coordinates, host_grid
 
 
@@ -40,7 +41,8 @@ class PodEntry(Value, frozen=True, omit_defaults=True):
     kind: str | None = None
     topology: Shape | None = None
     aligned: bool = True
-    whole_pod_only: bool = False
+    #: By default, as the file says for all pods.
+    whole_pod_only: bool | None = None
     hosts: tuple[HostEntry, ...] = ()
 
     def mistakes(self) -> Iterator[str]:
@@ -87,6 +89,18 @@ class Topology(Value, frozen=True):
     pods: tuple[PodEntry, ...] = ()
     #: Named sets of hosts that jobs can ask for. A member is a host, a rack or a pod.
     groups: dict[Name, tuple[Name, ...]] = {}
+    #: For each TPU pod that does not say. By default a real pod of several hosts is kept whole.
+    whole_pod_only: bool | None = None
+
+    def rule_for_parts(self, info: HostInfo, pod: PodEntry | None = None) -> tuple[bool, bool]:
+        """Whether the host's pod is only used whole, and whether that is for want of a test."""
+        if pod and pod.whole_pod_only is not None:
+            return pod.whole_pod_only, False
+        if self.whole_pod_only is not None:
+            return self.whole_pod_only and info.kind in TPUS, False
+        has_peers = bool(info.pod_topology and prod(parse_shape(info.pod_topology)) > info.chips)
+        untested = info.platform == "tpu" and not info.emulated and has_peers
+        return untested, untested
 
     def __post_init__(self) -> None:
         names: set[str] = set()
