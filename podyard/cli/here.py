@@ -47,7 +47,12 @@ def run_here(spec: JobSpec, json: bool) -> int:
     if spec.command:
         return _run_command(spec.command, environment, job_id, json)
     order = RunHere(job_id, spec, _devices(spec), json)
-    return _become_program(python, order, environment)
+    if spec.has_packages or not sys.gettrace():
+        _become_program(python, order, environment)
+    from podyard_executor.tools import here
+
+    os.environ.update(environment)
+    return here.run(order)
 
 
 def _become_program(python: str, order: RunHere, environment: Mapping[str, str]) -> NoReturn:

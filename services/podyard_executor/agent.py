@@ -20,6 +20,7 @@ from prometheus_client.core import GaugeMetricFamily
 from podyard_executor import hardware, metrics
 from podyard_executor.common import peers, sample_cache
 from podyard_executor.common.protocol import Context, ShareRequest
+from podyard_executor.inside.server import InsideServer
 from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
 from podyard_executor.job.outcomes import Outcomes
@@ -132,6 +133,9 @@ class Agent:
                 self._send_heartbeats(client, server.sockets[0].getsockname()[1]),
                 self._hardware.watch(client, self.leave),
                 FileServer(client, settings.name).serve(),
+                InsideServer(
+                    client, settings.name, self._root, lambda i: self._jobs.get(i)
+                ).serve(),
                 memory.watch(lambda: list(self._jobs.values()), self._hardware.info.memory_gb),
                 asyncio.wait_for(self._crash, None),
                 closed.wait(),

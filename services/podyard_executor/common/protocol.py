@@ -133,6 +133,31 @@ class Unpin(Message, frozen=True):
     slot: int
 
 
+class WriteStacks(Message, frozen=True):
+    """Orders a worker to write its threads' stacks, as `processes.stack_dumps` says."""
+
+
+class Record(Message, frozen=True):
+    """Orders a worker to record a profile in `folder`, and then to write `RECORDED_FILE` there."""
+
+    steps: int
+    folder: str
+    #: What viewers are to call the profile, and this worker's part of it.
+    run: str
+    name: str
+
+
+class Recorded(Value, frozen=True):
+    """The steps that a profile has whole, or why there is none."""
+
+    first_step: int = 0
+    last_step: int = 0
+    error: str = ""
+
+
+RECORDED_FILE = "recorded.json"
+
+
 class Attached(Message, frozen=True):
     """Gives a script what a forked worker has. Its slots come before this, as descriptors."""
 
@@ -250,7 +275,9 @@ class Exited(Message, frozen=True):
     code: int
 
 
-Order = LoadProgram | Launch | Attached | Write | Compile | Stop | Pin | Unpin
+Order = (
+    LoadProgram | Launch | Attached | Write | Compile | Stop | Pin | Unpin | WriteStacks | Record
+)
 ChildMessage = (
     Attach
     | Role

@@ -20,7 +20,6 @@ from podyard_executor.hardware import Hardware
 from podyard_executor.job.commands.hosting import CommandHosting
 from podyard_executor.job.commands.worker import CommandWorker
 from podyard_executor.job.keeping import OutputKeeper
-from podyard_executor.job.masking import LogMasker, masked
 from podyard_executor.job.outcomes import Outcomes
 from podyard_executor.job.output import OutputPublisher
 from podyard_executor.job.precompile import Precompiler
@@ -37,6 +36,7 @@ from podyard_proto.parsing import InvalidInput
 from podyard_proto.trimming import trim_report
 from podyard_shared import bus
 from podyard_shared.daemon import process
+from podyard_shared.masking import LogMasker, masked
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +123,8 @@ class HostedJob:
         self._wake = asyncio.Event()
         self._closing = asyncio.Event()
         self.worker: WorkerHandle | None = None
+        #: What the newest worker's environment has besides that of `setup`.
+        self.worker_variables: dict[str, str | None] = {}
         #: Done once nothing of the job is left here.
         self.task = asyncio.create_task(self._run_until_closed())
         self.follow(assignment)
@@ -156,6 +158,10 @@ class HostedJob:
         newest, worker = self._progress.newest, self.worker
         is_live = newest and worker and newest.generation == worker.generation.number
         return newest if is_live and self.working else None
+
+    @property
+    def setup(self) -> ProcessSetup | None:
+        return self._workspace.setup
 
     @property
     def closing(self) -> bool:
@@ -385,6 +391,7 @@ class HostedJob:
         if self.assignment.spec.program and loaded.exact:
             variables = self._host.hardware.made_exact(variables)
         assert self._workspace.setup is not None
+        self.worker_variables = variables
         actual = {**self._workspace.setup.environment, **variables}
         self._env_warning = override_warning(self.assignment.spec.env, actual)
         if isinstance(worker, CommandWorker):

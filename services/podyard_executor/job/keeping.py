@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from podyard_executor.job.masking import masked
 from podyard_executor.processes.process_tree import ProcessSetup
 from podyard_executor.workspace.outputs import OutputStore
 from podyard_proto.files import KeptOutputs, OutputList
 from podyard_proto.hosts import Assignment
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import outputs, storage
+from podyard_shared.masking import masked
 
 #: While a worker runs, its files are copied this often, and for at most this share of the time.
 _INTERVAL_S = 300.0

@@ -12,12 +12,12 @@ from typing import Literal
 from msgspec.structs import replace
 from nats.aio.client import Client
 
-from podyard_executor.job.masking import LogMasker
 from podyard_executor.processes.pipes import Stream
 from podyard_proto import limits, subjects
 from podyard_proto.base import Message
 from podyard_proto.output import Line, Lines, Row, Rows
 from podyard_shared import bus
+from podyard_shared.masking import LogMasker
 
 _BACKLOG_ROWS = 100_000
 #: JSON may take six bytes for one, and a message must still fit.

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from podyard_executor.common.protocol import (
     ChildMessage,
     Launch,
+    Order,
     Pin,
     Pinned,
     Started,
@@ -18,7 +19,6 @@ from podyard_executor.common.protocol import (
     Unpin,
     WorkerProgress,
 )
-from podyard_executor.job.masking import LogMasker, masked
 from podyard_executor.job.output import OutputPublisher
 from podyard_executor.processes.pipes import Pipes, Stream
 from podyard_executor.processes.process_tree import (
@@ -28,6 +28,7 @@ from podyard_executor.processes.process_tree import (
 from podyard_executor.processes.templates import ForkedChild, Template
 from podyard_proto.hosts import Ending, Exit, Generation, WorkerReport
 from podyard_proto.job import JobSpec
+from podyard_shared.masking import LogMasker, masked
 
 #: A program always gets time to leave its snapshot.
 LEAST_GRACE_S = 10.0
@@ -98,6 +99,10 @@ class WorkerHandle(ABC):
     def warden_pid(self) -> int | None:
         """The pid of the worker's own warden. A program's worker is under its template's."""
         return None
+
+    @abstractmethod
+    def tell(self, order: Order) -> bool:
+        """Send an order if the worker is listening, and return whether it is."""
 
     @abstractmethod
     def set_pinned(self, slot: int, is_pinned: bool) -> None: ...
@@ -203,6 +208,11 @@ class ProgramWorker(WorkerHandle):
             return Exit("stopped", time=time.time())
         exit = exit_by_code(child.code)
         return self._with_stderr(Exit("error", exit.detail, exit.time) if child.code == 0 else exit)
+
+    def tell(self, order: Order) -> bool:
+        if self._child and self._heard_at:
+            self._child.send(order)
+        return self._heard_at is not None
 
     def set_pinned(self, slot: int, is_pinned: bool) -> None:
         if self._child and self.exit is None:

@@ -10,5 +10,5 @@
   (`tool_process`).
 
 `pipes` reads what these print, `os_user` chooses the user that they run as, and the folder `boot`
-is first on their PYTHONPATH.
+is first on their PYTHONPATH. With `stack_dumps`, each says on request what it is doing.
 """

@@ -15,6 +15,7 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from podyard_executor.common import checkpoint_paths
+from podyard_executor.processes import stack_dumps
 from podyard_executor.processes.pipes import OnLine, Pipes, Stream
 from podyard_executor.processes.process_tree import ProcessSetup, ProcessTree, job_environment
 from podyard_executor.workspace import bundle_cache
@@ -95,6 +96,7 @@ class Workspace:
             if job.spec.program:
                 self.found = await asyncio.to_thread(self._find_checkpoints)
             about = current_job.variables(job.job_id, job.spec, workdir)
+            about[stack_dumps.VARIABLE] = str(self.folder / "stacks")
             setup = ProcessSetup(workdir, self.environment | about)
             if job.spec.has_packages:
                 packages = await self._install(workdir, pins, on_line)

@@ -112,6 +112,10 @@ class CommandWorker(WorkerHandle):
     def set_pinned(self, slot: int, is_pinned: bool) -> None:
         self._send(Pin(slot) if is_pinned else Unpin(slot))
 
+    def tell(self, order: Order) -> bool:
+        self._send(order)
+        return self._link is not None
+
     def report(self) -> WorkerReport:
         if not self._progress.steps_taken:
             number, step = self.generation.number, self._progress.step

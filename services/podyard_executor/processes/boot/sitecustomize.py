@@ -172,6 +172,16 @@ class _PatchingFinder:
         return spec
 
 
+def _answer_for_stacks() -> None:
+    """Install `stack_dumps`, which is loaded by its path since Podyard may not be importable."""
+    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "stack_dumps.py")
+    spec = importlib.util.spec_from_file_location("podyard_stack_dumps", path)
+    if spec and spec.loader and "PODYARD_STACKS" in os.environ:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        module.install()
+
+
 def _run_shadowed() -> None:
     """Run the environment's own sitecustomize, which this file hides, if there is one."""
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
@@ -180,5 +190,6 @@ def _run_shadowed() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+_answer_for_stacks()
 sys.meta_path.insert(0, _PatchingFinder())
 _run_shadowed()

@@ -5,8 +5,18 @@ import threading
 import time
 from collections.abc import Callable
 
-from podyard_executor.common.protocol import Order, Pin, Stop, Unpin, WorkerEnded
+from podyard_executor.common.protocol import (
+    Order,
+    Pin,
+    Record,
+    Stop,
+    Unpin,
+    WorkerEnded,
+    WriteStacks,
+)
+from podyard_executor.processes import stack_dumps
 from podyard_executor.worker.reporting.channel import Channel
+from podyard_executor.worker.reporting.profiler import profiler
 from podyard_proto.hosts import Exit
 
 
@@ -55,6 +65,10 @@ class OrderListener:
                 self._pin(order.slot)
             case Unpin():
                 self._unpin(order.slot)
+            case WriteStacks():
+                stack_dumps.write()
+            case Record():
+                profiler.record(order)
             case Stop():
                 with self._lock:
                     self.request_stop(store=order.store)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from podyard_executor.common.protocol import Launch, Stepped, WorkerEnded, WorkerProgress
 from podyard_executor.worker.reporting.channel import Channel
+from podyard_executor.worker.reporting.profiler import profiler
 from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_proto.accounting import Spent
 from podyard_proto.hosts import Exit, Phase
@@ -135,6 +136,7 @@ class ProgressReporter:
             if self._leads:
                 self._unsent_rows.append(row)
                 self._unsent_splits[tuple(report.partitions_per_device)] += 1
+        profiler.note_step(step)
         if is_first:
             self.send()  # A recovery is over at its first step, so that is reported at once.
             self._log_first_step()

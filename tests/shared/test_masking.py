@@ -1,4 +1,15 @@
-from podyard_shared.masking import StreamMasker
+from urllib.parse import quote
+
+import pytest
+
+from podyard_shared.masking import StreamMasker, masked
+
+SECRET = "pa\\ss wörd/123"
+
+
+@pytest.mark.parametrize("quoted", [SECRET, repr(SECRET)[1:-1], quote(SECRET)])
+def test_a_secret_is_masked_as_errors_quote_it(quoted):
+    assert masked(f"bad {quoted} on cpu", {"KEY": SECRET, "ON": "cpu"}) == "bad $KEY on cpu"
 
 
 def test_a_secret_is_masked_wherever_the_stream_is_cut_and_other_bytes_stay():
