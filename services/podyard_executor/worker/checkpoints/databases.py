@@ -6,6 +6,7 @@ bytes themselves, or their absence, raises `Damaged`.
 
 import contextlib
 import errno
+import json
 import os
 import re
 import secrets
@@ -105,9 +106,25 @@ def open_array(
 ) -> tensorstore.TensorStore:
     """One array, with none of its values read. Unless it `has_gaps`, a lost chunk is an error."""
     spec = {"driver": "zarr3" if zarr3 else "zarr", "fill_missing_data_reads": has_gaps}
+    return tensorstore.open(spec, kvstore=_within(store, name), open=True, read=True).result()
+
+
+def open_to_write(commit: tensorstore.KvStore, name: str, header: bytes) -> tensorstore.TensorStore:
+    """One array of a commit, whose header the caller stores."""
+    spec = {"driver": "zarr", "metadata": json.loads(header)}
+    return tensorstore.open(
+        spec | {"store_data_equal_to_fill_value": True},
+        kvstore=_within(commit, name),
+        transaction=commit.transaction,
+        open=True,
+        assume_metadata=True,
+    ).result()
+
+
+def _within(store: tensorstore.KvStore, name: str) -> tensorstore.KvStore:
     within = store.copy()
     within.path += f"{name.removesuffix('/')}/"
-    return tensorstore.open(spec, kvstore=within, open=True, read=True).result()
+    return within
 
 
 @contextlib.contextmanager

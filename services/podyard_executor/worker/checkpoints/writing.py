@@ -23,7 +23,7 @@ from podyard_executor.worker.checkpoints.databases import NewDatabase
 from podyard_executor.worker.checkpoints.metadata import Metadata
 from podyard_executor.worker.checkpoints.shares import Piece
 from podyard_executor.worker.state import boxes
-from podyard_executor.worker.state.arrays import HostArray, ProgramState
+from podyard_executor.worker.state.arrays import ProgramState
 from podyard_executor.worker.state.lazy_arrays import LazyArray
 from podyard_shared import storage
 from podyard_shared.storage import Location
@@ -133,12 +133,17 @@ class CheckpointWriter:
 
     def _put(self, store: tensorstore.KvStore, piece: Piece) -> str:
         """Add a chunk to a commit, and return its checksum."""
-        array, shape = self._state.arrays[piece.leaf], self._division.chunk_shapes[piece.leaf]
+        array, name = self._state.arrays[piece.leaf], self._division.names[piece.leaf]
         if isinstance(array, LazyArray):
             chunk = array.read(piece.box)
         else:
             chunk = np.asarray(array)[boxes.to_slices(piece.box)]
-        store.write(piece.key, bytes(metadata.stored_bytes(_padded(chunk, shape)))).result()
+        target = databases.open_to_write(store, name, self._header(piece.leaf)[1])
+        values = np.frombuffer(metadata.stored_bytes(chunk), target.dtype.numpy_dtype)
+        # TensorStore makes no copy. If the values changed before the commit, the proof would fail.
+        target[boxes.to_slices(piece.box)].write(
+            values.reshape(chunk.shape), can_reference_source_data_indefinitely=True
+        ).result()
         return metadata.checksum(chunk)
 
     def _prove(self, folder: Location, pieces: Sequence[Piece], checksums: dict[str, str]) -> None:
@@ -198,12 +203,3 @@ def _batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
         nbytes += piece.nbytes
     if batch:
         yield batch
-
-
-def _padded(chunk: HostArray, shape: tuple[int, ...]) -> HostArray:
-    """Zarr stores a chunk at an array's edge in the full shape."""
-    if chunk.shape == shape:
-        return chunk
-    padded: HostArray = np.zeros(shape, chunk.dtype)
-    padded[boxes.to_slices(boxes.covering(chunk.shape))] = chunk
-    return padded
