@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 #: Jobs outlive an outage of the control plane, so following one waits this long for it.
 OUTAGE_S = 300.0
 POLL_S = 0.2
+_HOSTS_POLL_S = 0.5
 #: Workers tell of their partitions once a second.
 _PARTITIONS_S = 3.0
 
@@ -98,8 +99,38 @@ class AsyncClient(Looker):
         """The sources of pods, each with what keeps it from making more."""
         return list((await self.request("pods", Pods(0), PodList)).sources)
 
-    async def drain(self, host: str) -> HostStatus:
-        return await self.request("drain", host_verbs.Drain(_id(host, "host name")), HostStatus)
+    async def cordon(
+        self, host: str, wait: bool = False, timeout: float | str | None = None
+    ) -> HostStatus:
+        """Give a host no new jobs, while its own finish. `wait` and `timeout` are as in `drain`."""
+        seconds = None if timeout is None else parse_duration(timeout)
+        request = host_verbs.Cordon(_id(host, "host name"), self.user)
+        status = await self.request("cordon", request, HostStatus, user=subjects.ADMIN)
+        return await self._until_empty(status, seconds) if wait else status
+
+    async def drain(
+        self, host: str, wait: bool = False, timeout: float | str | None = None
+    ) -> HostStatus:
+        """Move the jobs off a host, and give it no more. With `wait`, return once it is empty.
+
+        Raises `TimeoutError` after `timeout`, and leaves the host drained.
+        """
+        seconds = None if timeout is None else parse_duration(timeout)
+        status = await self.request("drain", host_verbs.Drain(_id(host, "host name")), HostStatus)
+        return await self._until_empty(status, seconds) if wait else status
+
+    async def _until_empty(self, host: HostStatus, seconds: float | None) -> HostStatus:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while host.jobs:
+            if host.state == "ready" and not host.cordoned:
+                raise PodyardError(f"{host.host} was undrained before it was empty", "conflict")
+            if deadline is not None and time.monotonic() >= deadline:
+                raise TimeoutError(f"{host.host} still holds {', '.join(host.jobs)}")
+            await asyncio.sleep(_HOSTS_POLL_S)
+            found = (other for other in await self.hosts() if other.host == host.host)
+            # Only an empty host is ever forgotten.
+            host = next(found, msgspec.structs.replace(host, state="lost", jobs=()))
+        return host
 
     async def undrain(self, host: str) -> HostStatus:
         return await self.request("undrain", host_verbs.Undrain(_id(host, "host name")), HostStatus)

@@ -185,8 +185,15 @@ class Client:
     def sources(self) -> list[SourceStatus]:
         return self._run(self._client.sources())
 
-    def drain(self, host: str) -> HostStatus:
-        return self._run(self._client.drain(host))
+    def cordon(
+        self, host: str, wait: bool = False, timeout: float | str | None = None
+    ) -> HostStatus:
+        return self._run(self._client.cordon(host, wait, timeout))
+
+    def drain(
+        self, host: str, wait: bool = False, timeout: float | str | None = None
+    ) -> HostStatus:
+        return self._run(self._client.drain(host, wait, timeout))
 
     def undrain(self, host: str) -> HostStatus:
         return self._run(self._client.undrain(host))

@@ -74,10 +74,16 @@ class Connection:
             self._bus = None
 
     async def request(
-        self, verb: str, message: Message, reply_type: type[M], timeout: float | None = None
+        self,
+        verb: str,
+        message: Message,
+        reply_type: type[M],
+        timeout: float | None = None,
+        *,
+        user: str | None = None,
     ) -> M:
         """Ask until a service answers. A refusal raises `InvalidInput` or `PodyardError`."""
-        subject = subjects.command(self.user, verb)
+        subject = subjects.command(user or self.user, verb)
         data = bus.encode(message)
         most = limits.MESSAGE_BYTES if verb == "upload" else limits.REQUEST_BYTES
         if len(data) > most:

@@ -12,9 +12,19 @@ class Hosts(Message, frozen=True):
 
 
 class Drain(Message, frozen=True):
-    """Answered by a `HostStatus`, as is `Undrain`, which also lifts a quarantine."""
+    """Answered by a `HostStatus`, as is `Undrain`, which also lifts any other hold."""
 
     host: Name
+
+
+class Cordon(Message, frozen=True):
+    """Give a host no new jobs, and let its own finish. Answered by a `HostStatus`.
+
+    Only the user `admin` may send it, so any other admin takes that name and gives their own here.
+    """
+
+    host: Name
+    by: Name | None = None
 
 
 class Undrain(Message, frozen=True):
@@ -36,6 +46,12 @@ class HostStatus(Message, frozen=True):
     jobs: tuple[Name, ...]
     #: Those of them that are commands and not `resumable`, and so start over if they are moved.
     not_resumable: tuple[Name, ...] = ()
+    #: It takes no new jobs, even while it is `ready`.
+    cordoned: bool = False
+
+    @property
+    def shown_state(self) -> str:
+        return "cordoned" if self.cordoned and self.state == "ready" else self.state
 
 
 class HostList(Message, frozen=True):

@@ -8,7 +8,7 @@ from podyard_proto.states import HostState
 
 
 class HostMapped(Message, frozen=True, omit_defaults=True):
-    """A host is new on the map, or has changed. Jobs must leave one that is not usable."""
+    """A host is new on the map, or has changed. Only a usable host takes new jobs."""
 
     info: HostInfo
     usable: bool
@@ -22,6 +22,10 @@ class HostMapped(Message, frozen=True, omit_defaults=True):
     #: Its pod's rules: a box starts at a multiple of its own sides; no slice but the whole pod.
     aligned: bool = True
     whole_pod_only: bool = False
+    #: Why it is cordoned, if it is.
+    cordon: str = ""
+    #: Jobs must leave a host that is not usable, unless this says that only the cordon bars it.
+    keeps_jobs: bool = False
     #: The pod is `whole_pod_only` just because no setting says whether its parts work.
     parts_untested: bool = False
 

@@ -42,6 +42,14 @@ class HostHeld(Message, frozen=True):
     until: float | None = None
 
 
+class HostCordoned(Message, frozen=True):
+    """The host keeps its jobs and takes no more. This outlives the executor."""
+
+    host: Name
+    #: Empty lifts it.
+    reason: str
+
+
 class HostForgotten(Message, frozen=True):
     """It has been lost for long, and no job names it. If it comes back, it is a new host."""
 
@@ -261,6 +269,7 @@ Event = (
     HostJoined
     | HostChanged
     | HostHeld
+    | HostCordoned
     | HostForgotten
     | Adopted
     | Described

@@ -29,6 +29,7 @@ ANY = Wildcard("*")
 #: The scheduler answers every verb that is not listed here.
 ANSWERED_BY: dict[str, Service] = {
     "hosts": "membership",
+    "cordon": "membership",
     "drain": "membership",
     "undrain": "membership",
     "forget": "membership",
@@ -38,7 +39,7 @@ ANSWERED_BY: dict[str, Service] = {
 #: The user who sees and controls every job. The server lets any admin act under this name.
 ADMIN = "admin"
 #: The server lets only admins send these.
-ADMIN_VERBS = ("drain", "undrain", "forget")
+ADMIN_VERBS = ("cordon", "drain", "undrain", "forget")
 #: What hosts tell a job's user, as ROOT.KIND.USER.JOB.
 RELAYED = ("progress", "partitions")
 

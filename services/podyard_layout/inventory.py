@@ -17,11 +17,12 @@ class MembershipView(NamedTuple):
     reported: HostInfo
     state: HostState
     reason: str
+    cordon: str
 
     @classmethod
     def of(cls, mapped: HostMapped) -> "MembershipView":
         reason = "" if mapped.state == "ready" else mapped.reason
-        return cls(mapped.reported or mapped.info, mapped.state, reason)
+        return cls(mapped.reported or mapped.info, mapped.state, reason, mapped.cordon)
 
 
 def zone_of(info: HostInfo) -> str:
@@ -71,14 +72,16 @@ class Inventory:
         whole_pod_only, parts_untested = self._topology.rule_for_parts(info, pod)
         return HostMapped(
             info,
-            usable,
-            reason,
+            usable and not view.cordon,
+            (view.cordon or reason) if usable else reason,
             view.state,
             reported=None if info == view.reported else view.reported,
             heat=zone.heat if zone else "unknown",
             celsius=zone.celsius if zone else None,
             aligned=pod.aligned,
             whole_pod_only=whole_pod_only,
+            cordon=view.cordon,
+            keeps_jobs=usable and bool(view.cordon),
             parts_untested=parts_untested,
         )
 

@@ -44,12 +44,18 @@ class Mapper:
             self._touch(name)
 
     def joined(self, event: membership.HostJoined) -> None:
-        self._changed[event.info.name] = MembershipView(event.info, "ready", "")
+        name = event.info.name
+        cordon = self._touch(name).cordon if self._knows(name) else ""
+        self._changed[name] = MembershipView(event.info, "ready", "", cordon)
 
     def changed(self, event: membership.HostChanged) -> None:
-        if event.host in self._changed or event.host in self._ledger.state.hosts:
+        if self._knows(event.host):
             view = self._touch(event.host)
-            self._changed[event.host] = MembershipView(view.reported, event.state, event.reason)
+            self._changed[event.host] = view._replace(state=event.state, reason=event.reason)
+
+    def cordoned(self, event: membership.HostCordoned) -> None:
+        if self._knows(event.host):
+            self._changed[event.host] = self._touch(event.host)._replace(cordon=event.reason)
 
     def forget(self, host: str, emit: Callable[[layout.Event], None]) -> None:
         self.flush(emit)
@@ -81,6 +87,9 @@ class Mapper:
         for entry in entries:
             if entry != state.hosts.get(entry.info.name):
                 emit(entry)
+
+    def _knows(self, name: str) -> bool:
+        return name in self._changed or name in self._ledger.state.hosts
 
     def _touch(self, name: str) -> MembershipView:
         """Mark a host's entry to be made anew at the next flush."""

@@ -16,6 +16,7 @@ size; `package_pins` and `outputs` log what its hosts install and keep. The word
 - A checkpoint is *committed* once it is in this service's log. Its writer becomes the *pruner*,
   which removes those that are no longer kept.
 - A *stall* is a generation that died without passing the job's best step.
-- A *hold* is a drain or a quarantine of a host.
+- A *hold* is a drain or a quarantine of a host, and makes its jobs leave. A *cordon* only keeps
+  new jobs off.
 - A job that layout has *withdrawn* is *settled* once no process is left and its state is saved.
 """

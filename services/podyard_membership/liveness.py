@@ -151,7 +151,7 @@ def quarantine_if_failing(context: TurnContext, host: Host, dying: str = "") -> 
     if len(failed) < settings.quarantine_after or host.held:
         return
     # With no other host to try, the jobs are as likely to be at fault.
-    if any(other.state == "ready" and other is not host for other in context.state.hosts.values()):
+    if any(other.takes_work and other is not host for other in context.state.hosts.values()):
         reason = f"it failed {len(failed)} jobs in a row: {', '.join(failed)}"
         quarantine(context, host, reason, context.now + settings.quarantine_for)
 

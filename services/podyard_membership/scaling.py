@@ -54,7 +54,7 @@ def _search(context: TurnContext, job: Job, elastic: Elastic) -> None:
 
     own = [context.state.hosts[host].info for host in job.members]
     idle = sum(
-        host.state == "ready"
+        host.takes_work
         and host.info.kind == own[0].kind
         and not any(name in context.state.jobs[job_id].shares for job_id in host.jobs)
         for name, host in context.state.hosts.items()

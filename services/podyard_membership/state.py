@@ -39,6 +39,12 @@ class Host:
     jobs: set[str] = field(default_factory=set)
     #: The jobs that it alone has failed since one last completed on it, or ran until stopped.
     failed: list[str] = field(default_factory=list)
+    #: Why it is cordoned, if it is.
+    cordon: str = ""
+
+    @property
+    def takes_work(self) -> bool:
+        return self.state == "ready" and not self.cordon
 
     @property
     def peer(self) -> Peer:
@@ -189,6 +195,8 @@ class State:
                 host = self.hosts[event.host]
                 host.held = event if event.hold else None
                 host.failed.clear()
+            case events.HostCordoned():
+                self.hosts[event.host].cordon = event.reason
             case events.Adopted():
                 self._adopt(event)
             case events.Settled():

@@ -15,7 +15,7 @@ async def command(*, url: Url = None, json: Json = False) -> None:
         (
             (
                 host.host,
-                host.state,
+                host.shown_state,
                 f"{host.info.chips} {host.info.kind}{' (emulated)' if host.info.emulated else ''}",
                 host.info.pod,
                 " ".join(host.jobs),

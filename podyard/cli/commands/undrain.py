@@ -4,6 +4,6 @@ from podyard.client import AsyncClient
 
 
 async def command(host: str, /, *, url: Url = None, json: Json = False) -> None:
-    """Let a drained or quarantined host take jobs again."""
+    """Let a cordoned, drained or quarantined host take jobs again."""
     async with AsyncClient(url) as client:
         print_host(await client.undrain(host), json)

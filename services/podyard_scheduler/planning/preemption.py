@@ -216,7 +216,8 @@ def _remains(
 ) -> Shares:
     """The largest part of a victim's shares that it can go on with; none if it must stop."""
     job, need = live.job, live.request.need
-    free = tuple(share for share in job.shares if capacity.fleet.is_free([share]))
+    with capacity.fleet.staying_on(job.shares):
+        free = tuple(share for share in job.shares if capacity.fleet.is_free([share]))
     allowed = capacity.cap - capacity.held
     if live.quota_queue is head.quota_queue:
         allowed = capacity.headroom(live.quota_queue)

@@ -10,7 +10,7 @@ from podyard_scheduler.wording import listed, workers
 def repair(context: SchedulingContext) -> None:
     """Take every job off the hosts that are no longer usable."""
     index, fleet = context.index, context.index.fleet
-    down = {name for name, mapped in index.state.hosts.items() if not mapped.usable}
+    down = {name for name, m in index.state.hosts.items() if not (m.usable or m.keeps_jobs)}
     hit = [
         live
         for live in index.holders.values()

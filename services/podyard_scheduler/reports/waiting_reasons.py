@@ -43,7 +43,7 @@ def _shortage(index: JobIndex, live: LiveJob) -> str:
     """What the job lacks: hosts, quota or room under the pool's cap."""
     capacity, queue, minimum = index.capacity, live.queue, index.minimum(live.request)
     if live.footprint:
-        with index.fleet.without(live.footprint):
+        with index.fleet.staying_on(live.footprint), index.fleet.without(live.footprint):
             shortfall = index.fleet.shortfall(live.request.need, minimum.workers)
     else:
         need = live.request.need

@@ -14,7 +14,8 @@ those listed after it:
 
 A set of hosts is an integer with one bit for each host. A *share* is what one job holds on one
 host. A job's *size* is its number of workers. A host is *usable* if it may take jobs, *idle* if it
-also holds none, and *able* if it has room for a worker of the job in question.
+also holds none, and *able* if it has room for a worker of the job in question. A *cordoned* host is
+usable only for the jobs that are on it.
 """
 
 from podyard_shared.fleet.fleet import Fleet

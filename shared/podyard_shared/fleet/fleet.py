@@ -27,7 +27,7 @@ class Fleet(Occupancy):
         """
         if not keep:
             return self._find(need, workers, keep, avoid)
-        with self.without(keep):
+        with self.staying_on(keep), self.without(keep):
             return self._find(need, workers, keep, avoid)
 
     def cheapest_victims(

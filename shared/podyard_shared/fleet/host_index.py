@@ -194,7 +194,7 @@ class HostIndex:
     def __init__(self) -> None:
         self.by_name: dict[str, IndexedHost] = {}
         self.by_bit_index: dict[int, IndexedHost] = {}
-        self.usable = 0
+        self.usable = self.cordoned = 0
         self.host_types: dict[HostType, int] = {}
         self.racks: dict[str | None, int] = {}
         self.temperatures: dict[Temperature, int] = {}
@@ -220,6 +220,7 @@ class HostIndex:
         new.by_name[info.name] = new.by_bit_index[bit_index] = indexed
         new._toggle(indexed)
         new.usable |= indexed.bit if mapped.usable else 0
+        new.cordoned |= indexed.bit if mapped.keeps_jobs else 0
         if not old or (old.host_type, old.bit_index) != (indexed.host_type, bit_index):
             new._eligible_sets, new._boxes = {}, {}
         return new
@@ -234,6 +235,12 @@ class HostIndex:
         return reduce(
             HostIndex.with_host, (indexed.mapped for indexed in new.by_name.values()), HostIndex()
         )
+
+    def with_usable(self, hosts: int) -> "HostIndex":
+        """A new index in which these hosts are usable too."""
+        new = copy(self)
+        new.usable |= hosts
+        return new
 
     def eligible_sets(self, need: Need) -> list[EligibleHosts]:
         """Each set of hosts that could serve a need, usable or not; the fastest kind first."""
@@ -261,6 +268,7 @@ class HostIndex:
         if indexed:
             new._toggle(indexed)
             new.usable &= ~indexed.bit
+            new.cordoned &= ~indexed.bit
             del new.by_bit_index[indexed.bit_index]
         return new
 

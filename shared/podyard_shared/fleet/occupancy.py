@@ -99,7 +99,7 @@ class Occupancy:
     ) -> int:
         """The largest size from `low` to `high` that `find` would grant; 0 if there is none."""
         best = 0
-        with self.without(keep):
+        with self.staying_on(keep), self.without(keep):
             for eligible, able in self._candidates(need, keep, avoid):
                 most = min(high, able.bit_count())
                 sizes = reversed(eligible.sizes(most)) if eligible.is_tpu else (most,)
@@ -112,9 +112,10 @@ class Occupancy:
         It keeps none on a TPU, where a slice that lacks a host is of no use.
         """
         by_name = self.host_index.by_name
-        return tuple(
-            s for s in shares if self.usable(s.host) and not by_name[s.host].host_type.is_tpu
-        )
+        with self.staying_on(shares):
+            return tuple(
+                s for s in shares if self.usable(s.host) and not by_name[s.host].host_type.is_tpu
+            )
 
     def is_free(self, shares: Iterable[Share]) -> bool:
         return not any(map(self.obstacle, shares))
@@ -246,6 +247,20 @@ class Occupancy:
         finally:
             self.take(shares)
             self._fits = fits
+
+    @contextmanager
+    def staying_on(self, shares: Sequence[Share]) -> Iterator[None]:
+        """Count the cordoned hosts of one job's shares as usable for a `with` block."""
+        cordoned = self.host_index.cordoned
+        if not (cordoned := cordoned and cordoned & self.mask(share.host for share in shares)):
+            yield
+            return
+        before = self.host_index, self._fits, self._emptied
+        self.host_index, self._fits, self._emptied = self.host_index.with_usable(cordoned), {}, None
+        try:
+            yield
+        finally:
+            self.host_index, self._fits, self._emptied = before
 
     def _add(self, shares: Iterable[Share], sign: int) -> None:
         loads, by_name = self._loads, self.host_index.by_name

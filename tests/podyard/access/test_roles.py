@@ -20,6 +20,7 @@ WRITERS = {
     f"{V1}.cmd.alice.submit": {"alice"},
     f"{V1}.cmd.bob.cancel": {"bob"},
     f"{V1}.cmd.admin.cancel": set(),
+    f"{V1}.cmd.alice.cordon": set(),
     f"{V1}.cmd.alice.drain": set(),
     f"{V1}.cmd.alice.undrain": set(),
     f"{V1}.cmd.alice.x.cancel": set(),

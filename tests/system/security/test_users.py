@@ -120,6 +120,8 @@ async def test_the_body_and_headers_say_nothing_of_who_asks(login, job):
 def test_what_is_forbidden_is_refused_at_once(secured, clients):
     with pytest.raises(PodyardError, match="only an admin may drain"):
         clients["bob"].drain("h1")
+    with pytest.raises(PodyardError, match="only an admin may cordon"):
+        clients["bob"].cordon("h1")
     for name in ("alice", "admin"):
         with Client(secured.url("bob"), user=name) as bob, pytest.raises(PodyardError) as refusal:
             bob.jobs()
@@ -128,6 +130,7 @@ def test_what_is_forbidden_is_refused_at_once(secured, clients):
 
 def test_any_admin_drains_and_sees_all_under_the_name_admin(secured, clients, job):
     other = "h1" if job.workers[0].host == "h0" else "h0"
+    assert clients["carol"].cordon(other).reason == "cordoned by carol"
     assert clients["carol"].drain(other).reason == "drained by carol"
     assert clients["carol"].undrain(other).state == "ready"
     assert clients["carol"].jobs() == []
