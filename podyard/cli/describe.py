@@ -75,7 +75,7 @@ def exit_code(*statuses: JobStatus) -> int:
 
 
 def steps_done(status: JobStatus) -> str:
-    return f"{status.step}/{status.steps}" if status.steps else ""
+    return f"{status.step}/{status.steps}" if status.steps else str(status.step or "")
 
 
 def run_time(status: JobStatus) -> str:

@@ -71,7 +71,7 @@ class Display:
         starts = f"; starts in {eta}" if eta else ""
         self._bar.update(self._task, description=status.state + starts)
         if status.state in ENDED:
-            if status.steps:
+            if status.steps or status.step:
                 self._show(status.step, status.steps, metrics_line(status.metrics))
         elif line := _status_line(status):
             if line != self._status_line:
@@ -85,18 +85,18 @@ class Display:
     def progress(self, progress: Progress) -> None:
         figures = metrics_line(progress.metrics)
         # A generation's first step also compiles and connects, so it says little of the rest.
-        if progress.generation == self._generation:
+        if progress.generation == self._generation and progress.steps:
             left = max(progress.steps - progress.step, 0) * progress.step_s
             figures += f"  {format_duration(left)} left"
         self._generation = progress.generation
         self._show(progress.step, progress.steps, figures)
         if self._bar.disable and time.monotonic() - self._printed_at > PLAIN_INTERVAL_S:
             self._printed_at = time.monotonic()
-            note(f"step {progress.step}/{progress.steps}  {figures}")
+            note(f"step {_out_of(progress.step, progress.steps)}  {figures}")
 
-    def _show(self, step: int, steps: int, figures: str) -> None:
-        figures = printable(f"{step}/{steps}  {figures}")
-        self._bar.update(self._task, completed=step, total=steps, figures=figures)
+    def _show(self, step: int, steps: int | None, figures: str) -> None:
+        figures = printable(f"{_out_of(step, steps)}  {figures}")
+        self._bar.update(self._task, completed=step, total=steps or None, figures=figures)
 
     def _remark(self, text: str) -> None:
         if self._bar.disable:
@@ -141,7 +141,7 @@ def print_outcome(status: JobStatus, json: bool) -> None:
     words = [f"{status.job_id} {status.state}"]
     if took := run_time(status):
         words.append(f"after {took}")
-    if status.steps:
+    if status.steps or status.step:
         words.append(f"at step {status.step}")
     if status.state == "completed":
         say(": ".join(filter(None, (" ".join(words), metrics_line(status.metrics)))))
@@ -151,6 +151,11 @@ def print_outcome(status: JobStatus, json: bool) -> None:
         say(f"checkpoint: {status.checkpoint}")
     if status.best_checkpoint:
         say(f"best checkpoint: {status.best_checkpoint}")
+
+
+def _out_of(step: int, steps: int | None) -> str:
+    """A script may report its steps with no total."""
+    return f"{step}/{steps}" if steps else str(step)
 
 
 def _status_line(status: JobStatus) -> str:

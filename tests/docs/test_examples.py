@@ -107,4 +107,6 @@ def test_the_readmes_job_runs_in_the_manuals_sweep(tmp_path, monkeypatch):
         monkeypatch.chdir(folder)
         monkeypatch.setenv("PODYARD_URL", cluster.url)
         losses = runpy.run_path(tmp_path / "sweep.py", {"podyard": podyard})["losses"]
+        own_loop = cluster.completed(cluster.client.submit({"command": ["python", "main.py"]}))
+    assert own_loop.step == 500 and own_loop.metrics["loss"] < 1e-6
     assert losses[-1] < losses[0] / 10

@@ -3,6 +3,8 @@
 import asyncio
 import collections
 import contextlib
+import functools
+import importlib.util
 import itertools
 import os
 import re
@@ -60,6 +62,8 @@ class Workspace:
             if storage.is_url(job.folder)
             else str(storage.locate(job.folder)),
         }
+        if job.spec.command:
+            own["PODYARD_PATH"] = _podyard_path()
         # JAX 0.12's collectives hang on CPU if the paths in the ranks' programs differ.
         local = f"^(.*/site-packages|{re.escape(os.path.realpath(self._root))})/"
         usual = {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": local}
@@ -211,6 +215,14 @@ class Workspace:
             )
             break
         return copy
+
+
+@functools.cache
+def _podyard_path() -> str:
+    """Where a command whose Python lacks Podyard finds the host's; see `boot/sitecustomize.py`."""
+    names = "podyard", "podyard_executor", "podyard_shared", "podyard_proto", "msgspec"
+    specs = filter(None, map(importlib.util.find_spec, names))
+    return os.pathsep.join(dict.fromkeys(str(Path(spec.origin or "").parents[1]) for spec in specs))
 
 
 def gang_variables(generation: Generation, rank: int) -> dict[str, str | None]:

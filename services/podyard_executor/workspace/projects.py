@@ -28,6 +28,9 @@ NEEDED_FILES = ("pyproject.toml", "uv.lock")
 #: Tells a process of the job where the project's code is.
 FOLDER_VARIABLE = "PODYARD_PROJECT_DIR"
 
+#: All that `podyard.report` and the manager import, besides the script's own JAX and Orbax.
+_SCRIPTS_NEED = ("msgspec", "psutil", "tensorboardx", "xxhash")
+
 _PODYARD_PACKAGES = (
     "podyard",
     "podyard_proto",
@@ -125,7 +128,10 @@ def install(folder: Path, workdir: Path, pins: Sequence[str], *, is_program: boo
     if pins[1:]:
         _uv("pip", "install", "--python", python, "--no-deps", *pins[1:])
     elif not pins and (is_program or ("jax" in locked and not refusal)):
-        _add_what_podyard_needs(folder, locked, is_program=is_program)
+        _add_what_podyard_needs(folder, locked, podyard_needs(), is_program=is_program)
+    elif not pins and "jax" in locked and not _python_refusal(version):
+        needs = [need for need in podyard_needs() if need.name in _SCRIPTS_NEED]
+        _add_what_podyard_needs(folder, locked, needs, is_program=False)
     _find_code_in_each_job(Path(site), workdir, lock)
     if not _python_refusal(version):
         _link_podyard(folder, Path(site))
@@ -155,12 +161,14 @@ def _python_refusal(version: str) -> str:
     )
 
 
-def _add_what_podyard_needs(folder: Path, locked: dict[str, str], *, is_program: bool) -> None:
+def _add_what_podyard_needs(
+    folder: Path, locked: dict[str, str], wanted: Sequence[Requirement], *, is_program: bool
+) -> None:
     """Install what Podyard imports and the lock lacks. No locked version is changed.
 
     A program cannot run without. A command may never import Podyard, so it goes on either way.
     """
-    needs = [n for n in podyard_needs() if is_program or canonicalize_name(n.name) not in locked]
+    needs = [n for n in wanted if is_program or canonicalize_name(n.name) not in locked]
     kept = folder / "locked.txt"
     kept.write_text("".join(f"{name}=={version}\n" for name, version in locked.items()))
     try:

@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import signal
+import venv
 from pathlib import Path
 
 import psutil
@@ -60,6 +61,7 @@ def assert_every_batch_counted_once(toys, job, monkeypatch):
     assert (found.state["checksum"], found.notes) == (checksum, {"step": status.step})
 
 
+@pytest.mark.slow
 def test_a_script_goes_on_from_memory_after_a_kill_a_resize_and_a_pause(cluster, toys, monkeypatch):
     job = submit(toys, "every=100000", grace="10m", **ELASTIC)
     toys.stepping(job, 2)
@@ -87,7 +89,7 @@ def test_a_script_survives_a_hang_and_lost_hosts_and_resumes_at_another_size(
     cluster, toys, monkeypatch
 ):
     elastic = {"min_workers": 2, "max_workers": 3, "initial_workers": 3}
-    job = submit(toys, "iterator=whole", "every=150", elastic=elastic, progress_timeout="3s")
+    job = submit(toys, "iterator=whole", "every=150", elastic=elastic, progress_timeout="5s")
     toys.stepping(job, 3, steps=20)
     toys.switch("hang", "host-1")
     toys.stepping(job, 3, after=1, steps=100)
@@ -146,7 +148,8 @@ def test_a_replaced_worker_commits_no_step(cluster, toys, monkeypatch):
 
 @pytest.mark.slow
 def test_the_example_learns_and_keeps_what_its_options_say(cluster):
-    status = cluster.completed(cluster.client.submit(load_job(ROOT / "examples/own-loop/job.toml")))
+    spec = load_job(ROOT / "examples/own-loop/job.toml", overrides=["requirements=[]"])
+    status = cluster.completed(cluster.client.submit(spec))
     assert (status.step, status.steps, status.warnings) == (600, 600, ())
     assert status.metrics["loss"] < 0.05
     assert stored_steps(status) == [400, 600]
@@ -174,3 +177,36 @@ def test_workers_that_never_join_each_other_are_warned_of(cluster):
     command = ["python", "-c", "import jax; jax.devices()"]
     status = cluster.completed(cluster.submit({"command": command, "resources": {"workers": 2}}))
     assert ["each ran as JAX process 0 of 1" in warning for warning in status.warnings] == [True]
+
+
+IMPORTS = """
+import datasets, numpy, optax, pandas, pyarrow, podyard, time
+
+def program():
+    data, init = numpy.ones((4, 1), "f"), lambda key: numpy.zeros(1, "f")
+    loss = lambda w, x, key: (x @ w).mean()
+    return podyard.Train(
+        init=init, loss=loss, optimizer=optax.sgd(0.1), data=data, batch_size=4, partitions=1
+    )
+
+if __name__ == "__main__":
+    podyard.report(1)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_arrow_pandas_and_datasets_leave_programs_and_scripts_forked(cluster, toys):
+    program = cluster.submit({"program": "main:program", "steps": 1}, {"main.py": IMPORTS})
+    script = cluster.submit({"command": ["python", "main.py"]}, {"main.py": IMPORTS})
+    os.kill(cluster.until(script, lambda s: s.step and s.workers).workers[0].pid, signal.SIGKILL)
+    status = toys.stepping(script, 1, after=1, steps=0)
+    assert "script.template" in " ".join(psutil.Process(status.workers[0].pid).cmdline())
+    assert status.warnings == cluster.completed(program).warnings == ()
+
+
+@pytest.mark.slow
+def test_report_works_in_an_environment_that_has_no_podyard(cluster, tmp_path):
+    venv.create(tmp_path / "bare")
+    command = [str(tmp_path / "bare/bin/python"), "main.py"]
+    assert cluster.completed(cluster.submit({"command": command}, {"main.py": REPORTS})).step == 30

@@ -90,14 +90,15 @@ class ScriptTemplate:
             name = scripts.IMPORTS_FILE
             listed = await asyncio.to_thread(peers.fetch_executable, context, peer, name)
             atomic.write(self._imports, listed)
+            self.warm(context, setup)
             await self.ready(context, setup, {})
 
     async def ready(
         self, context: Context, setup: ProcessSetup, variables: Mapping[str, str | None]
     ) -> Template | None:
         """The template, once it has loaded, if a worker with these variables may be its fork."""
-        if self._loading or not variables:
-            self.warm(context, setup)
+        if self._loading:
+            self.warm(context, setup)  # The template may have died since.
         if self._loading:
             await asyncio.wait([self._loading])
         for key, name in self._template.loaded.readers.items() if self._template else ():

@@ -18,6 +18,8 @@ from types import FunctionType, ModuleType, SimpleNamespace
 podyard_journal: "list[tuple[str, dict[str, str | None]]]" = []
 _MOST_IMPORTS = 50_000
 _MOST_CACHED_BYTES = 2**30
+#: The cache is tested from here on. With it, a restarted script under JAX 0.5 corrupted its heap.
+_OLDEST_CACHING_JAX = (0, 10)
 _COORDINATOR_WAIT_S = 60
 
 
@@ -102,6 +104,9 @@ def _cache_on_every_rank(module: ModuleType) -> None:
         folder = module.config.compilation_cache_dir.value or ""
         if os.path.basename(os.path.dirname(folder)) != "jax-cache":
             return usual(key, seconds, *more, **named)  # The job has a cache of its own.
+        version = sys.modules["jax"].__version_info__
+        if version < _OLDEST_CACHING_JAX:
+            return None
         if sum(entry.stat().st_size for entry in os.scandir(folder)) > _MOST_CACHED_BYTES:
             return None
         names = {**vars(module), "distributed": as_process_0}
@@ -182,6 +187,21 @@ def _answer_for_stacks() -> None:
         module.install()
 
 
+class _HostFinder:
+    """The last resort for `import podyard`, in an environment that does not have it: the host's."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: "Sequence[str] | None", target: object = None
+    ) -> "importlib.machinery.ModuleSpec | None":
+        # These have compiled parts, so the host's serve only the same version of Python.
+        is_needed = name in ("msgspec", "psutil", "xxhash") and "podyard_executor" in sys.modules
+        if path is None and (is_needed or name.partition("_")[0] == "podyard"):
+            folders = filter(None, os.environ.get("PODYARD_PATH", "").split(os.pathsep))
+            return importlib.machinery.PathFinder.find_spec(name, list(folders))
+        return None
+
+
 def _run_shadowed() -> None:
     """Run the environment's own sitecustomize, which this file hides, if there is one."""
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
@@ -192,4 +212,5 @@ def _run_shadowed() -> None:
 
 _answer_for_stacks()
 sys.meta_path.insert(0, _PatchingFinder())
+sys.meta_path.append(_HostFinder())
 _run_shadowed()

@@ -71,12 +71,13 @@ class Fence:
                     return cls(final.with_name(final.name + suffix), final, **options)
                 return super().from_final(final, **options)
 
-            async def finalize(self, *words: Any, **options: Any) -> None:
+            def finalize(self, *words: Any, **options: Any) -> Any:
                 if self.get_final().parent == fence._directory:
                     fence.check()
                     if fence.outlines:
                         (self.get() / OUTLINES_FILE).write_text(json.dumps(fence.outlines))
-                await super().finalize(*words, **options)
+                # This is a coroutine, except in older releases of Orbax.
+                return super().finalize(*words, **options)
 
         return Guarded
 

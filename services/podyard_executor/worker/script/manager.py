@@ -237,6 +237,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         assert self._shared is not None
         if self._shared.owner is None:
             self._shared.owner = self
+            self._shared.recovery.votes.restored()  # Its steps may be numbered afresh.
         if self._shared.owner is self and not self._link.role.saves:
             self._link.declare(saves=True)
             is_main = threading.current_thread() is threading.main_thread()
