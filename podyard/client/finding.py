@@ -13,6 +13,7 @@ from podyard_proto.base import Message
 from podyard_proto.feed import Ended, EndedPage
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_proto.search_verbs import Curve, Find, Found, GetCurve, Listed, Search, SearchPage
+from podyard_proto.storage_verbs import Tail, TailPage
 from podyard_shared import job_ids
 
 
@@ -95,6 +96,14 @@ class Finder(Connection):
         while (curve := await self.request("curve", request, Curve)).more:
             pass
         return curve
+
+    async def tail(self, job: str, lines: int = 200, **options: Any) -> TailPage:
+        """About the last `lines` of a job's log, however long that is.
+
+        The options are the other fields of `Tail`: `rank`, `text`, `before` and `after`.
+        """
+        fields = options | {"lines": lines, "job_id": await self.resolve(job)}
+        return await self.request("tail", _checked(Tail, fields), TailPage)
 
 
 def _checked(kind: type[Message], fields: dict[str, Any]) -> Message:

@@ -43,6 +43,30 @@ class LogPage(Message, frozen=True):
     more: bool
 
 
+class Tail(Message, frozen=True):
+    """A job's log, read backwards from its end. Answered by a `TailPage`."""
+
+    job_id: Name
+    #: Stop once there are so many. Lines are stored in batches, so the page may have more.
+    lines: Annotated[int, Meta(ge=1, le=10_000)] = 200
+    #: A page's `before`, to read further back.
+    before: Cursor | None = None
+    #: A page's `cursor`, to read only what has been stored since.
+    after: Cursor = 0
+    #: Only the lines of this rank, and those that hold this text, in any case.
+    rank: Count | None = None
+    text: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class TailPage(Message, frozen=True):
+    #: Oldest first. A long search may find none in one request.
+    lines: tuple[Line, ...]
+    #: `None` once there is nothing earlier to read.
+    before: Cursor | None
+    #: The end of the log, also for `Logs`.
+    cursor: Cursor
+
+
 class History(Message, frozen=True):
     """Answered by a `HistoryPage`. Of a step's rows, that of the last generation counts."""
 

@@ -12,11 +12,11 @@ from functools import partial
 from podyard_proto import limits
 from podyard_proto.feed import Ended
 from podyard_proto.job_verbs import Jobs
-from podyard_proto.storage_verbs import Events, History, Logs, Upload
+from podyard_proto.storage_verbs import Events, History, Logs, Tail, Upload
 from podyard_scheduler.storage.archive import Archive
 from podyard_scheduler.storage.events import read_events
 from podyard_scheduler.storage.feed import read_ended
-from podyard_scheduler.storage.output import read_history, read_logs
+from podyard_scheduler.storage.output import read_history, read_logs, read_tail
 from podyard_scheduler.storage.retention import BundleRetention
 from podyard_scheduler.storage.uploads import Uploads
 from podyard_shared.shell.service import Handler
@@ -26,6 +26,7 @@ def handlers(archive: Archive, retention: BundleRetention) -> dict[str, Handler]
     return {
         "upload": Handler(Upload, Uploads(retention.touch).receive, max_bytes=limits.MESSAGE_BYTES),
         "logs": Handler(Logs, partial(read_logs, archive)),
+        "tail": Handler(Tail, partial(read_tail, archive)),
         "history": Handler(History, partial(read_history, archive)),
         "events": Handler(Events, partial(read_events, archive)),
         "ended": Handler(Ended, read_ended),

@@ -22,7 +22,7 @@ from podyard_proto.parsing import InvalidInput, parse
 from podyard_proto.scheduler import Archived, Recalled
 from podyard_proto.search_verbs import GetCurve, GetSpec
 from podyard_proto.states import ENDED, JOB
-from podyard_proto.storage_verbs import Events, History, Logs
+from podyard_proto.storage_verbs import Events, History, Logs, Tail
 from podyard_scheduler.core import Scheduler
 from podyard_scheduler.reports.job_status import list_jobs
 from podyard_scheduler.state.apply import source_of
@@ -150,7 +150,7 @@ def decode(stored: streams.Stored) -> ArchivedJob:
 
 def _named_by(request: Message) -> Iterable[str]:
     # These are answered from storage, which leaves the core alone.
-    is_read = isinstance(request, Logs | History | Events | Fetch | GetCurve | GetSpec)
+    is_read = isinstance(request, Logs | Tail | History | Events | Fetch | GetCurve | GetSpec)
     names = [None if is_read else getattr(request, "job_id", None)]
     if isinstance(request, job_verbs.Submit | job_verbs.DryRun):
         try:

@@ -7,7 +7,7 @@ so it is lost, or stops delivering, when that server fails.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import msgspec
 from nats.aio.client import Client
@@ -35,6 +35,7 @@ _LEAST_OUTPUT_BYTES = 2 * limits.MIB
 _PURGE_MESSAGES = 16
 _PURGE_TIMEOUT_S = 10.0
 _WINDOW_MESSAGES = 32
+_BACK_MESSAGES = 16
 _WINDOW_BYTES = 2 * limits.MIB
 _DUPLICATE_WINDOW_S = 120.0
 
@@ -212,6 +213,34 @@ async def scan(client: Client, stream: str, after: int) -> AsyncIterator[list[St
             return
         largest = max(len(found.data) for found in batch)
         window = min(2 * len(batch), _WINDOW_MESSAGES, _WINDOW_BYTES // (largest + 1))
+
+
+async def scan_back(
+    client: Client, stream: str, subject: str, after: int, before: int
+) -> AsyncGenerator[Stored]:
+    """The messages on `subject` between two sequences, newest first.
+
+    JetStream only reads forwards. So this reads a span of sequences at a time, each before the
+    last, and makes the span longer or shorter until it holds a few messages.
+    """
+    first, span = await next_stored(client, stream, after, subject), 1
+    while first and first.sequence < before:
+        start = at = max(before - 1 - span, first.sequence - 1)
+        found: list[Stored] = []
+        while at < before - 1 and len(found) <= _BACK_MESSAGES:
+            stored = await next_stored(client, stream, at, subject)
+            if stored is None or stored.sequence >= before:
+                break
+            found.append(stored)
+            at = stored.sequence
+        if len(found) > _BACK_MESSAGES:
+            span = max(1, (before - at) // 2)
+            continue
+        for stored in reversed(found):
+            yield stored
+        before = start + 1
+        if len(found) < _BACK_MESSAGES // 4:
+            span *= 2
 
 
 async def purge_subject(client: Client, stream: str, subject: str, below: int = 2**63) -> None:

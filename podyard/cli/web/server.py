@@ -1,0 +1,81 @@
+"""The routes, and the server that answers them."""
+
+import socket
+from collections.abc import Callable
+from importlib.resources import files
+
+import uvicorn
+from fastapi import FastAPI, Request
+from nicegui import app, ui
+from starlette.responses import PlainTextResponse, Response
+
+from podyard.cli.web import downloads
+from podyard.cli.web.guard import Guard
+from podyard.cli.web.screen import Screen, Site
+from podyard.cli.web.screens.compare import Compare
+from podyard.cli.web.screens.job import Job
+from podyard.cli.web.screens.jobs import Jobs
+from podyard.cli.web.screens.pods import Pods
+from podyard.cli.web.screens.queues import Queues
+from podyard.errors import PodyardError
+from podyard_proto.parsing import InvalidInput
+
+_SCREENS: dict[str, type[Screen]] = {
+    "/": Jobs,
+    "/jobs/{job}": Job,
+    "/compare": Compare,
+    "/pods": Pods,
+    "/queues": Queues,
+}
+_ASSETS = files(__package__) / "assets"
+
+
+async def serve(site: Site, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Answer on the socket until the process is told to stop."""
+    outer = FastAPI(openapi_url=None)
+    for path, kind in _SCREENS.items():
+        _add_screen(site, path, kind)
+    _add_downloads(site)
+    ui.add_css((_ASSETS / "style.css").read_text("utf-8"), shared=True)
+    ui.add_head_html(f"<script>{(_ASSETS / 'page.js').read_text('utf-8')}</script>", shared=True)
+    app.config.socket_io_js_query_params["token"] = site.token
+    app.on_startup(on_ready)
+    ui.run_with(
+        outer,
+        title="Podyard",
+        favicon=(_ASSETS / "icon.svg").read_text("utf-8"),
+        language="en-US",
+        tailwind=False,
+        binding_refresh_interval=None,
+        reconnect_timeout=15,
+        message_history_length=100,
+        show_welcome_message=False,
+    )
+    guarded = Guard(outer, site.token)
+    config = uvicorn.Config(
+        guarded, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
+    )
+    await uvicorn.Server(config).serve([listener])
+
+
+def _add_screen(site: Site, path: str, kind: type[Screen]) -> None:
+    @ui.page(path, response_timeout=30)
+    async def page(request: Request) -> None:
+        await kind(site, request).open()
+
+
+def _add_downloads(site: Site) -> None:
+    @app.get("/jobs/{job}/output")
+    async def output(job: str, path: str) -> Response:
+        return await downloads.output(site.patient, job, path)
+
+    @app.get("/jobs/{job}/log")
+    async def log(job: str) -> Response:
+        return await downloads.log(site.patient, job)
+
+    @app.exception_handler(InvalidInput)
+    @app.exception_handler(PodyardError)
+    async def refused(_: Request, error: Exception) -> Response:
+        code = error.code if isinstance(error, PodyardError) else "invalid"
+        status = {"invalid": 400, "forbidden": 403, "not_found": 404}.get(code, 503)
+        return PlainTextResponse(f"{error}\n", status)
