@@ -80,19 +80,19 @@ class Looker(Submitter):
         except OSError as error:
             raise InvalidInput(f"cannot make the folder {folder}: {error.strerror}") from None
         deadline = time.monotonic() + patience
-        state = await self.request("profile", request, inside.Profiled)
-        request = replace(request, hosts=tuple(one.host for one in state.ranks))
+        state = inside.Profiled(())
 
         async def tickets() -> Tickets:
             nonlocal state
-            while not (
-                found := (state := await self.request("profile", request, inside.Profiled)).tickets
-            ):
+            while True:
+                asked = replace(request, hosts=tuple(one.host for one in state.ranks))
+                state = await self.request("profile", asked, inside.Profiled)
+                if state.tickets:
+                    return state.tickets
                 if time.monotonic() > deadline:
                     waited = format_duration(patience)
                     raise TimeoutError(f"{job_id} did not take {steps} more steps in {waited}")
                 await asyncio.sleep(_POLL_S)
-            return found
 
         source = await JobFiles.of_folders(self, tickets)
         if not source.files:

@@ -79,6 +79,7 @@ class RankProfile(Message, frozen=True):
 
 
 class Profiled(Message, frozen=True):
+    #: Empty while the job's workers have yet to start.
     ranks: tuple[RankProfile, ...]
     #: For the traces, once every rank is done.
     tickets: Tickets | None = None

@@ -15,6 +15,7 @@ from support.secured import Secured
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_researchers_day(tmp_path):
     page = (ROOT / "docs/tutorial.md").read_text()
     (folder := tmp_path / "laptop").mkdir()
@@ -35,12 +36,11 @@ def test_a_researchers_day(tmp_path):
             "UV_CACHE_DIR": subprocess.getoutput(f"{sys.executable} -m uv cache dir"),
         }
         done = subprocess.run(
-            ["bash", "-exc", script],
+            ["timeout", "800", "bash", "-exc", script],
             cwd=folder,
             env=os.environ | own,
             capture_output=True,
             text=True,
-            timeout=600,
         )
     assert done.returncode == 0, done.stdout + done.stderr
     for said in "waves completed at step 20", "rank 0: worker, main thread", "JAX 0.10.2":

@@ -60,7 +60,8 @@ async def _answer(
                     client, request.host, inside.HOST_VERB, request, inside.ExecOutput
                 )
     except user_requests.Refusal as refusal:
-        return refusal.reply
+        is_early = isinstance(request, inside.Profile) and refusal.reply.code == "unavailable"
+        return inside.Profiled(()) if is_early else refusal.reply
 
 
 async def _stacks(client: Client, request: inside.Stacks, ranks: dict[str, int]) -> Message:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -35,6 +36,14 @@ JOB = 'name = "tiny"\nprogram = "tiny:program"\nsteps = 5\n[env]\nCOLOUR = "red"
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     return write_files(tmp_path / "job", {"tiny.py": PROGRAM, "job.toml": JOB})
+
+
+@pytest.mark.slow
+def test_a_debugger_that_starts_it_stays_attached(folder):
+    words = [sys.executable, "-m", "pdb", "-m", "podyard", "run", "job.toml", "--here"]
+    orders = "break tiny.py:17\ncontinue\np sorted(sizes)\nquit\nquit\n"
+    done = subprocess.run(words, cwd=folder, input=orders, capture_output=True, text=True)
+    assert "['batch_size', 'partitions']" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_breakpoint_is_met_in_the_commands_own_process(folder):
