@@ -5,6 +5,7 @@ Every service is a real process on a real nats-server. It all lives in a tempora
 
 import asyncio
 import runpy
+import shlex
 import signal
 import sys
 import tempfile
@@ -104,6 +105,8 @@ def main():
             heading("1. Starting a local cluster")
             ready = cluster.up(hosts=3)
             print(", ".join(f"{name} (pid {pid})" for name, pid in ready.processes.items()))
+            web = (str(Path(sys.executable).with_name("podyard")), "web", "--url", ready.url)
+            print(f"To watch in a browser, from another terminal: {shlex.join(web)}")
             checkpoints = asyncio.run(run_both(cluster, ready))
         finally:
             cluster.down(grace=0)

@@ -23,6 +23,7 @@ from podyard_proto.job_verbs import Estimate, QueueStatus
 from podyard_proto.output import Line, Partition, Stage
 from podyard_proto.provisioning import PodStatus, SourceStatus
 from podyard_proto.search_verbs import Curve, Found, Listed, SearchPage
+from podyard_proto.storage_verbs import TailPage
 from podyard_shared import bus
 
 if TYPE_CHECKING:
@@ -162,6 +163,10 @@ class Client:
 
     def search_all(self, text: str = "", **options: Any) -> Iterator[Listed]:
         return self._iterate(self._client.search_all(text, **options))
+
+    def tail(self, job: str, lines: int = 200, **options: Any) -> TailPage:
+        """About the last `lines` of a job's log, however long that is."""
+        return self._run(self._client.tail(job, lines, **options))
 
     def curve(
         self,

@@ -85,7 +85,8 @@ class Lines(Message, frozen=True):
     lines: tuple[Line, ...]
 
 
-class Row(Value, frozen=True):
+# Rows are decoded by the million and are in no cycle, so the garbage collector need not track them.
+class Row(Value, frozen=True, gc=False):
     """One finished step. A step that is run again after a failure has a row in each generation."""
 
     step: Count

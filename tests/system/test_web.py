@@ -190,11 +190,13 @@ def test_logs_and_outputs_outlast_the_job_and_stay_text(page, web, cluster):
     expect(page.get_by_role("heading", name="again", exact=True)).to_be_visible()
 
 
-def test_a_host_shows_its_job_and_can_be_drained(page, web, cluster):
+def test_a_host_shows_its_job_and_can_be_cordoned_and_drained(page, web, cluster):
     job = sleeper(cluster, "tenant")
     host = cluster.until(job, lambda status: status.workers).workers[0].host
     page.goto(web.url("/pods"))
     page.get_by_role("link", name=re.compile(f"{host}.*tenant")).click()
+    press(page, "Cordon")
+    expect(page.locator(".pill.cordoned")).to_be_visible()
     press(page, "Drain")
     press(page, "Drain the host")
     expect(page.locator(".pill.draining")).to_be_visible()

@@ -61,5 +61,6 @@ def _describe(cluster: LocalCluster, ready: Ready, dir: Path | None, detach: boo
         say(f"  {name:<12}pid {pid}")
     if dir:
         say(f"To use it: {export_line('PODYARD_URL', ready.url)}")
+    say("To see it in a browser: podyard web")
     down = f"podyard down --dir {dir}" if dir else "podyard down"
     say(f"To stop it: {down if detach else 'Ctrl-C'}")

@@ -140,5 +140,5 @@ def _mark_line(mark: Mark) -> dict[str, Any]:
         "name": mark.text,
         "label": label | {"show": not is_minor},
         "emphasis": {"label": label | {"show": True}},
-        "lineStyle": {"color": colour, "type": "dotted" if is_minor else "dashed", "opacity": 0.7},
+        "lineStyle": {"color": colour, "type": "dotted" if is_minor else "dashed"},
     }

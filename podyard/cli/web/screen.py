@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -22,6 +23,8 @@ from podyard_proto import subjects
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.bus import BUS_ERRORS
 from podyard_shared.wording import counted
+
+log = logging.getLogger(__name__)
 
 _PLACES = {"Jobs": "/", "Compare": "/compare", "Pods": "/pods", "Queues": "/queues"}
 _KEYS = {
@@ -76,6 +79,7 @@ class Feed:
         #: Why its last reading failed: the cluster was away, or it refused.
         self.outage = self.refusal = ""
         self.read_at: float | None = None
+        self.took = 0.0
 
 
 class Question(NamedTuple):
@@ -239,13 +243,17 @@ class Screen:
                 is_outage = code in ("", "unavailable", "unreachable")
                 why = str(error) or "the cluster is silent"
                 feed.outage, feed.refusal = (why, "") if is_outage else ("", why)
+            except Exception as error:  # A feed that ended would leave an old picture called live.
+                log.exception("a feed failed")
+                feed.refusal = f"Part of this screen could not be read: {error!r}"
+            feed.took = 0 if feed.outage else time.monotonic() - began
             self.draw()
             feed.tried.set()
             if not more:
-                await self._rest(feed, 0 if feed.outage else time.monotonic() - began)
+                await self._rest(feed)
 
-    async def _rest(self, feed: Feed, took: float) -> None:
-        rest = 0.5 if feed.outage else max(feed.every, took * _REST)
+    async def _rest(self, feed: Feed) -> None:
+        rest = 0.5 if feed.outage else max(feed.every, feed.took * _REST)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(max(rest, _HIDDEN_EVERY_S) if self._is_hidden else rest):
                 await feed.due.wait()
@@ -267,7 +275,9 @@ class Screen:
                     for feed in self._feeds:
                         if feed.follows_jobs and not self._is_hidden:
                             feed.due.set()
-                    await asyncio.sleep(0.3)
+                    await asyncio.sleep(
+                        0.3 + max([0, *(f.took for f in self._feeds if f.follows_jobs)])
+                    )
             finally:
                 with contextlib.suppress(*BUS_ERRORS):
                     await subscription.unsubscribe()

@@ -124,14 +124,16 @@ class ThinHistory:
             rows = [row for row in rows if first <= row.step and (last is None or row.step <= last)]
         for generation, group in groupby(rows, attrgetter("generation")):
             ordered = sorted(group, key=attrgetter("step"))
-            names = set().union(*[row.metrics for row in ordered])
+            all_steps, metrics = [row.step for row in ordered], [row.metrics for row in ordered]
+            names = set().union(*metrics)
             for name in sorted(names, key=lambda name: (name != "loss", name)):
                 self._note_name(name)
                 if self._only in (None, name) and not self.has_no_room_for(name):
-                    having = [row for row in ordered if name in row.metrics]
                     series = self.series.get(name) or self.series.setdefault(name, Series(first))
-                    steps = [row.step for row in having]
-                    series.add(generation, steps, [row.metrics[name] for row in having])
+                    steps, values = all_steps, [one[name] for one in metrics if name in one]
+                    if len(values) < len(steps):
+                        steps = [row.step for row in ordered if name in row.metrics]
+                    series.add(generation, steps, values)
 
     def _note_name(self, name: str) -> None:
         if name not in self.names and self._names_size + len(name) < limits.METRIC_NAMES_BYTES:

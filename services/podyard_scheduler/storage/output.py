@@ -85,6 +85,8 @@ async def _page(
         cursor = stored.sequence
         if batch := _batch(stored, job, batch_type):
             batches.append(batch)
+        if size + len(stored.data) > limits.CHUNK_BYTES:
+            break  # The next would likely not fit, and so be fetched twice.
     return batches, cursor, True
 
 

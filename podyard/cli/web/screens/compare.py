@@ -154,7 +154,7 @@ class Compare(Screen):
         )
 
     def _offer(self, sweeps: list[Listed]) -> Node:
-        jobs = h("a", "Tick some in the list of jobs", href=self.site.url("/"))
+        jobs = h("a", "Choose jobs from the list", href=self.site.url("/"))
         if not sweeps:
             sweep = h("code", "podyard submit job.toml --sweep params.learning_rate=1e-3,3e-4")
             return h(

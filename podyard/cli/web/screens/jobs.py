@@ -133,20 +133,22 @@ class Jobs(Screen):
             "tr.item" + ".selected" * is_selected,
             h("td.tick", tick),
             self._sweep_cells(job, row.folded) if row.folded else self._job_cells(job),
-            h("td.quiet.cut", getattr(job, owner)),
+            h("td.owner.quiet.cut", getattr(job, owner)),
             h("td.number.quiet", parts.ago(job.submitted_at), title=parts.clock(job.submitted_at)),
             key=key,
         )
 
     def _job_cells(self, job: JobStatus) -> Child:
         swept = {name.removeprefix("params."): value for name, value in job.swept.items()}
+        loss = parts.metric(job.metrics, "loss")
         about = f"{job.job_id}  {parts.pairs(swept or job.params)}"
         name = h("a.name", job.name, href=self.site.url(f"/jobs/{job.job_id}"))
         return (
             h("td", name, h("small.cut.mono", about, title=about)),
             h("td", parts.pill(job.state)),
-            h("td", _progress(job)),
-            h("td.number", parts.metric(job.metrics, "loss")),
+            # With no loss to show, a reason has that column too.
+            h("td", _progress(job), colspan=1 if loss or job.steps else 2),
+            bool(loss or job.steps) and h("td.number", loss, key="loss"),
             h("td.number", run_time(job)),
         )
 

@@ -26,6 +26,7 @@ class Pods(Screen):
     def feeds(self) -> list[Feed]:
         self._pods: list[PodStatistics] | None = None
         self._hosts: dict[str, MappedHost] = {}
+        self._cordoned: set[str] = set()
         self._made: list[PodStatus] = []
         self._sources: list[SourceStatus] = []
         return [Feed(self._read_map, 1.0, follows_jobs=True), Feed(self._read_supply, 2.0)]
@@ -33,6 +34,8 @@ class Pods(Screen):
     async def _read_map(self) -> None:
         self._pods, hosts = await read_map(self.client)
         self._hosts = {host.info.name: host for host in hosts}
+        if "host" in self.query:
+            self._cordoned = {host.host for host in await self.client.hosts() if host.cordoned}
 
     async def _read_supply(self) -> None:
         self._made, self._sources = await self.client.pods(), await self.client.sources()
@@ -140,7 +143,7 @@ class Pods(Screen):
             for one in host.holders
         ]
         facts = {
-            "State": parts.pill(host.state),
+            "State": (parts.pill(host.state), name in self._cordoned and parts.pill("cordoned")),
             "Reason": host.reason,
             "Jobs": jobs or "none",
             "Chips": f"{info.chips} {info.device_name or info.kind}",
@@ -161,16 +164,25 @@ class Pods(Screen):
             restarted = (f"{job} cannot resume, so it starts over" for job in told.not_resumable)
             return "\n".join([f"{name} is {told.state}", *restarted])
 
+        async def cordon() -> str:
+            await client.cordon(name)
+            return f"{name} takes no new jobs, and its own may finish"
+
         async def undrain() -> str:
             return f"{name} is {(await client.undrain(name)).state}"
 
-        if host.state in ("draining", "quarantined"):
-            return parts.button("Undrain", lambda: self.attempt(undrain()))
-        body = h(
-            "p", "Its jobs move off, and it gets no more. A command that cannot resume starts over."
+        warning = (
+            "Its jobs move off, and it gets no more. A command that cannot resume starts over."
         )
-        question = Question(f"Drain {name}?", body, "Drain the host", drain, is_grave=True)
-        return parts.button("Drain", lambda: self.ask(question), "danger")
+        question = Question(f"Drain {name}?", h("p", warning), "Drain the host", drain, True)
+        is_held = host.state in ("draining", "quarantined") or name in self._cordoned
+        return (
+            parts.button("Undrain", lambda: self.attempt(undrain()))
+            if is_held
+            else parts.button("Cordon", lambda: self.attempt(cordon())),
+            host.state != "draining"
+            and parts.button("Drain", lambda: self.ask(question), "danger"),
+        )
 
     def _supply(self) -> Child:
         sources = (
