@@ -10,6 +10,8 @@ from pathlib import Path
 
 import tensorstore as ts
 
+from podyard_shared import storage
+
 #: Under the job's checkpoint folder.
 FOLDER = ".executables"
 #: Storage that takes longer than this over one executable is no faster than the compiler.
@@ -27,8 +29,7 @@ class ExecutableStore:
 
     def __init__(self, checkpoint_folder: str, token: str, receipts: Path) -> None:
         """`receipts` is a folder on this host that records which executables are in storage."""
-        url = checkpoint_folder if "://" in checkpoint_folder else Path(checkpoint_folder).as_uri()
-        self._url = f"{url.rstrip('/')}/{FOLDER}/"
+        self._folder = storage.locate(checkpoint_folder) / FOLDER
         self._token, self._receipts = token.encode(), receipts
         self._writes: dict[str, ts.Future[ts.KvStore.TimestampedStorageGeneration]] = {}
         self._has_failed = False
@@ -68,7 +69,8 @@ class ExecutableStore:
 
     @functools.cached_property
     def _storage(self) -> ts.KvStore:
-        return ts.KvStore.open(self._url).result(_TIMEOUT_S)
+        # TensorStore would take an s3:// URL to Amazon, whatever server the job names.
+        return ts.KvStore.open(self._folder.tensorstore_spec()).result(_TIMEOUT_S)
 
     def _name(self, key: str) -> str:
         """Jobs that share a folder have the same keys, but each has names of its own."""
@@ -93,5 +95,5 @@ class ExecutableStore:
     def _fail(self, error: object) -> None:
         if not self._has_failed:
             cause = str(error).partition("\n")[0][:300]
-            print(f"podyard: cannot keep executables in {self._url}: {cause}", file=sys.stderr)
+            print(f"podyard: cannot keep executables in {self._folder}: {cause}", file=sys.stderr)
         self._has_failed = True
