@@ -42,6 +42,8 @@ def app():
 def test_toml_is_a_job_a_config_or_a_topology(page):
     for text in blocks(page, "toml"):
         document, errors = tomllib.loads(text), []
+        if "requirements" in document:  # The client replaces each `-r FILE` with that file's lines.
+            document["requirements"] = [r for r in document["requirements"] if r[:3] != "-r "]
         job = document if "command" in document else {"program": "a:b"} | document
         for kind, given in ((JobSpec, job), (ClusterSettings, document), (Topology, document)):
             try:
