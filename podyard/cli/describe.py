@@ -67,7 +67,7 @@ def print_host(host: HostStatus, json: bool) -> None:
         print_json(host)
     else:
         jobs = f"; it holds {', '.join(host.jobs)}" if host.jobs else ""
-        say(f"{host.host} is {host.state}{jobs}")
+        say(f"{host.host} is {host.shown_state}{jobs}")
 
 
 def exit_code(*statuses: JobStatus) -> int:

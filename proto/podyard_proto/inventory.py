@@ -10,6 +10,15 @@ Platform = Literal["cpu", "gpu", "tpu"]
 Heat = Literal["unknown", "cool", "warm", "critical"]
 
 
+class Software(Value, frozen=True, cache_hash=True):
+    """What an executor runs. All the workers of a generation have the same."""
+
+    podyard: str
+    jax: str
+    #: The job fields and other `features` that it knows, beyond those of the first release.
+    features: tuple[str, ...] = ()
+
+
 class HostInfo(Value, frozen=True, omit_defaults=True):
     """What an executor says of its host."""
 
@@ -41,6 +50,8 @@ class HostInfo(Value, frozen=True, omit_defaults=True):
     pod_topology: Shape | None = None
     #: Its place in the pod's grid of hosts, as x, y and z: measured or given, never guessed.
     coordinates: tuple[Count, Count, Count] | None = None
+    #: An executor of the first release reports none.
+    software: Software | None = None
 
 
 class Share(Value, frozen=True, omit_defaults=True):

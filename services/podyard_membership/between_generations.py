@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple
 from podyard_membership import outputs, running_generation, saved_state
 from podyard_membership.context import TurnContext
 from podyard_membership.state import Job
+from podyard_proto import features
 from podyard_proto import membership as events
 from podyard_proto.hosts import Generation, JobReport, Member, Source
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import format_duration
+from podyard_shared.software import unknown_to
 
 #: Deaths in a row, with no new step, that fail a job.
 MAX_STALLS = 6
@@ -246,6 +248,10 @@ def _next_members(context: TurnContext, job: Job) -> list[str]:
         return []
     if job.max_workers is not None and len(job.shares) > job.max_workers:
         return []  # The scheduler is about to take back the surplus.
+    software = {context.state.hosts[host].info.software for host in job.shares}
+    used = features.used_by(job.placed.spec)
+    if len(software) > 1 or any(unknown_to(one, used) for one in software):
+        return []  # An executor came back as another release, and the scheduler has yet to hear.
     prepared = [host for host in job.shares if running_generation.is_prepared(context, job, host)]
     if len(prepared) < len(job.shares):
         # Survivors need not wait while a replacement loads the program, unless it fills a slice.

@@ -255,7 +255,10 @@ def assign_mirror(context: TurnContext, job: Job) -> None:
         free = [
             name
             for name, host in hosts.items()
-            if host.takes_work and name not in job.hosts and name not in taken
+            if host.takes_work
+            and host.info.software == own.info.software
+            and name not in job.hosts
+            and name not in taken
         ]
         # Best is another pod, or else rack, which does not fail with the worker's; then the least
         # busy host.

@@ -1,18 +1,21 @@
 """The hosts that a pod is expected to have, so that jobs can be tried on it before it exists."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from msgspec import structs
 
 from podyard_proto.inventory import HostInfo
 from podyard_proto.layout import HostMapped
 from podyard_provisioner.state import State
+from podyard_shared import software
 from podyard_shared.settings.provision import Source
 from podyard_shared.topology.accelerators import GPUS, canonical_kind
 from podyard_shared.topology.geometry import all_coordinates, host_grid
 
 #: Stands for a capability that is not known until a pod of the source has joined.
 _PLENTY = 1e9
+#: Until then, its hosts are also taken to run what the provisioner does.
+_installed = cache(software.installed)
 
 
 def same_hardware(one: Source, other: Source) -> bool:
@@ -41,6 +44,7 @@ def promised_host(settings: Source) -> HostInfo:
         device_memory_gb=_PLENTY,
         tflops=gpu.tflops if gpu else _PLENTY,
         link_gbps=_PLENTY,
+        software=_installed(),
     )
     if not (found := settings.tpu):
         return info

@@ -4,10 +4,10 @@ import pytest
 from msgspec import structs
 
 from podyard_membership.core import Membership
+from podyard_proto import features, subjects
 from podyard_proto import membership as events
-from podyard_proto import subjects
 from podyard_proto.hosts import Checkpoint, Exit, Heartbeat, JobReport, WorkerReport
-from podyard_proto.inventory import HostInfo, Share
+from podyard_proto.inventory import HostInfo, Share, Software
 from podyard_proto.job import JobSpec
 from podyard_proto.layout import Placed
 from podyard_shared.shell.core import Absent, Reconnected, Report
@@ -20,7 +20,7 @@ class World:
         self.core, self.now, self.log, self.desired = Membership(b"secret", "/root"), 1000.0, [], {}
         self.spec = JobSpec(program="a:b", steps=100, **spec)
         self.reports = dict.fromkeys(hosts)
-        self.allocation, self.leaving = 0, {}
+        self.allocation, self.leaving, self.software = 0, {}, {}
         self.beat()
         self.place(hosts)
 
@@ -32,9 +32,9 @@ class World:
     def beat(self):
         def heartbeat(name, report):
             leaving, jobs = self.leaving.get(name, ""), (report,) if report else ()
-            return Heartbeat(
-                "boot", HostInfo(name, 1, platform=self.platform), 1, leaving=leaving, jobs=jobs
-            )
+            software = self.software.get(name, Software("1", "1", features.known()))
+            info = HostInfo(name, 1, platform=self.platform, software=software)
+            return Heartbeat("boot", info, 1, leaving=leaving, jobs=jobs)
 
         self.turn(*(Report(name, heartbeat(name, r)) for name, r in self.reports.items()))
 
@@ -284,3 +284,15 @@ def test_replaying_the_log_gives_the_same_state():
     for event in world.log:
         again.apply(event)
     assert (again.state.jobs, again.state.hosts) == (world.core.state.jobs, world.core.state.hosts)
+
+
+@pytest.mark.parametrize(("changed", "spec"), [("a", {}), ("abc", {"project": True})])
+def test_no_generation_starts_on_executors_that_differ_or_lack_a_field(changed, spec):
+    world = World(**spec)
+    world.software = dict.fromkeys(changed)
+    world.work("abc", exit=Exit("killed", "why", 1))
+    world.wait(5)
+    assert world.last(events.GenerationStarted).generation.number == 1
+    world.software = {}
+    world.wait(1)
+    assert world.last(events.GenerationStarted).generation.number == 2

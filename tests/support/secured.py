@@ -133,14 +133,14 @@ class Secured(Processes):
     def url(self, name):
         return f"{self.access.read().url}?creds={self.credentials(name)}"
 
-    def start(self, *names, flags=(), podyard=PODYARD, env=None):
+    def start(self, *names, flags=(), podyard=PODYARD, env=None, devices=1):
         """Services, and executors with `flags`. Returns once all are healthy."""
         for name in names:
             self.http[name] = f"127.0.0.1:{free_port()}"
             if name in ALL_SERVICES:
                 words = ["serve", name, "--config", self.config]
             else:
-                words = ["executor", "--devices", 1, "--dir", self.folder / name, *flags]
+                words = ["executor", "--devices", devices, "--dir", self.folder / name, *flags]
                 words += ["--name", name]
             login = {"PODYARD_URL": self.access.read().url, "PODYARD_CREDS": self.credentials(name)}
             self.spawn(name, [*podyard, *words, "--http", self.http[name]], login | (env or {}))

@@ -12,12 +12,15 @@ only those libraries can tell is asked of a process in `podyard_executor.tools`.
     reading   one measurement of a chip, such as its duty cycle or its memory in use
 """
 
+from msgspec import structs
+
 from podyard_executor.hardware import sysfs
 from podyard_executor.hardware.base import Hardware, host_info, host_memory_gb
 from podyard_executor.hardware.gpu import find_gpus
 from podyard_executor.hardware.tpu.host import find_tpus
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto.parsing import InvalidInput, suggest
+from podyard_shared import software
 from podyard_shared.topology.accelerators import KINDS, TPUS, canonical_kind
 from podyard_shared.wording import counted
 
@@ -26,6 +29,12 @@ __all__ = ["Hardware", "discover"]
 
 def discover(settings: ExecutorSettings) -> Hardware:
     """Finds TPU chips, else NVIDIA GPUs, else the CPU. Raises `InvalidInput` for a bad setting."""
+    hardware = _find(settings)
+    hardware.info = structs.replace(hardware.info, software=software.installed())
+    return hardware
+
+
+def _find(settings: ExecutorSettings) -> Hardware:
     if settings.devices is not None or settings.emulate is not None:
         return _cpu(settings, [])
     warnings: list[str] = []

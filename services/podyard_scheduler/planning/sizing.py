@@ -8,26 +8,30 @@ from podyard_scheduler.wording import listed, workers
 
 
 def repair(context: SchedulingContext) -> None:
-    """Take every job off the hosts that are no longer usable."""
+    """Take every job off the hosts that are no longer usable, or whose software is not its own."""
     index, fleet = context.index, context.index.fleet
     down = {name for name, m in index.state.hosts.items() if not (m.usable or m.keeps_jobs)}
     hit = [
         live
         for live in index.holders.values()
-        if down and any(s.host in down for s in live.job.shares)
+        if (down and any(s.host in down for s in live.job.shares))
+        or fleet.misfits(live.request.need, live.job.shares)
     ]
     for live in sorted(hit, key=lambda live: (not live.quota_queue, live.job.number)):
         job = live.job
         if not context.may_plan(live):
             index.hosts_changed = True
             continue
-        gone = [share.host for share in job.shares if share.host in down]
-        why = index.state.hosts[gone[0]].reason or "not usable"
+        misfits = fleet.misfits(live.request.need, job.shares)
+        if gone := [share.host for share in job.shares if share.host in down]:
+            why = index.state.hosts[gone[0]].reason or "not usable"
+        else:
+            gone, why = misfits, "another Podyard or JAX"
         cause = f"left {listed(gone)} ({why})"
         size = max(job.min_workers, len(job.shares))
         shares = context.find(live, live.request.need, job.min_workers, size)
         if shares is None:
-            shares = fleet.survivors(job.shares)
+            shares = fleet.survivors([share for share in job.shares if share.host not in misfits])
             reason = f"{cause}; has {len(shares)} of the {workers(job.min_workers)} it needs"
         elif len(shares) < size:
             reason = f"{cause}; goes on with {workers(len(shares))} of {size}"

@@ -11,10 +11,11 @@ from functools import reduce
 from math import prod
 from typing import NamedTuple, TypeVar
 
-from podyard_proto.inventory import Heat, HostInfo, Share
+from podyard_proto.inventory import Heat, HostInfo, Share, Software
 from podyard_proto.layout import HostMapped
 from podyard_shared.fleet.load import HostLoad
 from podyard_shared.fleet.need import Need
+from podyard_shared.software import unknown_to
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides, parse_shape
 from podyard_shared.topology.geometry import (
     SINGLE,
@@ -83,6 +84,7 @@ class HostType(NamedTuple):
     tflops: float
     link_gbps: float
     groups: tuple[str, ...]
+    software: Software | None
     #: Whether the host is the whole of its pod.
     alone: bool
 
@@ -141,8 +143,8 @@ class IndexedHost:
 class EligibleHosts:
     """Hosts that meet a need when they are empty, and that could serve one job together.
 
-    They have one kind, and would each give a worker as many chips. With no grid, they are in one
-    pod.
+    They have one kind, run the same software, and would each give a worker as many chips. With no
+    grid, they are in one pod.
     """
 
     kind: str
@@ -201,6 +203,7 @@ class HostIndex:
         #: Hosts by their number of chips; and by their kind and their devices to a chip.
         self.sizes: dict[int, int] = {}
         self.kinds: dict[tuple[str, int], int] = {}
+        self.software: dict[Software | None, int] = {}
         self._starts: dict[tuple[str, str, Sides, bool], int] = {}
         self._end = self._removed = 0
         self._eligible_sets: dict[Need, list[EligibleHosts]] = {}
@@ -250,6 +253,10 @@ class HostIndex:
                 self._eligible_sets.clear()
             eligible_sets = self._eligible_sets[need] = self._find_eligible_sets(need)
         return eligible_sets
+
+    def sets_by_hardware(self, need: Need) -> list[EligibleHosts]:
+        """What `eligible_sets` would be if all executors were alike, and knew every feature."""
+        return self._find_eligible_sets(need, any_software=True)
 
     def boxes(self, kind: str, on_trial: bool = False) -> list[tuple[Box, int]]:
         """Every box of several hosts on this kind's pods, with its origins; the largest first."""
@@ -306,6 +313,7 @@ class HostIndex:
     def _toggle(self, indexed: IndexedHost) -> None:
         info = indexed.info
         self.host_types = _toggled(self.host_types, indexed.host_type, indexed.bit)
+        self.software = _toggled(self.software, info.software, indexed.bit)
         self.racks = _toggled(self.racks, info.rack, indexed.bit)
         self.temperatures = _toggled(self.temperatures, indexed.temperature, indexed.bit)
         self.sizes = _toggled(self.sizes, info.chips, indexed.bit)
@@ -318,9 +326,11 @@ class HostIndex:
                 if pod.allows(box, on_trial):
                     yield box, origins << start
 
-    def _find_eligible_sets(self, need: Need) -> list[EligibleHosts]:
+    def _find_eligible_sets(self, need: Need, any_software: bool = False) -> list[EligibleHosts]:
         groups: dict[Hashable, dict[HostType, int]] = {}
         for host_type, hosts in self.host_types.items():
+            if not any_software and unknown_to(host_type.software, need.features):
+                continue
             if chips := host_type.chips_for(need):
                 reach = (chips == host_type.chips) if host_type.is_tpu else host_type.pod.name
                 key = (
@@ -329,6 +339,7 @@ class HostIndex:
                     host_type.devices_per_chip,
                     chips,
                     reach,
+                    None if any_software else host_type.software,
                 )
                 groups.setdefault(key, {})[host_type] = hosts
         eligible_sets = [self._eligible_set(need, host_types) for host_types in groups.values()]
@@ -420,6 +431,7 @@ def _host_type(mapped: HostMapped, shape: Sides | None) -> HostType:
         info.tflops,
         info.link_gbps,
         info.groups,
+        info.software,
         alone=not info.pod_topology or prod(parse_shape(info.pod_topology)) <= info.chips,
     )
 

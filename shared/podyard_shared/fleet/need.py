@@ -2,6 +2,7 @@
 
 from msgspec import Struct, structs
 
+from podyard_proto import features
 from podyard_proto.job import JobSpec
 from podyard_shared.settings.layout import Policy
 from podyard_shared.topology.accelerators import TPUS, canonical_kind
@@ -25,6 +26,8 @@ class Need(Struct, frozen=True, cache_hash=True, gc=False):
     policy: Policy = "pack"
     pod: str | None = None
     try_parts: bool = False
+    #: What its executor must know.
+    features: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, spec: JobSpec, policy: Policy = "pack") -> "Need":
@@ -43,6 +46,7 @@ class Need(Struct, frozen=True, cache_hash=True, gc=False):
             group=asked.group,
             exclusive=spec.reservation == "exclusive",
             policy=asked.placement or policy,
+            features=features.used_by(spec),
             pod=asked.pod,
             try_parts=asked.try_parts,
         )

@@ -9,6 +9,7 @@ from podyard_proto.layout import HostMapped
 from podyard_shared.fleet.host_index import CACHE_ENTRIES, EligibleHosts, HostIndex
 from podyard_shared.fleet.load import IDLE, HostLoad
 from podyard_shared.fleet.need import Need
+from podyard_shared.software import unknown_to
 from podyard_shared.topology.accelerators import HOST_BLOCK, parse_shape
 from podyard_shared.topology.geometry import bits, host_grid
 
@@ -116,6 +117,19 @@ class Occupancy:
             return tuple(
                 s for s in shares if self.usable(s.host) and not by_name[s.host].host_type.is_tpu
             )
+
+    def misfits(self, need: Need, shares: Sequence[Share]) -> list[str]:
+        """The hosts that a job must leave since executors came back with other software.
+
+        Of the hosts that know its features, it keeps the largest group that runs the same.
+        """
+        index = self.host_index
+        suited = [on for runs, on in index.software.items() if not unknown_to(runs, need.features)]
+        if len(suited) == len(index.software) <= 1:
+            return []
+        own = self.mask(share.host for share in shares) & (index.usable | index.cordoned)
+        kept = max((own & on for on in suited), key=lambda on: (on.bit_count(), -on), default=0)
+        return [index.by_bit_index[bit_index].info.name for bit_index in bits(own & ~kept)]
 
     def is_free(self, shares: Iterable[Share]) -> bool:
         return not any(map(self.obstacle, shares))

@@ -10,11 +10,13 @@ from podyard_proto.parsing import suggest
 from podyard_shared.fleet.host_index import EligibleHosts, HostIndex, HostType
 from podyard_shared.fleet.need import Need
 from podyard_shared.fleet.occupancy import Occupancy
+from podyard_shared.software import in_words, unknown_to
 from podyard_shared.topology.accelerators import TPUS
 from podyard_shared.topology.geometry import bits
 from podyard_shared.wording import counted
 
-#: `never`: no hosts that the map knows would do. `unavailable`: only hosts that are not usable.
+#: `never`: no hosts that the map knows would do. `unavailable`: only hosts that are not usable,
+#: or that have yet to be upgraded.
 Resource = Literal["never", "unavailable", "devices", "cpu_cores", "memory_gb", "fragmentation"]
 
 _CAPABILITIES: dict[str, tuple[str, Callable[[HostType], float]]] = {
@@ -82,20 +84,20 @@ def _host_resources(fleet: Occupancy, need: Need, crowded: int) -> Shortfall:
 def _out_of_reach(fleet: Occupancy, need: Need, workers: int) -> Shortfall:
     """The shortfall of a job that would not fit even if no job were running."""
     host_index = fleet.host_index
+    if shortfall := _other_software(host_index, need, workers, host_index.usable):
+        return shortfall
     eligible_sets = host_index.eligible_sets(need)
     for eligible in eligible_sets:
         if eligible.holds(eligible.hosts, workers):
             usable = (eligible.hosts & host_index.usable).bit_count()
-            down = [
-                host_index.by_bit_index[bit_index].info.name
-                for bit_index in bits(eligible.hosts & ~host_index.usable)
-            ]
-            names = ", ".join(down[:3]) + (f" and {len(down) - 3} more" if down[3:] else "")
+            names = _names(host_index, eligible.hosts & ~host_index.usable)
             wants = counted(workers, f"{eligible.kind} host") + (
                 " in a box" if eligible.is_tpu else ""
             )
             text = f"needs {wants}; {usable} usable, without {names}"
             return Shortfall("unavailable", workers, usable, text)
+    if shortfall := _other_software(host_index, need, workers, among=-1):
+        return shortfall
     if not host_index.by_name:
         return Shortfall("unavailable", workers, 0, "no host has joined the cluster")
     cause = need.refusal() or (
@@ -104,6 +106,34 @@ def _out_of_reach(fleet: Occupancy, need: Need, workers: int) -> Shortfall:
         else _why_no_host(host_index, need)
     )
     return Shortfall("never", fleet.demand(need, workers), 0, f"can never fit any pod: {cause}")
+
+
+def _other_software(
+    host_index: HostIndex, need: Need, workers: int, among: int
+) -> Shortfall | None:
+    """The shortfall where some of the hosts `among` would do, but for what their executors run."""
+    for eligible in host_index.sets_by_hardware(need):
+        if not eligible.holds(hosts := eligible.hosts & among, workers):
+            continue
+        groups = {runs: on & hosts for runs, on in host_index.software.items() if on & hosts}
+        unknown = {name for runs in groups for name in unknown_to(runs, need.features)}
+        if unknown:
+            behind = sum(on for runs, on in groups.items() if unknown_to(runs, need.features))
+            outermost = sorted(name for name in unknown if name.rpartition(".")[0] not in unknown)
+            text = f"needs an upgrade of {_names(host_index, behind)}, "
+            text += f"where the executor does not know {', '.join(outermost)}"
+            return Shortfall("unavailable", workers, (hosts & ~behind).bit_count(), text)
+        if len(groups) > 1:
+            each = sorted(f"{_names(host_index, on)}: {in_words(s)}" for s, on in groups.items())
+            text = f"needs {counted(workers, 'host')} that run the same Podyard and JAX"
+            most = max(on.bit_count() for on in groups.values())
+            return Shortfall("unavailable", workers, most, f"{text} ({'; '.join(each[:4])})")
+    return None
+
+
+def _names(host_index: HostIndex, hosts: int) -> str:
+    names = [host_index.by_bit_index[bit_index].info.name for bit_index in bits(hosts)]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def _why_not_this_size(

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import tarfile
 import threading
 import time
 
@@ -21,12 +20,12 @@ from podyard_shared import storage
 from support import Cluster, wait_until
 from support.cluster import is_gone
 from support.paths import PROGRAMS
+from support.release import export_release
 from support.store_proxy import StoreProxy
 from support.toy import Toys, digest
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "1eb94f1"
 #: An executor's `--drain-grace`.
 GRACE_S = 25
 
@@ -198,17 +197,12 @@ def test_the_hosts_of_a_replicated_job_fetch_each_byte_once(cluster, toys, proxy
 
 def test_jobs_that_the_release_paused_go_on(tmp_path):
     """The released code runs a cluster, and this code then starts on its folder."""
-    archive, code = tmp_path / "release.tar", tmp_path / "release"
-    export = ["git", "-C", PROGRAMS.parents[1], "archive", "-o", archive, RELEASE]
-    if subprocess.run(export, capture_output=True).returncode:
-        pytest.skip("this checkout lacks the released commit")
-    with tarfile.open(archive) as files:
-        files.extractall(code, filter="data")
-    roots = os.pathsep.join(str(code / root) for root in (".", "proto", "shared", "services"))
+    code = tmp_path / "release"
+    released = export_release(code)
     script = PROGRAMS.parent / "formats" / "pause_jobs.py"
     paused = subprocess.run(
         [sys.executable, "-P", script, tmp_path / "cluster", PROGRAMS],
-        env=os.environ | {"PYTHONPATH": roots},
+        env=os.environ | released,
         capture_output=True,
         text=True,
         timeout=240,
