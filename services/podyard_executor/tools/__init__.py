@@ -13,5 +13,5 @@ and libtpu can crash its process. They start a tool instead.
 All are asked in one way. The asker makes a `processes.tool_process.ToolProcess`, the tool passes
 one function to `serving.serve`, and `common.tool_messages` has the types that go between them.
 The exception is `here`, which runs a whole program on the terminal, for `podyard run --here`.
-`slice_traffic` is a part of `tpu_compile`.
+`slice_traffic` is a part of `tpu_compile`, and `pod_trial` is the job of `podyard doctor --pod`.
 """
