@@ -148,6 +148,8 @@ class Desired(Message, frozen=True):
     version: Count
     heartbeat_interval: float
     assignments: tuple[Assignment, ...]
+    #: The number of the newest order to measure its coordinates, with all its pod's hosts.
+    measurement: Count = 0
 
 
 class Exit(Value, frozen=True, omit_defaults=True):
@@ -234,3 +236,5 @@ class Heartbeat(Message, frozen=True, omit_defaults=True):
     jobs: tuple[JobReport, ...] = ()
     #: Where it serves /metrics, as HOST:PORT.
     metrics_address: str = ""
+    #: The last `measurement` that it has finished, well or not. `None` if it takes part in none.
+    measured: Count | None = None

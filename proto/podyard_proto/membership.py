@@ -56,6 +56,14 @@ class HostForgotten(Message, frozen=True):
     host: Name
 
 
+class MeasurementOrdered(Message, frozen=True):
+    """All the hosts of a TPU pod are to measure their coordinates, which they can only together."""
+
+    pod: Name
+    hosts: tuple[Name, ...]
+    reason: str
+
+
 class Adopted(Message, frozen=True):
     """Membership took up layout's word on a job."""
 
@@ -271,6 +279,7 @@ Event = (
     | HostHeld
     | HostCordoned
     | HostForgotten
+    | MeasurementOrdered
     | Adopted
     | Described
     | FoundResumable

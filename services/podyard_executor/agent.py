@@ -188,6 +188,7 @@ class Agent:
                 info=self._hardware.info,
                 peer_port=peer_port,
                 metrics_address=self._metrics_address,
+                measured=self._hardware.measured,
                 version=desired.version if desired else 0,
                 leaving=self._leaving,
                 fault=next(filter(None, (job.fault() for job in jobs)), ""),
@@ -210,6 +211,7 @@ class Agent:
             return
         if desired.boot == self._boot and desired.version >= (self._desired or desired).version:
             self._desired = desired
+            self._hardware.order_measurement(desired.measurement)
             self._reconcile()
 
     def _reconcile(self) -> None:
@@ -253,7 +255,10 @@ class Agent:
             self._reconcile()
 
     async def _wait_for_closing_workers(self) -> None:
-        while any(job.closing and job.holds_chips for job in self._jobs.values()):
+        """Wait for those that have the chips: a job that is closing, or a measurement."""
+        while self._hardware.is_measuring or any(
+            job.closing and job.holds_chips for job in self._jobs.values()
+        ):
             await asyncio.sleep(0.01)
 
     async def _drain(self) -> None:

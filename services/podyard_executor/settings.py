@@ -47,6 +47,6 @@ class ExecutorSettings:
     """The cloud's metadata service, which only TPU hosts ask, or `off`; by default
     GCE_METADATA_IP, else metadata.google.internal."""
     probe_timeout: float = 120.0
-    """Seconds to wait for a TPU pod's other hosts, to measure coordinates; 0 measures nothing."""
+    """Seconds that a TPU pod's hosts may take to measure their coordinates; 0 measures nothing."""
     tpu_metrics_port: int = 8431
     """The first of the ports, one for each chip, at which libtpu serves a worker's readings."""

@@ -18,6 +18,7 @@ class LastHeartbeat:
     reports: dict[str, JobReport]
     leaving: str = ""
     fault: str = ""
+    measured: int | None = None
 
 
 @dataclass(slots=True)
@@ -29,6 +30,8 @@ class Observations:
     listening_since: float = 0
     lost_since: dict[str, float] = field(default_factory=dict)
     probed_at: dict[str, float] = field(default_factory=dict)
+    #: For each pod that lacks coordinates: when it was last measuring, and the pause that follows.
+    measuring: dict[str, tuple[float, float]] = field(default_factory=dict)
     #: For each job: the furthest step heard of, which a lost host cannot say again.
     reached: dict[str, int] = field(default_factory=dict)
     #: For each job: since when each of its hosts has looked slow.

@@ -7,7 +7,7 @@ from podyard_proto.hosts import Assignment, Desired
 def desired(state: State, name: str, heartbeat_interval: float) -> Desired:
     host = state.hosts[name]
     assignments = tuple(_assignment(state.jobs[job_id], name) for job_id in sorted(host.jobs))
-    return Desired(host.boot, host.version, heartbeat_interval, assignments)
+    return Desired(host.boot, host.version, heartbeat_interval, assignments, host.measurement)
 
 
 def _assignment(job: Job, host: str) -> Assignment:

@@ -39,6 +39,8 @@ class Host:
     jobs: set[str] = field(default_factory=set)
     #: The jobs that it alone has failed since one last completed on it, or ran until stopped.
     failed: list[str] = field(default_factory=list)
+    #: The number of the last order to measure coordinates that this run of its executor was given.
+    measurement: int = 0
     #: Why it is cordoned, if it is.
     cordon: str = ""
 
@@ -197,6 +199,10 @@ class State:
                 host.failed.clear()
             case events.HostCordoned():
                 self.hosts[event.host].cordon = event.reason
+            case events.MeasurementOrdered():
+                for name in event.hosts:
+                    self.hosts[name].measurement += 1
+                self._mark_changed(event.hosts)
             case events.Adopted():
                 self._adopt(event)
             case events.Settled():
@@ -272,6 +278,7 @@ class State:
         host = self.hosts.setdefault(name, Host(event.info, event.boot, event.peer_port))
         if host.boot != event.boot:
             self._mark_gone(host)
+            host.measurement = 0
         host.info, host.boot, host.peer_port = event.info, event.boot, event.peer_port
         host.state, host.reason = states.move(states.HOST, host.state, "ready"), ""
         self._mark_changed([name])

@@ -19,6 +19,23 @@ PCI_IDS = {
     "v7x": ("0x0076", "0x00f2"),
 }
 
+#: Stands in for libtpu in the probe: four CPU devices, given the coordinates in a file.
+FAKE_CHIPS = """
+    import json, os, pathlib, time, types
+
+    here = pathlib.Path(__file__).parent
+    (here / "seen.json").write_text(json.dumps({"pid": os.getpid(), **os.environ}))
+    chips = json.loads((here / "chips.json").read_text())
+    if chips == "a host is missing":
+        time.sleep(600)
+    if chips == "busy":
+        print("TPU initialization failed: Device or resource busy", flush=True)
+        os._exit(1)
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+    import jax
+    jax.local_devices = lambda: [types.SimpleNamespace(coords=at) for at in chips]
+"""
+
 
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)

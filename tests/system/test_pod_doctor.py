@@ -22,6 +22,7 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_sound_pod_passes_and_its_parts_are_allowed(cluster):
     done = cluster.cli("doctor", "--pod", "pod-0", timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -76,13 +76,26 @@ class Hardware:
         #: Processes that were using the devices when the executor started, such as a desktop.
         #: They are no job's leftovers, so they do not count as holders.
         self.earlier_users: set[int] = set()
+        #: The number of the last order to measure coordinates that was given, and of the last one
+        #: that was carried out. The second is `None` on a host that measures none.
+        self._ordered = 0
+        self.measured: int | None = None
         self._settings = settings
         self._telemetry = Telemetry()
 
     async def prepare(self) -> None:
-        """Adds to `info` what takes time to learn. Call it once, before the host takes work."""
+        """Logs what is wrong with the host. Call it once, before the host takes work."""
         for warning in self.warnings:
             log.warning(warning)
+
+    def order_measurement(self, number: int) -> None:
+        """Has `watch` measure the host's coordinates, once for each number."""
+        self._ordered = number
+
+    @property
+    def is_measuring(self) -> bool:
+        """Whether a measurement has the chips, or is about to take them."""
+        return self.measured not in (None, self._ordered)
 
     def environment(self, generation: Generation, rank: int, spec: JobSpec) -> Variables:
         """The variables with which a worker sees its own devices and no others."""

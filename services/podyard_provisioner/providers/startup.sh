@@ -50,6 +50,10 @@ fi
 # Left by another user, these would keep libtpu from starting.
 rm -rf "$root/tmp/libtpu_lockfile" "$root/tmp/tpu_logs"
 
+# With transparent huge pages libtpu starts and stops sooner, on v5e and later. A boot resets them.
+echo always >"$root/sys/kernel/mm/transparent_hugepage/enabled" ||
+    echo "cannot turn on transparent huge pages; going on without them" >&2
+
 # Prometheus scrapes the executor over the network.
 printf '[Service]\nEnvironment=HTTP_HOST=%s\n' "$address" |
     install -D --mode 644 /dev/stdin "$root/etc/systemd/system/podyard-executor.service.d/http.conf"

@@ -181,8 +181,6 @@ def _tier(settings: Source) -> Json:
 def _node(order: Create, ticket: Ticket) -> Json:
     settings = order.site.settings
     tpu, shape = parse_slice(settings.accelerator or "")
-    # Coordinates are measured by all hosts together, so each waits for the slowest to install.
-    flags = ["--pod", order.pod, "--probe-timeout", f"{settings.start_timeout:g}"]
     network = {"network": settings.network, "subnetwork": settings.subnetwork}
     node: Json = {
         "runtimeVersion": settings.runtime_version or _RUNTIMES.get(tpu.kind, _OLDER_RUNTIME),
@@ -195,7 +193,7 @@ def _node(order: Create, ticket: Ticket) -> Json:
             "podyard-token": ticket.token,
             "podyard-release": settings.release,
             "podyard-release-sha256": settings.release_sha256,
-            "podyard-flags": shlex.join([*flags, *price_flags(settings)]),
+            "podyard-flags": shlex.join(["--pod", order.pod, *price_flags(settings)]),
         },
     }
     if tpu.cubes:  # A number of chips has several shapes there.

@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
+from podyard import doctor
 from podyard_executor.hardware import sysfs
 from podyard_executor.hardware.tpu import cloud, coordinates
 from podyard_proto.parsing import InvalidInput
 from support import is_gone, write_files
-from support.hardware import add_pci, add_tpus, write
+from support.hardware import FAKE_CHIPS, add_pci, add_tpus, write
 
 GKE = {
     "TPU_ACCELERATOR_TYPE": "v6e-16",
@@ -16,23 +17,6 @@ GKE = {
     "TPU_WORKER_ID": "3",
     "TPU_WORKER_HOSTNAMES": "w-0.pod,w-1.pod,w-2.pod,w-3.pod",
 }
-
-#: Stands in for libtpu in the probe: four CPU devices, given the coordinates in a file.
-FAKE_CHIPS = """
-    import json, os, pathlib, time, types
-
-    here = pathlib.Path(__file__).parent
-    (here / "seen.json").write_text(json.dumps({"pid": os.getpid(), **os.environ}))
-    chips = json.loads((here / "chips.json").read_text())
-    if chips == "a host is missing":
-        time.sleep(600)
-    if chips == "busy":
-        print("TPU initialization failed: Device or resource busy", flush=True)
-        os._exit(1)
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
-    import jax
-    jax.local_devices = lambda: [types.SimpleNamespace(coords=at) for at in chips]
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -172,7 +156,7 @@ def pod_host(root, metadata, tmp_path, monkeypatch):
 async def test_coordinates_are_measured_once_for_each_boot(pod_host, discover, monkeypatch, root):
     seen = pod_host([[0, 2, 3], [1, 2, 3], [0, 3, 3], [1, 3, 3]])
     host = discover()
-    await host.prepare()
+    await host.measure()
     assert host.info.coordinates == (0, 1, 3)
     probe = json.loads(seen.read_text())
     assert (probe["TPU_HOST_BOUNDS"], probe["TPU_WORKER_ID"]) == ("1,2,4", "0")
@@ -180,11 +164,7 @@ async def test_coordinates_are_measured_once_for_each_boot(pod_host, discover, m
     assert probe["TPU_TOPOLOGY_WRAP"] == "false,false,true"
     assert is_gone(probe["pid"])
 
-    seen.unlink()
-    again = discover()
-    await again.prepare()
-    assert again.info.coordinates == (0, 1, 3)
-    assert not seen.exists()
+    assert discover().info.coordinates == (0, 1, 3)
     assert discover(pod="another").info.coordinates is None
     write(root / "boot_id", "a new boot")
     monkeypatch.setattr(coordinates, "_BOOT_ID", root / "boot_id")
@@ -200,10 +180,24 @@ async def test_a_failed_probe_leaves_the_place_unknown(
 ):
     seen = pod_host(chips)
     host = discover(probe_timeout=timeout)
-    await host.prepare()
+    await host.measure()
     assert host.info.coordinates is None
     assert cause in caplog.records[-1].error
     assert not (seen.exists() and seen.read_text()) or is_gone(json.loads(seen.read_text())["pid"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "warns"),
+    [
+        ("v5e", "always [madvise] never", True),
+        ("v5e", "[always] madvise never", False),
+        ("v4", "always madvise [never]", False),
+    ],
+)
+def test_the_doctor_asks_for_huge_pages_where_jax_does(root, discover, kind, mode, warns):
+    add_tpus(root, kind)
+    write(root / "sys/kernel/mm/transparent_hugepage/enabled", mode)
+    assert ("transparent huge pages are off" in doctor.check_devices(discover()).detail) == warns
 
 
 def test_chips_that_are_no_block_give_no_place():

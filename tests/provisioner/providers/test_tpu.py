@@ -239,13 +239,16 @@ def test_a_host_installs_a_release_once_and_only_if_it_has_its_checksum(provider
     assert not (tmp_path / "calls").exists()
 
     files["release.tar"] = release
-    assert boot().returncode == 0
+    without = boot()
+    assert without.returncode == 0 and "cannot turn on transparent huge pages" in without.stderr
     del files["podyard-flags"]
+    pages = write_files(tmp_path / "sys/kernel/mm/transparent_hugepage", {"enabled": "never"})
     assert boot().returncode == 0
+    assert (pages / "enabled").read_text() == "always\n"
     calls = (tmp_path / "calls").read_text()
     assert (calls.count("podyard-0.1.0.whl[tpu]"), calls.count("podyard join")) == (1, 2)
     assert (tmp_path / "token").read_text() == "token-for-north\n"
     words = next(line for line in calls.splitlines() if line.startswith("podyard ")).split()
     flags = build_app(["join"]).parse_args(words[1:], exit_on_error=False)[1].arguments["flags"]
     assert (flags.name, flags.address, flags.pod) == ("north-3", "192.0.2.7", "north")
-    assert (flags.price_per_hour, flags.probe_timeout) == (2, 1800)
+    assert flags.price_per_hour == 2

@@ -55,6 +55,11 @@ _WITH_OWN_DRIVER = ("v2", "v3", "v4")
 
 NOTICE_INTERVAL_S = 1.0
 _MAINTENANCE_INTERVAL_S = 300.0
+_ORDER_INTERVAL_S = 0.2
+
+_HUGE_PAGES = "sys/kernel/mm/transparent_hugepage/enabled"
+#: JAX asks for transparent huge pages on all kinds but these.
+_WITHOUT_HUGE_PAGES = ("v2", "v3", "v4")
 
 
 class TpuHardware(Hardware):
@@ -81,19 +86,30 @@ class TpuHardware(Hardware):
         self._shape = parse_shape(info.pod_topology) if info.pod_topology else None
         self._readings = Readings(info, settings.tpu_metrics_port)
         self._maintenance_at: float | None = None
+        if self._shape and prod(self._shape) > info.chips and settings.probe_timeout > 0:
+            self.measured = 0
 
-    async def prepare(self) -> None:
-        await super().prepare()
-        if self.info.coordinates or not self._shape or self._settings.probe_timeout <= 0:
-            return
+    async def _measure_when_ordered(self) -> None:
+        while True:
+            if self.is_measuring:
+                number = self._ordered
+                await self.measure()
+                self.measured = number
+            await asyncio.sleep(_ORDER_INTERVAL_S)
+
+    async def measure(self) -> None:
+        """Adds the coordinates to `info`. A host that knows its own takes part for the others."""
+        assert self._shape
         try:
             place = await self._measure_coordinates(self._shape)
         except (NoAnswer, ValueError) as error:
             log.warning(
-                "cannot measure this host's coordinates, so it joins no slice of several hosts; "
-                "start the pod's executors together, or give the coordinates in the topology file",
+                "cannot measure this host's coordinates, without which it joins no box of several "
+                "hosts but its whole pod; this is tried again, or the topology file can give them",
                 extra={"error": str(error)},
             )
+            return
+        if self._settings.coordinates:
             return
         self.info = structs.replace(self.info, coordinates=place)
         log.info("measured the coordinates", extra={"coordinates": place})
@@ -133,6 +149,8 @@ class TpuHardware(Hardware):
 
     async def watch(self, client: Client, leave: Callable[[str], None]) -> None:
         work = [super().watch(client, leave)]
+        if self.measured is not None:
+            work.append(self._measure_when_ordered())
         if self._metadata:
             work += [_watch_notices(self._metadata, leave), self._watch_maintenance(self._metadata)]
         try:
@@ -240,6 +258,12 @@ def find_tpus(
         info = structs.replace(info, coordinates=coordinates.load(settings.dir, info))
     device_files = _device_files(settings.sysroot, tpu, list(found))
     warnings += _setup_warnings(info, device_files)
+    mode = sysfs.read(settings.sysroot / _HUGE_PAGES)
+    if mode and "[always]" not in mode and tpu.kind not in _WITHOUT_HUGE_PAGES:
+        warnings.append(
+            "transparent huge pages are off, so libtpu is slower to start and stop at every "
+            f"recovery; as root, run: echo always > /{_HUGE_PAGES}"
+        )
     return TpuHardware(info, settings, warnings, facts, metadata, device_files)
 
 
