@@ -158,7 +158,8 @@ def test_the_doctor_passes_a_sound_host(cluster, tmp_path):
     assert done.returncode == 0, done.stdout
     report = json.loads(done.stdout)
     found = {check["check"]: check for check in report["checks"]}
-    assert list(found) == ["devices", "bus", "clock", "storage", "collective"]
+    assert list(found) == ["devices", "bus", "nats", "clock", "storage", "collective"]
+    assert found.pop("nats")["status"] in ("ok", "warning")  # That depends on its version.
     assert {check["status"] for check in found.values()} == {"ok"}
     assert "over 4 devices of 2 processes, exactly" in found["collective"]["detail"]
     assert list((tmp_path / "checkpoints").iterdir()) == []
