@@ -60,6 +60,7 @@ class Fields:
             if any(map(_needs_converting, leaves)):
                 leaves, structure = jax.tree.flatten(with_arrays(sample))
             if self._structure != structure:
+                self._check_gaps(sample, index)
                 raise self._differs(index, f"is a {structure}", f"is a {self._structure}")
             for column, field, leaf in zip(columns, self._fields, leaves, strict=True):
                 column[row] = self._checked(leaf, field, index)
@@ -69,6 +70,16 @@ class Fields:
             self._narrow(*both, indices) for both in zip(columns, self._fields, strict=True)
         ]
         return jax.tree.unflatten(self._structure, narrowed)
+
+    def _check_gaps(self, sample: PyTree, index: int) -> None:
+        """Raises `InvalidInput` if the sample has `None` where the example has an array."""
+        names = {field.name for field in self._fields}
+        for path, leaf in jax.tree.leaves_with_path(with_arrays(sample), lambda x: x is None):
+            if leaf is None and (name := jax.tree_util.keystr(path)) in names:
+                raise InvalidInput(
+                    f"sample {index}{name} is missing (None); "
+                    "leave such samples out, or fill the gaps in `transform`"
+                )
 
     def _checked(self, leaf: object, field: _Field, index: int) -> HostArray:
         array = _numbers(leaf, field.name, index)

@@ -4,7 +4,8 @@ Tables are indexed by column, and so are dicts and tuples of arrays, so each get
 Libraries are known by their classes' names, because none of them need be installed.
 """
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -71,9 +72,7 @@ def as_dataset(data: Source) -> Dataset:
     if isinstance(data, jax.Array):
         return np.asarray(data)  # Indexing it would compile and run a program for every sample.
     if ("pandas", "DataFrame") in classes:
-        if not data.columns.is_unique:
-            twice = data.columns[data.columns.duplicated()][0]
-            raise InvalidInput(f"data has more than one column named {twice!r}")
+        _check_unique(data.columns)
         return Columns(dict(data.items()))
     if ("pandas", "Series") in classes:
         return _by_position(data)
@@ -82,6 +81,7 @@ def as_dataset(data: Source) -> Dataset:
     if ("polars", "Series") in classes:
         return _Rows(data, "to_list")
     if any(library == "pyarrow" for library, _ in classes) and hasattr(data, "to_pylist"):
+        _check_unique(getattr(data, "column_names", ()))
         return _Rows(data, "to_pylist")
     if classes & {("datasets", "DatasetDict"), ("datasets", "IterableDatasetDict")}:
         raise InvalidInput(f"data has the splits {list(data)}; pass one, as in data['train']")
@@ -108,6 +108,13 @@ def may_be_columns(data: Source, batch_size: int) -> bool:
     if type(data) is not list or not 1 < len(data) < min(4, batch_size):
         return False
     return all(_has_rows(item) and len(item) >= batch_size for item in data)
+
+
+def _check_unique(names: Iterable[object]) -> None:
+    """A row is a dict, which would keep only the last of the columns that share a name."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InvalidInput(f"data has more than one column named {name!r}")
 
 
 def _column(name: object, column: Source) -> Dataset:

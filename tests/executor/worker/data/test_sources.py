@@ -97,7 +97,8 @@ REFUSED = {
     "is a table": lambda: hugging_face().with_format("pandas"),
     "more than one column": lambda: library("pandas").DataFrame(X, columns=["a", "a", "b"]),
     r"in \['text'\]; leave that out": lambda: hugging_face().add_column("text", ["a"] * 10),
-    "sample 1 is a .*None": lambda: library("pandas").DataFrame({"y": [1, None]}, dtype="Int64"),
+    "column named 'y'": lambda: library("pyarrow").table([Y, -Y], names=["y", "y"]),
+    r"1\['y'\] is missing": lambda: library("pandas").DataFrame({"y": [1, None]}, dtype="Int64"),
 }
 
 
