@@ -95,6 +95,10 @@ MISTAKES = {
     "but there is no init": lambda: mapping(weights={}),
     "weights['w'] must be an array, not a str": lambda: train(weights={"w": "w.npy"}),
     "cannot read the weights in nowhere.safetensors": lambda: train(weights="nowhere.safetensors"),
+    "metrics must be a dict, not an array; name": lambda: train(loss=lambda p, b, k: (p[0], p[1])),
+    "another metric are both named 'val/y'": lambda: train(
+        loss=lambda p, b, k: (p.sum(), {"val": {"y": 1}}), evaluate={"val": mapping()}
+    ),
     "evaluate must name each Map": lambda: train(evaluate=mapping()),
     "there is nothing in evaluate": lambda: train(eval_every=5),
     "evaluate['val']: its output 'y' cannot join the metrics": lambda: train(

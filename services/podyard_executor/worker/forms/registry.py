@@ -20,6 +20,7 @@ from podyard_executor.worker.forms.step.runner import StepRunner
 from podyard_executor.worker.forms.train.plan import TrainPlan
 from podyard_executor.worker.forms.train.runner import TrainRunner
 from podyard_proto.job import JobSpec
+from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Map, Pipeline, Step, Train
 
 FORMS = Train, Map, Step, Pipeline
@@ -29,6 +30,7 @@ Program = Train | Map | Step | Pipeline
 def make_plan(program: Program, seed: int, memo: Path | None = None) -> Plan:
     """Trace a program. `memo` is a file that spares later processes the tracing of `init`."""
     plan = _trace(equinox_models.adapt(program), seed, memo)
+    _check_metric_names(plan)
     plan.hooks = tuple(getattr(program, "hooks", ()))
     recipe = plan.manifest.recipe | order.recipe(plan.batches)
     plan.manifest = msgspec.structs.replace(plan.manifest, recipe=recipe)
@@ -45,6 +47,17 @@ def evaluated_metrics(plan: Plan) -> list[str]:
     """The names of the metrics that only the steps with an evaluation have."""
     evaluations = plan.evaluations if isinstance(plan, TrainPlan | StepPlan) else ()
     return evaluation.metric_names(evaluations)
+
+
+def _check_metric_names(plan: Plan) -> None:
+    """Raises `InvalidInput` if an evaluation's result would replace another metric."""
+    names = set(plan.metric_names) if isinstance(plan, TrainPlan | StepPlan) else set()
+    for name in evaluated_metrics(plan):
+        if name in names:
+            raise InvalidInput(
+                f"an evaluation's result and another metric are both named {name!r}; rename one"
+            )
+        names.add(name)
 
 
 def _trace(program: Program, seed: int, memo: Path | None) -> Plan:

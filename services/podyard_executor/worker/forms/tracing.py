@@ -1,6 +1,7 @@
 """What the forms do alike as they trace a user's functions."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Container, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -44,16 +45,34 @@ def means_of_loss(result: PyTree) -> dict[str, Mean]:
     is_pair = isinstance(result, tuple) and not isinstance(result, Mean) and len(result) == 2
     loss, metrics = result if is_pair else (result, {})
     if not isinstance(metrics, dict):
-        raise InvalidInput(f"the loss's metrics must be a dict, not a {type(metrics).__name__}")
-    first = {"loss": _mean("loss", loss)}
-    return first | means(metrics) | first
+        found = "an array" if hasattr(metrics, "shape") else f"a {type(metrics).__name__}"
+        raise InvalidInput(
+            f"the loss's metrics must be a dict, not {found}; "
+            'name each, as in `return loss, {"accuracy": accuracy}`'
+        )
+    named = {"loss": _mean("loss", loss)}
+    for name, mean in means(metrics).items():
+        # Many programs repeat the loss among their metrics, which needs no second name.
+        if name != "loss" or any(map(operator.is_not, mean, named["loss"])):
+            named[_unused(name, named)] = mean
+    return named
 
 
 def means(metrics: dict[str, PyTree]) -> dict[str, Mean]:
     """A total and a weight for each metric, by its flat name, such as "norms/embedding"."""
     leaves = jax.tree.leaves_with_path(metrics, is_leaf=lambda x: isinstance(x, Mean))
-    named = ((jax.tree_util.keystr(path, simple=True, separator="/"), x) for path, x in leaves)
-    return {name: _mean(name, value) for name, value in named}
+    named: dict[str, Mean] = {}
+    for path, value in leaves:
+        name = _unused(jax.tree_util.keystr(path, simple=True, separator="/"), named)
+        named[name] = _mean(name, value)
+    return named
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    """The name, with as many "~" added as keep it from replacing another metric."""
+    while name in taken:
+        name += "~"
+    return name
 
 
 def _mean(name: str, value: PyTree) -> Mean:
