@@ -10,8 +10,13 @@ from podyard_proto.hosts import Exit, ExitKind
 from podyard_proto.limits import REASON_CHARS
 from podyard_proto.parsing import InvalidInput
 
-#: A frame whose file name contains one of these is the executor's or the import system's.
-_OWN_CODE = os.path.dirname(podyard_executor.__file__), "<frozen importlib", "importlib/__init__.py"
+#: A frame whose file name contains one of these is the executor's, an import's or a pool's.
+_OWN_CODE = (
+    os.path.dirname(podyard_executor.__file__),
+    "<frozen importlib",
+    "importlib/__init__.py",
+    "concurrent/futures/",
+)
 _HEADLINE_CHARS = 500
 #: XLA begins each of its messages with a status, such as `INTERNAL: `.
 _XLA_STATUS = re.compile(r"[A-Z_]{4,}: ")
@@ -55,11 +60,19 @@ def exit_for(error: BaseException) -> Exit:
     if _is_failed_collective(error):
         # All of the text is kept, since the executor looks in it for a fault of its own devices.
         return Exit("collective", " ".join(str(error).split())[:REASON_CHARS], time.time())
-    headline = f"{type(error).__name__}: {error}".partition("\n")[0][:_HEADLINE_CHARS]
+    headline = _headline(error)[:_HEADLINE_CHARS]
     room = REASON_CHARS - len(headline) - 1
     detail = f"{headline}\n{_users_traceback(error)[-room:]}"
     # A program's text may hold anything, and JSON cannot carry a lone surrogate.
     return Exit("error", detail.encode(errors="replace").decode(), time.time())
+
+
+def _headline(error: BaseException) -> str:
+    """The error in one line. XLA quotes a callback's traceback, which ends with the real error."""
+    first, *rest = f"{type(error).__name__}: {error}".split("\n")
+    if _XLA_STATUS.match(str(error)) and first.endswith("Traceback (most recent call last):"):
+        return next((line for line in rest if line and not line.startswith(" ")), first)
+    return first
 
 
 def _is_failed_collective(error: BaseException) -> bool:

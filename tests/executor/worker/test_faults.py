@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
 import pytest
 
 from podyard_executor.worker.faults import Fault, exit_for
@@ -48,3 +51,21 @@ def test_a_long_error_keeps_its_first_line_and_its_end():
 def test_only_a_failed_collective_is_blamed_on_peers(text, kind):
     exit = exit_for(RuntimeError(text))
     assert exit.kind == kind and text.split("\n")[0] in exit.detail
+
+
+def test_a_callbacks_own_error_is_the_headline():
+    def refuse(_):
+        raise ValueError("a bad row\nand more about it")
+
+    with pytest.raises(Exception, match="a bad row") as raised:
+        jax.jit(lambda x: jax.pure_callback(refuse, x, x))(1.0).block_until_ready()
+    exit = exit_for(raised.value)
+    assert (exit.kind, exit.detail.partition("\n")[0]) == ("error", "ValueError: a bad row")
+
+
+def test_a_traceback_leaves_out_the_thread_pool_that_carried_it():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ZeroDivisionError) as raised:
+        pool.submit(lambda: 1 // 0).result()
+    detail = exit_for(raised.value).detail
+    assert "<lambda>" in detail
+    assert "concurrent" not in detail
