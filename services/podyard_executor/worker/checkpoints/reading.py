@@ -157,7 +157,15 @@ def matching_arrays(
 
     Raises `InvalidInput`, saying how the models differ, unless the two match exactly.
     """
-    mismatch = f"the checkpoint {path} is of another model"
+
+    def mismatch(name: str, how: str) -> InvalidInput:
+        if name.partition("/")[0] == "opt_state":
+            return InvalidInput(
+                f"the checkpoint {path} is of another model or optimizer: {how}; "
+                "to take only its parameters, use init_from, or only='params' with podyard.load"
+            )
+        return InvalidInput(f"the checkpoint {path} is of another model: {how}")
+
     # Two leaves have one name if a key holds a slash. Trees are flattened in a fixed order, so the
     # first with a name matches the first.
     left: dict[str, list[StoredArray]] = {}
@@ -166,15 +174,16 @@ def matching_arrays(
     arrays = []
     for leaf in leaves:
         if not left.get(leaf.name):
-            raise InvalidInput(f"{mismatch}: it has no {leaf.name}")
+            raise mismatch(leaf.name, f"it has no {leaf.name}")
         arrays.append(array := left[leaf.name].pop(0))
         if (array.shape, array.dtype.name) != (leaf.shape, leaf.dtype):
-            raise InvalidInput(
-                f"{mismatch}: its {leaf.name} is {array.dtype.name}{list(array.shape)}, "
-                f"not {leaf.dtype}{list(leaf.shape)}"
+            raise mismatch(
+                leaf.name,
+                f"its {leaf.name} is {array.dtype.name}{list(array.shape)}, "
+                f"not {leaf.dtype}{list(leaf.shape)}",
             )
     if extra := sorted(name for name, unused in left.items() if unused):
-        raise InvalidInput(f"{mismatch}: it also has {extra[0]}")
+        raise mismatch(extra[0], f"it also has {extra[0]}")
     return arrays
 
 

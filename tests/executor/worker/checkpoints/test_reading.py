@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 from podyard_executor.common.slots import Damaged
-from podyard_executor.worker.checkpoints.reading import read_checkpoint, read_parameters
+from podyard_executor.worker.checkpoints.reading import (
+    matching_arrays,
+    read_checkpoint,
+    read_parameters,
+)
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe, to_arrays
 from podyard_proto.parsing import InvalidInput
@@ -44,3 +48,8 @@ def test_a_trains_parameters_are_found_in_a_steps_state(path):
     np.testing.assert_array_equal(found, W)
     with pytest.raises(InvalidInput, match="is of another model: it has no params/b"):
         read_parameters(describe({"params": {"w": W, "b": W}}), str(path))
+
+
+def test_another_optimizers_state_points_to_init_from():
+    with pytest.raises(InvalidInput, match=r"or optimizer.*no opt_state/mu; .*use init_from"):
+        matching_arrays(describe({"opt_state": {"mu": W}}), [], "checkpoint")
