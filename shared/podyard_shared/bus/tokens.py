@@ -1,7 +1,7 @@
 """Join tokens: making one, reading one, and joining a cluster with it.
 
 A token is a key whose only right is to ask for a host's key, packed into one word with the
-cluster's address and the authority to trust.
+cluster's address, the authority to trust, and a checksum that catches a mistyped character.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import contextlib
 import secrets
 import ssl
 import time
+import zlib
 from collections.abc import AsyncIterator
 from typing import NamedTuple, Self, TypeVar
 
@@ -28,6 +29,7 @@ from podyard_shared.bus.login import Login
 Reply = TypeVar("Reply", bound=Message)
 
 _PREFIX = "podyard1."
+_CHECKSUM_BYTES = 4
 #: A gatekeeper answers once every server has reloaded, and a reload can lose a request or a reply.
 _ANSWER_S = 5.0
 _PATIENCE_S = 60.0
@@ -72,7 +74,8 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def text(self) -> str:
-        return _PREFIX + base64.urlsafe_b64encode(msgspec.msgpack.encode(self)).decode()
+        packed = msgspec.msgpack.encode(self)
+        return _PREFIX + base64.urlsafe_b64encode(packed + _checksum(packed)).decode()
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -81,7 +84,10 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
         if not word.startswith(_PREFIX):
             raise InvalidInput("that is no token; `podyard access token POD` makes one")
         try:
-            packed = base64.urlsafe_b64decode(word.removeprefix(_PREFIX) + "==")
+            data = base64.urlsafe_b64decode(word.removeprefix(_PREFIX) + "==")
+            packed, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+            if checksum != _checksum(packed):
+                raise ValueError("wrong checksum")
             token = msgspec.msgpack.decode(packed, type=cls)
             token.login()
         except (ValueError, msgspec.DecodeError, ssl.SSLError):
@@ -93,6 +99,10 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
         servers = tuple(f"tls://{server}" for server in (first, *others))
         context = ssl.create_default_context(cadata=self.authority)
         return Login(servers, self.name, context, {"nkeys_seed_str": self.seed})
+
+
+def _checksum(packed: bytes) -> bytes:
+    return zlib.crc32(packed).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 async def make_token(client: Client, pod: str, hosts: int, valid_for_s: float) -> Token:
