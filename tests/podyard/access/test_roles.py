@@ -23,6 +23,7 @@ WRITERS = {
     f"{V1}.cmd.alice.cordon": set(),
     f"{V1}.cmd.alice.drain": set(),
     f"{V1}.cmd.alice.undrain": set(),
+    f"{V1}.cmd.alice.forget": set(),
     f"{V1}.cmd.alice.x.cancel": set(),
     f"{V1}.job.alice.j-1": {"scheduler"},
     f"{V1}.progress.alice.j-1": {"membership"},
