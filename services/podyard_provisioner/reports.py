@@ -6,6 +6,7 @@ from podyard_proto import limits
 from podyard_proto.provisioning import Outlook, Overhead, PodStatus, SourceStatus, Supply
 from podyard_proto.trimming import trim_text
 from podyard_provisioner import lifecycle, zones
+from podyard_provisioner.blueprints import sample_host
 from podyard_provisioner.context import TurnContext
 from podyard_provisioner.planning import Plan, room
 from podyard_provisioner.state import Pod, add_overhead
@@ -18,7 +19,7 @@ _LOCAL_START_S = 5.0
 def supply(context: TurnContext, plan: Plan) -> Supply:
     pods = tuple(_pod_status(context, pod) for pod in context.state.pods.values())
     sources = tuple(
-        SourceStatus(name, context.count(name), settings.max_pods, zones.obstacles(context, name))
+        SourceStatus(name, context.count(name), settings.max_pods, _trouble(context, name))
         for name, settings in context.sources.items()
     )
     return Supply(pods, sources, _outlooks(context, plan), tuple(overheads(context).values()))
@@ -77,9 +78,28 @@ def _outlooks(context: TurnContext, plan: Plan) -> tuple[Outlook, ...]:
         reason = trim_text(f"no pod can be made for it now: {why}", limits.WARNING_CHARS)
         outlooks.append(Outlook(tuple(job_ids), reason))
     if plan.unfit:
-        reason = "no source makes a pod that it fits on"
+        small = filter(None, (_smaller_than_set(context, source) for source in context.sources))
+        reason = "; ".join(["no source makes a pod that it fits on", *small])
+        reason = trim_text(reason, limits.WARNING_CHARS)
         outlooks.append(Outlook(tuple(plan.unfit), reason, unfit=True))
     return tuple(outlooks)
+
+
+def _trouble(context: TurnContext, source: str) -> str:
+    found = zones.obstacles(context, source), _smaller_than_set(context, source)
+    return "; ".join(filter(None, found))
+
+
+def _smaller_than_set(context: TurnContext, source: str) -> str:
+    """Jobs are tried on a source's last pod, so one that was too small keeps others away."""
+    settings = context.sources[source]
+    chips = sample_host(context.state, source, settings).info.chips
+    if chips >= settings.chips_per_host:
+        return ""
+    return (
+        f"{source}: a host of its last pod had {chips} of the {settings.chips_per_host} chips in "
+        "its settings; mend that, and give the source a new name to have it tried again"
+    )
 
 
 def _why_no_pod(context: TurnContext, source: str) -> str:

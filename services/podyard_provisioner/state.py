@@ -7,6 +7,7 @@ from podyard_proto import provisioner as events
 from podyard_proto.layout import HostMapped
 from podyard_proto.provisioning import Overhead
 from podyard_proto.states import POD, PodState, move
+from podyard_proto.trimming import trim_text
 from podyard_provisioner.orders import Site
 from podyard_shared.days import DAYS, seconds_by_day
 from podyard_shared.settings.provision import Source
@@ -17,6 +18,7 @@ WINDOW_S = 1800.0
 EARLY_S = 300.0
 #: The weight of the newest pod in a source's typical time to start.
 _NEWEST = 0.3
+_DEATH_CHARS = 300
 
 
 class Pod(Struct):
@@ -51,6 +53,8 @@ class ZoneRecord(Struct):
     #: The times at which pods began to run, and at which some died early.
     starts: list[float] = []
     early_deaths: list[float] = []
+    #: Why the last of those died.
+    last_death: str = ""
 
 
 class Experience(Struct):
@@ -120,6 +124,7 @@ def _change(state: State, pod: Pod, event: events.Event) -> None:
                 is_early = pod.ready_at is None or event.time - pod.ready_at < EARLY_S
                 if is_early and pod.is_paid:
                     zone.early_deaths = [*recent(zone.early_deaths, event.time), event.time]
+                    zone.last_death = trim_text(event.reason, _DEATH_CHARS)
             pod.is_paid &= event.cause in ("unneeded", "broken")
         case events.PodReturned():
             del state.pods[pod.name]

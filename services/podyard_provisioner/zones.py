@@ -41,7 +41,8 @@ def obstacle(context: TurnContext, site: Site) -> str:
         pause_s = next((pause for share, pause in _PAUSES_S if deaths / starts >= share), 0)
         if not context.is_past(record.requested_at, pause_s):
             every = format_duration(pause_s)
-            return f"{deaths} of its last {starts} pods died early, so it is asked every {every}"
+            why = f"{deaths} of its last {starts} pods died early, so it is asked every {every}"
+            return f"{why} (the last: {record.last_death})" if record.last_death else why
     return ""
 
 

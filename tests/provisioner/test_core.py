@@ -51,6 +51,27 @@ def test_no_pod_is_made_for_a_job_that_none_would_help():
     assert len(yard.cloud.asked(Create)) == 1
 
 
+def test_a_job_is_told_that_a_sources_hosts_are_smaller_than_its_settings_say(monkeypatch):
+    promised = Machine.hosts.fget
+    smaller = property(lambda machine: [replace(host, chips=1) for host in promised(machine)])
+    monkeypatch.setattr(Machine, "hosts", smaller)
+    yard = ProvisionedYard(spot=source(devices_per_host=3))
+    job = yard.submit(resources={"devices_per_worker": 3})
+    yard.run(30)
+    assert "spot: a host of its last pod had 1 of the 3 chips" in yard.status(job).reason
+
+
+def test_a_job_is_told_why_pods_die_early():
+    yard = ProvisionedYard(spot=source())
+    job = yard.submit(2)
+    for _ in range(30):
+        yard.run(2)
+        for machine in yard.cloud.running:
+            if any(pod.state == "joining" for pod in yard.pods()):
+                yard.cloud.stop(machine.name)
+    assert "died early, so it is asked every 5m (the last: it was " in yard.status(job).reason
+
+
 def test_a_waiting_job_is_told_of_its_pod_and_when_to_expect_it():
     yard = ProvisionedYard(spot=source(zones=["a"]))
     yard.cloud.boot_s = 100

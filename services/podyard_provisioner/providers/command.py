@@ -13,6 +13,7 @@ from podyard_proto import limits
 from podyard_provisioner.joining import Ticket
 from podyard_provisioner.orders import Create, Delete, Failure, Found, ProviderError, Site
 from podyard_provisioner.providers.base import price_flags
+from podyard_shared.topology.accelerators import canonical_kind
 
 #: What a program's exit code says. Any other but 0 is a refusal.
 _FAILURES: dict[int, Failure] = {10: "stock_out", 11: "quota", 75: "passing"}
@@ -27,13 +28,17 @@ class CommandProvider:
         settings = order.site.settings
         if any(found.name == order.pod for found in await self.survey(order.site)):
             return
+        flags = ["--pod", order.pod, *price_flags(settings)]
+        # An executor counts its accelerators, but must be told how many CPU devices to offer.
+        if canonical_kind(settings.accelerator or "") == "cpu" and settings.devices_per_host:
+            flags += ["--devices", str(settings.devices_per_host)]
         given = {
             "POD": order.pod,
             "OWNER": order.owner,
             "TOKEN": ticket.token,
             "RELEASE": settings.release or "",
             "RELEASE_SHA256": settings.release_sha256 or "",
-            "EXECUTOR_FLAGS": shlex.join(["--pod", order.pod, *price_flags(settings)]),
+            "EXECUTOR_FLAGS": shlex.join(flags),
         }
         await _run(settings.create, order.site, given)
 

@@ -33,6 +33,7 @@ _PODYARD = ["-P", "-m", "podyard"]
 _LABELS = "pod.json"
 _EXIT_S = 10.0
 _EXEC_S = 0.1
+_COMPLAINT_BYTES = 1024
 
 
 class _Labels(Value, frozen=True):
@@ -134,19 +135,32 @@ class LocalProvider:
             time.sleep(_EXEC_S)
             running = executors_in(self._folder)
         return [
-            _found(name, labels, running[name])
+            _found(self._folder / name, labels, running[name])
             for name, labels in pods.items()
             if labels.zone == site.zone
         ]
 
 
-def _found(name: str, labels: _Labels, running: dict[str, psutil.Process]) -> Found:
+def _found(folder: Path, labels: _Labels, running: dict[str, psutil.Process]) -> Found:
     pids = tuple(running[host].pid for host in sorted(running))
-    found = Found(name, labels.owner, labels.source, "running", pids=pids)
+    found = Found(folder.name, labels.owner, labels.source, "running", pids=pids)
     if len(pids) < labels.hosts:
         detail = f"{labels.hosts - len(pids)} of its {labels.hosts} executors ended"
+        if complaint := _complaint(folder):
+            detail += f": {complaint}"
         return msgspec.structs.replace(found, state="dead", detail=detail)
     return found if labels.hosts else msgspec.structs.replace(found, state="waiting")
+
+
+def _complaint(folder: Path) -> str:
+    """The error with which one of a pod's executors exited. Its log is deleted with the pod."""
+    for path in sorted(folder.glob("*.log")):
+        with contextlib.suppress(OSError), path.open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _COMPLAINT_BYTES))
+            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            if last.startswith("podyard: "):
+                return last.removeprefix("podyard: ")
+    return ""
 
 
 def _flags(host: HostInfo) -> list[str]:

@@ -92,7 +92,8 @@ class Provisioning:
 
     def pods(self, cursor: int, now: float) -> PodList | Refused:
         if not self._is_heard(now) and (self.is_expected or self._supply.pods):
-            return Refused("unavailable", "the provisioner is not running")
+            advice = "restart `podyard control`, or run `podyard serve provisioner`"
+            return Refused("unavailable", f"the provisioner is not running; {advice}")
         page = fill_page(
             by_position(self._supply.pods, cursor),
             max_size=limits.MESSAGE_BYTES // 2,

@@ -50,6 +50,13 @@ async def test_a_pod_is_made_once_listed_and_deleted(tmp_path, monkeypatch):
     assert (await answer(Survey(here))).found == () and not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("accelerator", "more"), [("cpu", " --devices 3"), ("h100", "")])
+async def test_only_cpu_hosts_are_told_how_many_devices_to_offer(tmp_path, accelerator, more):
+    here = site(tmp_path, accelerator=accelerator, devices_per_host=3)
+    await answer(Create(here, "pod-1", "ours"))
+    assert json.loads((tmp_path / "pod-1").read_text())["executor_flags"] == f"--pod pod-1{more}"
+
+
 @pytest.mark.parametrize(
     ("code", "failure"), [(10, "stock_out"), (11, "quota"), (75, "passing"), (1, "refused")]
 )
