@@ -229,6 +229,13 @@ def _is_keeper_needed(context: TurnContext, job: Job, host: str, members_suffice
     report = context.report(job, host)
     if members_suffice or report is None or (job.withdrawn and job.settled == job.allocation):
         return False
+    if (
+        job.withdrawn
+        and job.generation is None
+        and not any(map(context.is_not_yet_heard, job.hosts))
+    ):
+        # A snapshot that lost a part with its host will never be written.
+        return newest_snapshot(context, job).step > max(checkpointed_step(job), 0)
     source = job.generation.source if job.generation else None
     named = (source.cut.holders if source.cut else [source.peers]) if source else ()
     is_source = any(peer.host == host for peers in named for peer in peers)

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from podyard_membership import saved_state
-from podyard_proto.hosts import JobReport, Part
+from podyard_proto.hosts import Checkpoint, JobReport, Part
 
 
 def test_the_newest_step_of_which_every_part_is_held_counts():
@@ -22,3 +22,24 @@ def test_the_newest_step_of_which_every_part_is_held_counts():
     assert newest(a=[(5, 1, 0), (9, 1, 0)], b=[(5, 1, 1), (9, 1, 1)]) == (9, [["a"], ["b"]])
     assert newest(a=[(5, 1, 0), (5, 1, 1), (9, 1, 0)]) == (5, [["a"], ["a"]])
     assert newest(a=[(9, 1, 0)], b=[(9, 2, 1)]) == (-1, []), "generations must not mix"
+
+
+def test_a_paused_job_lets_go_of_a_snapshot_that_has_lost_a_part():
+    def is_needed(*parts):
+        job = SimpleNamespace(
+            **dict.fromkeys(["is_program", "withdrawn", "allocation"], True),
+            **dict.fromkeys(["is_over", "pruner", "last", "generation", "settled"]),
+            unreadable=[], workers={}, shares={}, keepers={"a": None},
+            hosts={"a"},
+            checkpoints=[Checkpoint(5, 1, "five")],
+        )
+        context = SimpleNamespace(
+            report=lambda *_: JobReport("j", parts=tuple(Part(*part, 2) for part in parts)),
+            is_lost_or_faulty=lambda _: False,
+            is_not_yet_heard=lambda _: False,
+            state=SimpleNamespace(hosts={"a": SimpleNamespace(state="ready")}),
+        )
+        return saved_state._is_keeper_needed(context, job, "a", members_suffice=False)
+
+    assert is_needed((9, 1, 0), (9, 1, 1))
+    assert not is_needed((5, 1, 0), (5, 1, 1), (9, 1, 0))
