@@ -29,7 +29,10 @@ def test_a_paused_job_lets_go_of_a_snapshot_that_has_lost_a_part():
         job = SimpleNamespace(
             **dict.fromkeys(["is_program", "withdrawn", "allocation"], True),
             **dict.fromkeys(["is_over", "pruner", "last", "generation", "settled"]),
-            unreadable=[], workers={}, shares={}, keepers={"a": None},
+            unreadable=[],
+            workers={},
+            shares={},
+            keepers={"a": None},
             hosts={"a"},
             checkpoints=[Checkpoint(5, 1, "five")],
         )
