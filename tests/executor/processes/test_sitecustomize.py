@@ -9,7 +9,9 @@ import pytest
 from podyard_executor.processes.process_tree import job_environment
 from support import write_files
 
-GLOO = "types.SimpleNamespace(make_gloo_tcp_collectives=lambda hostname: print(hostname))"
+GLOO = """types.SimpleNamespace(
+    make_gloo_tcp_collectives=lambda hostname: print(hostname), get_distributed_runtime_client=print
+)"""
 
 
 def run(folder, name):
