@@ -2,9 +2,7 @@
 
 It reads layout's placements and executors' heartbeats, and sends each host its whole desired state.
 `core` is the way in. Its decisions are functions of a `TurnContext`, by subject: `liveness` for
-hosts, `running_generation` and `worker_health` for a job that steps, `between_generations` for one
-that does not, `saved_state` for snapshots and checkpoints, and `scaling` and `policies` for a job's
-size; `package_pins` and `outputs` log what its hosts install and keep. The words that they use:
+hosts, `jobs` for each job, and `verbs` for admins' requests. The words that they use:
 
 - A *turn* is one call of `decide`. A *round* is a turn that also looks at every host and job, for
   what time alone has changed.

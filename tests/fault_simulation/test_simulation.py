@@ -11,8 +11,8 @@ from fault_simulation import services
 from fault_simulation.cluster import Cluster
 from fault_simulation.judge import Violation
 from fault_simulation.provisioning import ProvisionedCluster
-from podyard_membership import running_generation
 from podyard_membership.context import TurnContext
+from podyard_membership.jobs import running_generation
 from podyard_proto import membership
 from podyard_provisioner import reconciling
 from podyard_provisioner.context import PodView
@@ -78,7 +78,7 @@ def free_devices_unconfirmed(patch):
         for host, allocation in list(job.releasing.items()):
             context.emit(membership.Freed(job.job_id, host, allocation))
 
-    patch.setattr("podyard_membership.between_generations._release", release)
+    patch.setattr("podyard_membership.jobs.between_generations._release", release)
 
 
 def disbelieve_a_restarted_executor(patch):

@@ -1,7 +1,7 @@
 import pytest
 
-from podyard_membership import between_generations, outputs
 from podyard_membership.context import LastHeartbeat, Observations, TurnContext
+from podyard_membership.jobs import between_generations, outputs
 from podyard_membership.state import State
 from podyard_proto import membership as events
 from podyard_proto.files import KeptOutputs, OutputFile

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podyard_membership import liveness, loader_health, worker_health
+from podyard_membership import liveness
 from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
+from podyard_membership.jobs import loader_health, worker_health
 from podyard_membership.state import DEATHS, Job
 from podyard_proto import membership as events
 from podyard_proto import states

@@ -1,4 +1,4 @@
-from podyard_membership.worker_health import find_hung
+from podyard_membership.jobs.worker_health import find_hung
 from podyard_proto.hosts import WorkerReport
 
 

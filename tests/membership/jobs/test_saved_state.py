@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from podyard_membership import saved_state
+from podyard_membership.jobs import saved_state
 from podyard_proto.hosts import Checkpoint, JobReport, Part
 
 

@@ -2,8 +2,8 @@
 
 import statistics
 
-from podyard_membership import policies
 from podyard_membership.context import TurnContext
+from podyard_membership.jobs import policies
 from podyard_membership.state import Job
 from podyard_proto import membership as events
 from podyard_proto.job import Elastic

@@ -1,6 +1,6 @@
-from podyard_membership import package_pins
 from podyard_membership.context import LastHeartbeat, Observations, TurnContext
 from podyard_membership.desired import desired
+from podyard_membership.jobs import package_pins
 from podyard_membership.state import State
 from podyard_proto.hosts import JobReport
 from podyard_proto.inventory import HostInfo, Share

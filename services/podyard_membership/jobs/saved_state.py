@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from podyard_membership import outputs
 from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
+from podyard_membership.jobs import outputs
 from podyard_membership.state import Job
 from podyard_proto import membership as events
 from podyard_proto.hosts import Cut, JobReport, Save, Source

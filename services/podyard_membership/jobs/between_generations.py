@@ -3,8 +3,8 @@
 import math
 from typing import Literal, NamedTuple
 
-from podyard_membership import outputs, running_generation, saved_state
 from podyard_membership.context import TurnContext
+from podyard_membership.jobs import outputs, running_generation, saved_state
 from podyard_membership.state import Job
 from podyard_proto import features
 from podyard_proto import membership as events
