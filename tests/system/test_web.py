@@ -150,6 +150,7 @@ def test_jobs_are_cancelled_by_keyboard_and_only_once_confirmed(page, web, clust
     for key in ("Escape", "j", "x", "j", "x"):
         page.keyboard.press(key)
     expect(page.get_by_text("2 selected")).to_be_visible()
+    expect(page.get_by_role("searchbox")).to_have_value("doomed")
     press(page, "Cancel")
     expect(page.get_by_role("dialog")).to_contain_text(doomed[0])
     page.keyboard.press("Enter")  # The way out has the focus.

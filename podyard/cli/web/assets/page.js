@@ -17,7 +17,10 @@ addEventListener("keydown", (event) => {
   const target = event.target;
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   if (target.matches("input:not([type=checkbox]), select")) {
-    if (event.key == "Escape") target.blur();
+    if (event.key == "Escape" && target.matches("input")) {
+      event.preventDefault(); // Or a search box would empty itself, with its filter still set.
+      target.blur();
+    }
     return;
   }
   const rows = [...document.querySelectorAll("tr.item")];

@@ -261,7 +261,9 @@ def _time_spent(job: JobStatus) -> Node:
     spent = {look: s for field, look in _TIME.items() if (s := getattr(job.goodput, field)) >= 0.05}
     if not (whole := sum(spent.values())):
         return parts.card("Where its time went", h("p.aside", "It has not held a device yet."))
-    shares = (h("i", style=f"flex: {s:.2f}; background: {c}") for (_, c), s in spent.items())
+    shares = (
+        h("i", style=f"flex: {100 * s / whole:.2f}; background: {c}") for (_, c), s in spent.items()
+    )
     rows = (
         h(
             "tr",
