@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -38,7 +39,7 @@ class Tab:
         tab = cls()
         server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "podyard", "web", "--no-browser", "--json"),
-            *("--url", plane.url.replace("//", "//admin@")),
+            env=os.environ | {"PODYARD_URL": plane.url, "PODYARD_USER": "admin"},
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,
         )

@@ -125,6 +125,9 @@ class Screen:
         work = [self._hear_jobs(), *map(self._keep_reading, self._feeds)]
         tasks = [background_tasks.create(one) for one in work]
         self._tab.on_delete(lambda: [task.cancel() for task in tasks])
+        # NiceGUI keeps a closed tab for a while, in case it comes back.
+        self._tab.on_disconnect(lambda: self._set_hidden(True))
+        self._tab.on_connect(lambda: self._set_hidden(False))
         ui.on("visibility", lambda event: self._set_hidden(event.args))
         ui.on("help", self._show_keys)
         with contextlib.suppress(TimeoutError):
@@ -283,8 +286,8 @@ class Screen:
                     await subscription.unsubscribe()
 
     def _set_hidden(self, is_hidden: bool) -> None:
-        self._is_hidden = is_hidden
-        if not is_hidden:
+        was_hidden, self._is_hidden = self._is_hidden, is_hidden
+        if was_hidden and not is_hidden:
             self.refresh()
 
     def _tell(self, text: str, *, is_failure: bool = False) -> None:

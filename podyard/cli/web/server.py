@@ -7,6 +7,7 @@ from importlib.resources import files
 import uvicorn
 from fastapi import FastAPI, Request
 from nicegui import app, ui
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import PlainTextResponse, Response
 
 from podyard.cli.web import downloads
@@ -46,6 +47,7 @@ async def serve(site: Site, listener: socket.socket, on_ready: Callable[[], None
         favicon=(_ASSETS / "icon.svg").read_text("utf-8"),
         language="en-US",
         tailwind=False,
+        gzip_middleware_factory=lambda inner: GZipMiddleware(inner, compresslevel=1),
         binding_refresh_interval=None,
         reconnect_timeout=15,
         message_history_length=100,
