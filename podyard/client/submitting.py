@@ -75,6 +75,7 @@ class Submitter(Finder):
         The result has `sweep` and `job_ids`. If one job is refused, the others are cancelled.
         """
         from podyard import sweeps
+        from podyard.job_environment import with_secrets
         from podyard_shared.job_checks import check_spec
 
         sweep = job_ids.sweep_from_seed(f"{self.user} {request_id or uuid.uuid4().hex}")
@@ -82,7 +83,7 @@ class Submitter(Finder):
         specs = await asyncio.to_thread(sweeps.combinations, spec_or_path, axes, list(overrides))
         specs = sweeps.with_own_folders(specs, sweep)
         for spec in specs:
-            check_spec(spec)
+            check_spec(with_secrets(spec))
         requests = [
             Submit(job, f"{sweep}/{at}", sweep, tuple(axes))
             for at, job in enumerate(await self._prepare(specs, ship))

@@ -37,6 +37,17 @@ def test_a_sweep_packs_its_folder_once_until_it_changes(cluster, tmp_path, monke
     assert [cluster.output(job) for job in jobs] == ["one"] * 4 + ["three"]
 
 
+def test_each_job_of_a_sweep_gets_its_secrets(cluster, tmp_path, monkeypatch):
+    spec = {"command": ["printenv", "TOKEN"], "secrets": ["TOKEN"], "workdir": tmp_path}
+    monkeypatch.delenv("TOKEN", raising=False)
+    with pytest.raises(InvalidInput, match="TOKEN is not set here"):
+        cluster.client.sweep(spec, {"seed": [0, 1]})
+    monkeypatch.setenv("TOKEN", "a-secret-value")
+    jobs = cluster.client.sweep(spec, {"seed": [0, 1]}).job_ids
+    cluster.client.wait(jobs, timeout=60)
+    assert [cluster.output(job).strip() for job in jobs] == ["$TOKEN"] * 2
+
+
 def test_a_submit_waits_for_the_scheduler_and_makes_one_job(cluster, tmp_path):
     spec = {"name": "once", "command": ["true"], "workdir": tmp_path}
     cluster.signal("scheduler", signal.SIGSTOP)
