@@ -55,6 +55,8 @@ async def command(
     async with AsyncClient(url) as client:
         rows = await client.compare([job, *more], metric, mode)
         by = rows[0]["ranked_by"]
+        if len(rows) == 1 and (sweep := (await client.status(rows[0]["job_id"])).sweep):
+            note(f"This job is of a sweep: `podyard compare {sweep}` ranks all of it.")
         if plot:
             ids = [row["job_id"] for row in rows[:_CURVES]]
             curves = await many.each(lambda i: client.curve(i, by, _POINTS), ids, at_once=2)

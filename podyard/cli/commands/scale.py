@@ -8,4 +8,5 @@ async def command(job: JobId, workers: int, /, *, url: Url = None, json: Json = 
     """Set an elastic job's number of workers."""
     async with AsyncClient(url) as client:
         status = await client.scale(job, workers)
-    print_order(status, json, f"will have {counted(workers, 'worker')} once there is room")
+    when = " once there is room" * (workers > len(status.workers))
+    print_order(status, json, f"will have {counted(workers, 'worker')}{when}")
