@@ -18,6 +18,7 @@ def load(
     like: dict[str, Any] | None = None,
     only: str | Iterable[str] | None = None,
     *,
+    best: bool = False,
     url: str | None = None,
 ) -> dict[str, Any]:
     """A checkpoint as a dict of NumPy trees: `params` and `opt_state`, or `only` some of them.
@@ -25,9 +26,12 @@ def load(
     The trees are dicts and lists. For those that `like` has too, they take its types, such as
     optax's states and typed keys. Raises `ValueError` if the checkpoint cannot be used.
 
-    A job's id stands for its newest checkpoint, which is fetched from the cluster at `url`.
+    A job's id stands for its newest checkpoint, or with `best` for the one that `keep_best` kept.
+    It is fetched from the cluster at `url`.
     """
     if not (isinstance(checkpoint, str) and is_job_id(checkpoint)) or os.path.exists(checkpoint):
+        if best:
+            raise InvalidInput(f"`best` needs a job's id, and {checkpoint} is a path")
         return from_storage.load(checkpoint, like, only)
     from podyard.client import Client
     from podyard.errors import PodyardError
@@ -39,11 +43,15 @@ def load(
     is_in_use = False
     try:
         with Client(url) as client:
-            client.fetch(checkpoint, to=folder, checkpoint=True)
+            client.fetch(checkpoint, to=folder, checkpoint=True, best=best)
         trees = from_storage.load(folder, like, only)
         # The rows of a large `Map` are read only when they are asked for.
         is_in_use = (folder / f"outputs-{checkpoint}").exists()
         return trees
+    except InvalidInput as error:
+        # The folder is about to go, and its name means nothing to the user.
+        why = str(error).replace(str(folder), f"the checkpoint of {checkpoint}")
+        raise InvalidInput(why) from error
     except PodyardError as error:
         if error.code == "not_found":
             raise InvalidInput(str(error)) from None

@@ -233,11 +233,13 @@ class AsyncClient(Looker):
             await self.status(job_id)
         return [rows[step] for step in sorted(rows)]
 
-    async def files(self, job_id: str, *, checkpoint: bool = False) -> "JobFiles":
-        """All the job's outputs, or the files of its newest checkpoint, to list and to read."""
+    async def files(
+        self, job_id: str, *, checkpoint: bool = False, best: bool = False
+    ) -> "JobFiles":
+        """The job's outputs, or its newest or `best` checkpoint, as files to list and to read."""
         from podyard.client.job_files import JobFiles
 
-        return await JobFiles.open(self, await self.resolve(job_id), checkpoint)
+        return await JobFiles.open(self, await self.resolve(job_id), checkpoint, best)
 
     async def fetch(
         self,
@@ -246,6 +248,7 @@ class AsyncClient(Looker):
         to: str | os.PathLike[str] | None = None,
         *,
         checkpoint: bool = False,
+        best: bool = False,
         on_progress: "OnProgress | None" = None,
     ) -> "Fetched":
         """Copy the job's outputs, or its checkpoint, into a folder. Calling it again resumes."""
@@ -254,7 +257,7 @@ class AsyncClient(Looker):
         job_id = await self.resolve(job_id)
         folder = Path(job_id if to is None else to).expanduser().absolute()
         return await fetch(
-            await self.files(job_id, checkpoint=checkpoint), path, folder, on_progress
+            await self.files(job_id, checkpoint=checkpoint, best=best), path, folder, on_progress
         )
 
     async def partitions(self, job_id: str) -> list[Partition]:

@@ -219,9 +219,11 @@ class Client:
         """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
         return self._run(self._client.history(job_id))
 
-    def files(self, job_id: str, *, checkpoint: bool = False) -> list["JobFile"]:
-        """All the job's outputs, or the files of its newest checkpoint."""
-        return self._run(self._client.files(job_id, checkpoint=checkpoint)).under(None)
+    def files(
+        self, job_id: str, *, checkpoint: bool = False, best: bool = False
+    ) -> list["JobFile"]:
+        """All the job's outputs, or the files of its newest or `best` checkpoint."""
+        return self._run(self._client.files(job_id, checkpoint=checkpoint, best=best)).under(None)
 
     def fetch(
         self,
@@ -230,11 +232,14 @@ class Client:
         to: str | os.PathLike[str] | None = None,
         *,
         checkpoint: bool = False,
+        best: bool = False,
         on_progress: "OnProgress | None" = None,
     ) -> "Fetched":
         """Copy the job's outputs, or its checkpoint, into a folder. Calling it again resumes."""
         return self._run(
-            self._client.fetch(job_id, path, to, checkpoint=checkpoint, on_progress=on_progress)
+            self._client.fetch(
+                job_id, path, to, checkpoint=checkpoint, best=best, on_progress=on_progress
+            )
         )
 
     def stacks(self, job: str) -> StackGroups:

@@ -67,10 +67,13 @@ class JobFiles:
         self.missing: list[str] = []
 
     @classmethod
-    async def open(cls, connection: Connection, job_id: str, checkpoint: bool) -> Self:
-        request = files.Fetch(job_id, checkpoint)
+    async def open(cls, connection: Connection, job_id: str, checkpoint: bool, best: bool) -> Self:
+        request = files.Fetch(job_id, checkpoint or best, best)
         self = cls(connection, lambda: connection.request("fetch", request, files.Tickets))
-        return await self._list(self._list_folders if checkpoint else self._list_outputs)
+        await self._list(self._list_folders if request.checkpoint else self._list_outputs)
+        if best and not self._tickets.best:
+            raise PodyardError("the scheduler is too old to give the best checkpoint; upgrade it")
+        return self
 
     @classmethod
     async def of_folders(cls, connection: Connection, issue: IssueTickets) -> Self:

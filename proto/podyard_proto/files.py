@@ -56,6 +56,8 @@ class Fetch(Message, frozen=True):
 
     job_id: Name
     checkpoint: bool = False
+    #: With `checkpoint`, the one that `keep_best` kept in place of the newest.
+    best: bool = False
 
 
 class Ticket(Value, frozen=True):
@@ -72,6 +74,8 @@ class Tickets(Message, frozen=True):
     tickets: tuple[Ticket, ...]
     #: A line for each part that no host can read.
     missing: tuple[str, ...] = ()
+    #: Whether they are for the best checkpoint. A scheduler that predates `Fetch.best` ignores it.
+    best: bool = False
 
 
 class OpenFolder(Message, frozen=True):

@@ -7,6 +7,7 @@ from rich import filesize, progress
 from podyard.cli.options import JobId, Json, Url
 from podyard.cli.output import console, note, print_json, print_table, say
 from podyard.client import AsyncClient
+from podyard.client.job_files import JobFiles
 
 Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
 
@@ -18,6 +19,7 @@ async def command(
     *,
     to: Path | None = None,
     checkpoint: Switch = False,
+    best: Switch = False,
     list_only: Annotated[Switch, Parameter(name="--list")] = False,
     url: Url = None,
     json: Json = False,
@@ -32,12 +34,14 @@ async def command(
         The folder to copy into; by default one named after the job. Its other files stay.
     checkpoint
         Copy the newest checkpoint in place of the outputs.
+    best
+        Copy the checkpoint that `keep_best` kept in place of the outputs.
     list_only
         Only list the files.
     """
     async with AsyncClient(url) as client:
         if list_only:
-            await _list(client, job, path, checkpoint, json)
+            _list(await client.files(job, checkpoint=checkpoint, best=best), job, path, json)
             return
         with _bar() as bar:
             task = bar.add_task("", total=None)
@@ -46,6 +50,7 @@ async def command(
                 path,
                 to=to,
                 checkpoint=checkpoint,
+                best=best,
                 on_progress=lambda done, total: bar.update(task, completed=done, total=total),
             )
     for line in fetched.left_out:
@@ -62,16 +67,16 @@ async def command(
         say(f"fetched {files}, to {fetched.to}{resumed}")
 
 
-async def _list(
-    client: AsyncClient, job: str, path: str | None, checkpoint: bool, json: bool
-) -> None:
-    found = await client.files(job, checkpoint=checkpoint)
+def _list(found: JobFiles, job: str, path: str | None, json: bool) -> None:
     files = found.under(path)
     if json:
         print_json({"files": files, "left_out": found.left_out, "missing": found.missing})
         return
     rows = ((file.path.replace("\n", "\\n"), filesize.decimal(file.size)) for file in files)
-    print_table(["path", "size"], rows)
+    if files or found.missing:
+        print_table(["path", "size"], rows)
+    else:
+        say(f"{job} has no outputs")
     for line in (*(f"left out on {line}" for line in found.left_out), *found.missing):
         note(line)
 

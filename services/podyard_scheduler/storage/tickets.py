@@ -17,6 +17,7 @@ from podyard_proto import subjects
 from podyard_proto.base import Message
 from podyard_proto.files import Fetch, FolderOpened, OpenFolder, Ticket, Tickets
 from podyard_proto.job import JobSpec
+from podyard_proto.job_verbs import JobStatus
 from podyard_proto.replies import Refused
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.model import EndedJob, State
@@ -45,6 +46,9 @@ async def issue(
     if job is None:
         return Refused("not_found", f"there is no job {request.job_id}")
     folder = job.checkpoint if request.checkpoint else job.outputs_dir
+    if request.checkpoint and request.best and (folder := _best_checkpoint(job)) is None:
+        why = "`checkpoint.keep_best` keeps one, once its metric has been reported"
+        return Refused("not_found", f"{request.job_id} has no best checkpoint; {why}")
     if folder is None:
         no_checkpoint = Refused("not_found", f"{request.job_id} has no checkpoint")
         return no_checkpoint if request.checkpoint else Tickets("", ())
@@ -54,7 +58,8 @@ async def issue(
     search = _Search(state, client, OpenFolder(user, folder, env=env), job.hosts)
     try:
         if request.checkpoint:
-            return await search.checkpoint(request.job_id)
+            tickets = await search.checkpoint(request.job_id)
+            return msgspec.structs.replace(tickets, best=request.best)
         return await search.outputs(job.output_hosts)
     except _Silent as error:
         return Refused("unavailable", str(error))
@@ -75,6 +80,11 @@ async def ask_host(
     except (*bus.BUS_ERRORS, msgspec.DecodeError, UnicodeDecodeError):
         hint = "after an upgrade, its executor must restart and `podyard access reload` run"
         return Refused("unavailable", f"{host} does not answer; {hint}")
+
+
+def _best_checkpoint(job: Job | EndedJob) -> str | None:
+    status = job if isinstance(job, Job) else msgspec.json.decode(job.status, type=JobStatus)
+    return status.best_checkpoint
 
 
 async def _spec(state: State, client: Client, job: Job | EndedJob, job_id: str) -> JobSpec | None:

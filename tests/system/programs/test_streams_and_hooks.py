@@ -109,6 +109,12 @@ def test_the_equinox_example_stops_early_and_keeps_its_best_checkpoint(cluster, 
     assert worst["step"] < status.step and f"step-{worst['step']:08d}" in status.best_checkpoint
     kept = {str(path) for path in Path(status.checkpoint).parent.glob("step-*")}
     assert kept == {status.checkpoint, status.best_checkpoint}
+    best = podyard.load(status.job_id, best=True, url=cluster.url)
+    np.testing.assert_equal(best, podyard.load(status.best_checkpoint))
+    with pytest.raises(podyard.InvalidInput, match=f"the checkpoint of {status.job_id} has no 'x'"):
+        podyard.load(status.job_id, only="x", url=cluster.url)
+    with pytest.raises(podyard.InvalidInput, match="needs a job's id"):
+        podyard.load(status.checkpoint, best=True)
 
     monkeypatch.syspath_prepend(folder)
     example = importlib.import_module("spirals")

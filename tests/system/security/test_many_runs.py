@@ -65,6 +65,9 @@ def test_a_sweep_is_compared_and_its_best_job_goes_on(secured, cli, tmp_path):
     assert ("2 completed" in listed, fast in listed) == (True, False)
     assert "lr=0.01" in cli("jobs", "--sweep", sweep)
 
+    assert f"compare {sweep}" in podyard("compare", "train", url=secured.url("alice")).stderr
+    assert "has no best checkpoint" in cli("fetch", fast, "--best", code=1)
+
     (tmp_path / "train.py").unlink()
     more = "--set", "steps=8", "--set", "params.note==$x$<b>"
     longer = cli("rerun", "train", "--resume", *more).strip()

@@ -32,7 +32,10 @@ def parse(custom_metadata: Mapping[str, object] | None, path: str) -> Metadata:
     """Raises `Damaged` if the checkpoint is not Podyard's, and `InvalidInput` if it is too new."""
     stored = (custom_metadata or {}).get(KEY)
     if not isinstance(stored, dict):
-        raise Damaged(f"{path} is not a checkpoint that Podyard wrote; only init_from takes others")
+        raise Damaged(
+            f"{path} was not written by a Podyard program; only init_from takes others, "
+            "and Orbax reads a script's own"
+        )
     if stored["format"] > FORMAT:
         raise InvalidInput(
             f"{path} has format {stored['format']}; this Podyard reads up to {FORMAT}"
