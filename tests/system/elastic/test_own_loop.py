@@ -98,7 +98,7 @@ def test_a_script_survives_a_hang_and_lost_hosts_and_resumes_at_another_size(
 
     cluster.kill_host("host-0")
     status = toys.stepping(job, 2, after=2, steps=200)
-    cluster.logged(job, r"restored step \d+ from snapshots on")
+    cluster.logged(job, rf"restored step {began_after(cluster, job, 3)} from .*snapshot")
 
     # One host is too few to run, but has every part, and writes them with no script running.
     wait_until(lambda: 75 < cluster.client.status(job).step % 150 < 110, interval=0.02)
