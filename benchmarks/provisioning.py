@@ -21,8 +21,8 @@ from pathlib import Path
 
 from podyard_proto import scheduler
 from podyard_proto.inventory import HostInfo
-from podyard_provisioner.lifecycle import idle_s
 from podyard_provisioner.orders import Survey
+from podyard_provisioner.scale_down import idle_s
 from podyard_scheduler.core import Scheduler
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from podyard_membership.jobs.policies import Goal, choose, needed_speed
+from podyard_membership.jobs.size_search import Goal, choose, needed_speed
 
 COOLDOWN_S, RESIZE_S, NOISE, JOB_S = 60, 2, 0.01, 24 * 3600
 

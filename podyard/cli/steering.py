@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from podyard.cli.output import FAILED, note, print_json, say
 from podyard.client import AsyncClient
-from podyard.client.many import Order
+from podyard.client.many_jobs import Order
 from podyard_proto.job_verbs import JobStatus
 from podyard_shared.wording import counted
 

@@ -1,7 +1,7 @@
 """Submitting and following jobs from Python.
 
 `AsyncClient` (`asynchronous`) has a method for each thing that a user can ask, and `Client`
-(`blocking`) wraps it for ordinary code. `finding`, `submitting`, `looking` and `many` have the
+(`blocking`) wraps it for ordinary code. `finding`, `submitting`, `inside` and `many_jobs` have the
 methods for names and searches, for making jobs, for looking inside one, and for several at once.
 
 Under them, `address` finds the cluster, `connection` sends a request until it is answered, `paging`

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, overload
 import msgspec
 from nats.aio.msg import Msg
 
-from podyard.client import many
+from podyard.client import many_jobs
 from podyard.client.finding import JobStatus as JobStatus
-from podyard.client.looking import Looker
+from podyard.client.inside import Looker
 from podyard.client.paging import pages
 from podyard.comparing import Mode
 from podyard.errors import PodyardError
@@ -70,15 +70,15 @@ class AsyncClient(Looker):
         request = job_verbs.Scale(await self.resolve(job_id), workers)
         return await self.request("scale", request, JobStatus)
 
-    async def steer(self, order: many.Order, jobs: str | Iterable[str]) -> many.Steered:
+    async def steer(self, order: many_jobs.Order, jobs: str | Iterable[str]) -> many_jobs.Steered:
         """Cancel, pause or resume several jobs or sweeps. One that refuses stops no other."""
-        return await many.steer(self, order, [jobs] if isinstance(jobs, str) else jobs)
+        return await many_jobs.steer(self, order, [jobs] if isinstance(jobs, str) else jobs)
 
     async def compare(
         self, jobs: str | Iterable[str], metric: str | None = None, mode: Mode | None = None
     ) -> list[dict[str, Any]]:
         """A row for each job, best first, with its `job_id`, `params`, `differs` and `metrics`."""
-        return await many.compare(self, jobs, metric, mode)
+        return await many_jobs.compare(self, jobs, metric, mode)
 
     async def jobs(self) -> list[JobStatus]:
         """The user's jobs, oldest first."""

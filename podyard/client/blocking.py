@@ -9,8 +9,8 @@ from datetime import date
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from podyard.client.asynchronous import AsyncClient, JobStatus
-from podyard.client.looking import ExecResult, FetchedProfile, OnOutput
-from podyard.client.many import Order, Steered
+from podyard.client.inside import ExecResult, FetchedProfile, OnOutput
+from podyard.client.many_jobs import Order, Steered
 from podyard.comparing import Mode
 from podyard.errors import PodyardError
 from podyard_proto.accounting import UsageRow

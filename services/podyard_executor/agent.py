@@ -23,7 +23,7 @@ from podyard_executor.common.protocol import Context, ShareRequest
 from podyard_executor.inside.server import InsideServer
 from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
-from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.job.outcome_store import Outcomes
 from podyard_executor.processes import os_user
 from podyard_executor.settings import ExecutorSettings
 from podyard_executor.workspace.file_server import FileServer

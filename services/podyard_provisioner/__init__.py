@@ -13,5 +13,6 @@ jobs, and is told in return what those can expect.
     blueprint  the hosts that a pod is expected to have, before it exists
 
 `core` takes the turns. `lifecycle` follows each pod's hosts and `reconciling` its provider's word;
-`planning` finds what pods the wants need, and `zones` where to ask. `runner` carries out orders.
+`scale_up` finds what pods the wants need, `zones` where to ask, and `scale_down` which pods to give
+back. `order_runner` carries out orders.
 """

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from podyard_proto import provisioner as events
 from podyard_proto import subjects
 from podyard_proto.provisioning import REPORT_S, SILENCE_S, Demand
-from podyard_provisioner import lifecycle, planning, reconciling, reports, zones
+from podyard_provisioner import lifecycle, reconciling, reports, scale_down, scale_up, zones
 from podyard_provisioner.context import TurnContext, views_of
 from podyard_provisioner.orders import Answer
 from podyard_provisioner.state import State, apply
@@ -23,8 +23,8 @@ class Provisioner:
         self.context = TurnContext(state or State())
         self._owner = owner
         self._demand: Demand | None = None
-        self._future = planning.FutureMap()
-        self._plan = planning.Plan()
+        self._future = scale_up.FutureMap()
+        self._plan = scale_up.Plan()
         #: All that the last dry run depended on.
         self._planned_for: object = None
         self._heard_at = self._checked_at = self._forgot_at = -math.inf
@@ -76,12 +76,12 @@ class Provisioner:
         for pod in list(self.state.pods.values()):
             lifecycle.check(context, pod)
         for source in context.sources:
-            planning.keep_minimum(context, source)
+            scale_up.keep_minimum(context, source)
         self._plan_if_changed(demand)
         for name in self._plan.wanted & self.state.pods.keys():
             context.watches[name].wanted_at = context.now
         for source in dict.fromkeys(pod.site.source for pod in self.state.pods.values()):
-            lifecycle.give_back_spare(context, source, self._plan.wanted)
+            scale_down.give_back_spare(context, source, self._plan.wanted)
         self._clear_the_way()
         if context.is_past(self._forgot_at, lifecycle.REPEAT_S):
             self._forgot_at = context.now
@@ -92,14 +92,14 @@ class Provisioner:
         inputs = (
             demand,
             [(pod.name, pod.state) for pod in self.state.pods.values()],
-            [(s, zones.choose(context, s), planning.room(context, s)) for s in context.sources],
-            sum(context.now - want.since >= planning.STARVED_S for want in demand.wants),
+            [(s, zones.choose(context, s), scale_up.room(context, s)) for s in context.sources],
+            sum(context.now - want.since >= scale_up.STARVED_S for want in demand.wants),
         )
         if not demand.wants:
-            self._plan, self._planned_for = planning.Plan(), None
+            self._plan, self._planned_for = scale_up.Plan(), None
         elif inputs != self._planned_for:
             self._planned_for = inputs
-            self._plan = planning.DryRun(context, demand, self._future.fleet(context, demand)).run()
+            self._plan = scale_up.DryRun(context, demand, self._future.fleet(context, demand)).run()
 
     def _clear_the_way(self) -> None:
         """Replace a pod whose hosts have all been drained, if it keeps a job from a new one.

@@ -8,7 +8,7 @@ from podyard_proto.trimming import trim_text
 from podyard_provisioner import lifecycle, zones
 from podyard_provisioner.blueprints import sample_host
 from podyard_provisioner.context import TurnContext
-from podyard_provisioner.planning import Plan, room
+from podyard_provisioner.scale_up import Plan, room
 from podyard_provisioner.state import Pod, add_overhead
 
 #: The time that a pod is taken to need until its source has made one.

@@ -8,7 +8,7 @@ from podyard_proto.provisioning import Demand
 from podyard_provisioner.core import Provisioner
 from podyard_provisioner.joining import Admission
 from podyard_provisioner.metrics import metrics
-from podyard_provisioner.runner import Runner
+from podyard_provisioner.order_runner import Runner
 from podyard_provisioner.state import State
 from podyard_shared.shell.service import Service
 

@@ -13,7 +13,7 @@ import numpy as np
 from fault_simulation.cluster import Cluster
 from fault_simulation.services import state_of
 from podyard import backup
-from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.job.outcome_store import Outcomes
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe, to_arrays
 from podyard_proto import records

@@ -9,7 +9,7 @@ import pytest
 import podyard
 from podyard import backup
 from podyard.job_file import load_job
-from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.job.outcome_store import Outcomes
 from podyard_executor.worker.checkpoints import metadata
 from podyard_layout import service as layout
 from podyard_membership import service as membership

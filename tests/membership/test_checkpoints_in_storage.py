@@ -1,7 +1,7 @@
 """What membership makes of checkpoints that it did not log, and of storage that fails."""
 
 from membership.test_late_reports import PROGRAM, Story
-from podyard_membership.jobs.between_generations import MAX_STALLS
+from podyard_membership.jobs.restart_backoff import MAX_STALLS
 from podyard_proto import membership as events
 from podyard_proto.hosts import Checkpoint, Exit, WorkerReport
 

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from podyard import charts
 from podyard.cli.options import Jobs, Json, MoreJobs, Url
 from podyard.cli.output import note, print_json, print_table
-from podyard.client import AsyncClient, many
+from podyard.client import AsyncClient, many_jobs
 from podyard.comparing import Mode, usual_mode, written
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.search_verbs import Curve
@@ -59,7 +59,7 @@ async def command(
             note(f"This job is of a sweep: `podyard compare {sweep}` ranks all of it.")
         if plot:
             ids = [row["job_id"] for row in rows[:_CURVES]]
-            curves = await many.each(lambda i: client.curve(i, by, _POINTS), ids, at_once=2)
+            curves = await many_jobs.each(lambda i: client.curve(i, by, _POINTS), ids, at_once=2)
     if json:
         print_json(rows)
     elif csv:

@@ -17,7 +17,7 @@ from podyard.cli.steering import effect
 from podyard.cli.web.nodes import Child, Drawn, Node, On, h
 from podyard.cli.web.parts import button, empty
 from podyard.client import AsyncClient
-from podyard.client.many import Order
+from podyard.client.many_jobs import Order
 from podyard.errors import PodyardError
 from podyard_proto import subjects
 from podyard_proto.parsing import InvalidInput

@@ -9,9 +9,9 @@
 - An *ending* is an order to end a worker: `stop` at a step boundary, or `kill` at once. An *exit*
   says how a worker did end.
 - An *outcome* is an exit that is the job's own doing, such as finishing or raising. It is kept on
-  disk, so that the job never runs again by mistake (`outcomes`).
+  disk, so that the job never runs again by mistake (`outcome_store`).
 
-`saver` writes checkpoints, `precompile` compiles for sizes that the job may soon have, and `output`
-and `progress` publish to the bus. `memory` holds all of a host's jobs to their `memory_gb`.
-`keeping` has the job's *outputs*, the files that it makes, copied to storage.
+`saver` writes checkpoints, `precompile` compiles for sizes that the job may soon have, and
+`log_shipping` and `progress` publish to the bus. `memory` holds all of a host's jobs to their
+`memory_gb`. `output_copying` has the job's *outputs*, the files that it makes, copied to storage.
 """

@@ -19,9 +19,9 @@ from podyard_executor.common.slots import Damaged, Slot
 from podyard_executor.hardware import Hardware
 from podyard_executor.job.commands.hosting import CommandHosting
 from podyard_executor.job.commands.worker import CommandWorker
-from podyard_executor.job.keeping import OutputKeeper
-from podyard_executor.job.outcomes import Outcomes
-from podyard_executor.job.output import OutputPublisher
+from podyard_executor.job.log_shipping import OutputPublisher
+from podyard_executor.job.outcome_store import Outcomes
+from podyard_executor.job.output_copying import OutputKeeper
 from podyard_executor.job.precompile import Precompiler
 from podyard_executor.job.progress import ProgressPublisher
 from podyard_executor.job.saver import Saver

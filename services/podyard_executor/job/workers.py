@@ -19,7 +19,7 @@ from podyard_executor.common.protocol import (
     Unpin,
     WorkerProgress,
 )
-from podyard_executor.job.output import OutputPublisher
+from podyard_executor.job.log_shipping import OutputPublisher
 from podyard_executor.processes.pipes import Pipes, Stream
 from podyard_executor.processes.process_tree import (
     exit_by_code,

@@ -26,7 +26,7 @@ from podyard_executor.hardware.gpu import EXACT_FLAGS, PROGRAM_FLAG
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.gang import SingleProcessGang
-from podyard_executor.worker.faults import Fault, exit_for
+from podyard_executor.worker.exit_reasons import Fault, exit_for
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.forms.loading import load_plan
 from podyard_executor.worker.loop import WorkerLoop

@@ -22,7 +22,7 @@ from podyard_executor.tools.slice_traffic import bytes_between_slices
 from podyard_executor.worker.devices import reduction, sum_order
 from podyard_executor.worker.devices.described import tpu_devices
 from podyard_executor.worker.devices.sharding import listing_device_counts
-from podyard_executor.worker.faults import exit_for
+from podyard_executor.worker.exit_reasons import exit_for
 from podyard_executor.worker.forms.base import TIMED_VOTES
 from podyard_executor.worker.forms.loading import load_plan
 from podyard_executor.worker.forms.pipeline import stages

@@ -10,7 +10,8 @@ At the top is a worker's life:
     loop        joins the gang, then takes steps until the job or the generation ends
     script/     what a command that keeps its own loop has in place of these
     restore     finds the state that a generation starts from
-    writer      the life of a child that writes a checkpoint
+    checkpoint_writer
+                the life of a child that writes a checkpoint
 
 These use the rest, in which each imports only those below it:
 
@@ -22,5 +23,5 @@ These use the rest, in which each imports only those below it:
     devices/      the gang, its devices, and the compiled code that runs on them
     state/        a program's state as named arrays
     reporting/    the exchange with the executor, and what is measured for it
-    faults        from an exception to the reason for a worker's exit
+    exit_reasons  from an exception to the reason for a worker's exit
 """

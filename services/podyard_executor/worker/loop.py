@@ -27,7 +27,7 @@ from podyard_executor.worker.data.streams.agreement import SharedStream
 from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.faults import Fault, exit_for
+from podyard_executor.worker.exit_reasons import Fault, exit_for
 from podyard_executor.worker.forms.base import MOST_STEPS, Ballot, Metrics, Plan, StepResult
 from podyard_executor.worker.forms.best import BestTracker
 from podyard_executor.worker.forms.hooks import History, Hooks

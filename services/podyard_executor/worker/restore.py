@@ -22,7 +22,7 @@ from podyard_executor.worker.checkpoints.reading import (
 )
 from podyard_executor.worker.checkpoints.trial import try_storage
 from podyard_executor.worker.data import order
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.snapshots.base import Snapshotter
 from podyard_executor.worker.state.arrays import Bookmark, Manifest, ProgramState

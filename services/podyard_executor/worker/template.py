@@ -32,11 +32,11 @@ from podyard_executor.common.protocol import (
     Write,
 )
 from podyard_executor.processes import forking
-from podyard_executor.worker import loop, writer
+from podyard_executor.worker import checkpoint_writer, loop
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import SingleProcessGang
-from podyard_executor.worker.faults import exit_for
+from podyard_executor.worker.exit_reasons import exit_for
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_proto.hosts import Exit
@@ -112,7 +112,9 @@ class Child:
                     if in_good_order and jax.default_backend() == "tpu":
                         _exit_closing_devices()
                 case Write() as order:
-                    channel.send(WorkerEnded(writer.write(self._context, order, channel)))
+                    channel.send(
+                        WorkerEnded(checkpoint_writer.write(self._context, order, channel))
+                    )
                 case Compile() as request:
                     self._compile(request)
                     channel.send(WorkerEnded(Exit("finished", time=time.time())))

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from podyard_membership.context import TurnContext
 from podyard_membership.jobs import outputs, running_generation, saved_state
+from podyard_membership.jobs.restart_backoff import MAX_STALLS, backoff_s
 from podyard_membership.state import Job
 from podyard_proto import features
 from podyard_proto import membership as events
@@ -12,13 +13,6 @@ from podyard_proto.hosts import Generation, JobReport, Member, Source
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import format_duration
 from podyard_shared.software import unknown_to
-
-#: Deaths in a row, with no new step, that fail a job.
-MAX_STALLS = 6
-_FIRST_BACKOFF_S = 0.5
-_MAX_BACKOFF_S = 30.0
-#: A TPU that does not start often needs minutes, so the pauses double from this: eight in all.
-_FIRST_TPU_BACKOFF_S = 15.0
 
 
 class Verdict(NamedTuple):
@@ -228,18 +222,6 @@ def _cannot_start(context: TurnContext, job: Job) -> str:
                 "lower `workers` or `devices_per_worker`"
             )
     return ""
-
-
-def backoff_s(context: TurnContext, job: Job) -> float:
-    """The exponential backoff before the next generation. The first retry has none.
-
-    The exception is a TPU that has failed to start, for as long as the job still has that host.
-    """
-    failed = job.last.hosts if job.last and job.last.cause == "device" and job.stalls else ()
-    if any(h in job.shares and context.state.hosts[h].info.platform == "tpu" for h in failed):
-        return _FIRST_TPU_BACKOFF_S * 2.0 ** (min(job.stalls, MAX_STALLS) - 1)
-    tries = max(job.stalls, job.errors if job.last and job.last.cause == "error" else 0)
-    return 0.0 if tries < 2 else min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2.0 ** min(tries - 2, 20))
 
 
 def _next_members(context: TurnContext, job: Job) -> list[str]:

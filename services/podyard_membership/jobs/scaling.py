@@ -3,7 +3,7 @@
 import statistics
 
 from podyard_membership.context import TurnContext
-from podyard_membership.jobs import policies
+from podyard_membership.jobs import size_search
 from podyard_membership.state import Job
 from podyard_proto import membership as events
 from podyard_proto.job import Elastic
@@ -59,20 +59,20 @@ def _search(context: TurnContext, job: Job, elastic: Elastic) -> None:
         and not any(name in context.state.jobs[job_id].shares for job_id in host.jobs)
         for name, host in context.state.hosts.items()
     )
-    sizes = policies.useful_sizes(_legal_sizes(job, elastic), job.max_workers)
-    goal = policies.Goal()
+    sizes = size_search.useful_sizes(_legal_sizes(job, elastic), job.max_workers)
+    goal = size_search.Goal()
     if elastic.policy == "cost":
         prices = [info.price_per_hour for info in own if info.price_per_hour is not None]
         needed = 0.0
         if elastic.deadline is not None:
             steps = job.placed.spec.steps or worker.steps
             spent_s = context.now - job.first_started_at
-            needed = policies.needed_speed(
+            needed = size_search.needed_speed(
                 steps, worker.step, elastic.deadline, spent_s, elastic.cooldown
             )
-        goal = policies.Goal(statistics.fmean(prices or [1.0]), needed)
+        goal = size_search.Goal(statistics.fmean(prices or [1.0]), needed)
     within_reach = [size for size in sizes if size <= current + idle]
-    choice = policies.choose(goal, within_reach, job.speeds, current)
+    choice = size_search.choose(goal, within_reach, job.speeds, current)
     # The scheduler holds on to the last request, unless `scale` has replaced it since.
     already_requested = request is not None and (request.workers, request.trial) == (
         choice.workers,

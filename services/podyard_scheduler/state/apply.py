@@ -12,11 +12,12 @@ from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import WorkerStatus
 from podyard_proto.layout import HostMapped
 from podyard_proto.states import ENDED, JOB, move
-from podyard_scheduler.state import goodput, usage
+from podyard_scheduler.state import daily_usage, goodput
+from podyard_scheduler.state.fair_share import Account
 from podyard_scheduler.state.index import JobIndex
 from podyard_scheduler.state.job import Job, Shares
 from podyard_scheduler.state.live_job import LiveJob
-from podyard_scheduler.state.model import ENDED_BYTES, ENDED_JOBS, Account, EndedJob, State
+from podyard_scheduler.state.model import ENDED_BYTES, ENDED_JOBS, EndedJob, State
 from podyard_scheduler.state.stored_status import stored_status
 from podyard_shared.job_ids import is_job_id
 
@@ -73,7 +74,7 @@ def apply(index: JobIndex, event: Message, in_rollout: bool = False) -> None:
 def _change(index: JobIndex, live: LiveJob, event: Message, in_rollout: bool) -> None:
     job = live.job
     if not in_rollout and isinstance(event, _CHANGES_SHARES):
-        usage.accrue(index.state, job, event.time)
+        daily_usage.accrue(index.state, job, event.time)
     _CHANGES[type(event)](index, live, event)
     if in_rollout:
         job.placed, job.plans = job.shares, ()

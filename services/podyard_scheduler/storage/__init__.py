@@ -14,10 +14,10 @@ from podyard_proto.feed import Ended
 from podyard_proto.job_verbs import Jobs
 from podyard_proto.storage_verbs import Events, History, Logs, Tail, Upload
 from podyard_scheduler.storage.archive import Archive
+from podyard_scheduler.storage.bundle_retention import BundleRetention
 from podyard_scheduler.storage.events import read_events
 from podyard_scheduler.storage.feed import read_ended
-from podyard_scheduler.storage.output import read_history, read_logs, read_tail
-from podyard_scheduler.storage.retention import BundleRetention
+from podyard_scheduler.storage.logs_and_history import read_history, read_logs, read_tail
 from podyard_scheduler.storage.uploads import Uploads
 from podyard_shared.shell.service import Handler
 

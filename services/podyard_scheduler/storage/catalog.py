@@ -16,7 +16,7 @@ from podyard_scheduler.reports import searching
 from podyard_scheduler.reports.searching import Entry
 from podyard_scheduler.state.model import EndedJob
 from podyard_scheduler.storage import archive
-from podyard_scheduler.storage.retention import BundleRetention
+from podyard_scheduler.storage.bundle_retention import BundleRetention
 from podyard_scheduler.storage.uploads import is_stored
 from podyard_shared.bus import streams
 from podyard_shared.bus.bundle_store import object_name

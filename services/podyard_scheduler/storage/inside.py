@@ -17,7 +17,7 @@ from podyard_proto.files import FolderOpened, OpenFolder, Ticket, Tickets
 from podyard_proto.inside import HostStacks, RankProfile
 from podyard_proto.replies import Refused
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.inputs import looking, user_requests
+from podyard_scheduler.inputs import inside_requests, user_requests
 from podyard_scheduler.reports.stacks import grouped
 from podyard_scheduler.storage.tickets import ask_host
 from podyard_shared.shell.service import Handler
@@ -47,15 +47,15 @@ async def _answer(
     try:
         match request:
             case inside.Stacks():
-                return await _stacks(client, request, looking.ranks(index, user, job_id))
+                return await _stacks(client, request, inside_requests.ranks(index, user, job_id))
             case inside.Profile(hosts=()):
-                hosts = looking.working_hosts(index, user, job_id, request.rank)
+                hosts = inside_requests.working_hosts(index, user, job_id, request.rank)
                 return await _profile(client, user, request, hosts)
             case inside.Profile():
-                looking.require_hosts(index, user, job_id, request.hosts)
+                inside_requests.require_hosts(index, user, job_id, request.hosts)
                 return await _profile(client, user, request, list(dict.fromkeys(request.hosts)))
             case inside.ReadExec():
-                looking.require_hosts(index, user, job_id, [request.host])
+                inside_requests.require_hosts(index, user, job_id, [request.host])
                 return await ask_host(
                     client, request.host, inside.HOST_VERB, request, inside.ExecOutput
                 )

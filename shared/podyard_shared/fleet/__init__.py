@@ -4,7 +4,7 @@ The scheduler plans on a `Fleet`, and layout keeps its ledger in one. Each modul
 those listed after it:
 
 - `fleet`: `Fleet` answers the questions of placement, with the help of the next three.
-- `policies`: which of the free places a job gets.
+- `placement_policies`: which of the free places a job gets.
 - `victims`: which jobs would have to go for a job to fit.
 - `shortfall`: why a job does not fit.
 - `occupancy`: what is taken of every host, and whether a job fits.

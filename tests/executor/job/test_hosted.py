@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from podyard_executor import hardware
 from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
-from podyard_executor.job.outcomes import Outcomes
+from podyard_executor.job.outcome_store import Outcomes
 from podyard_executor.settings import ExecutorSettings
 from podyard_proto import subjects
 from podyard_proto.hosts import Assignment, Generation, Member, Peer

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import podyard
 from podyard_executor.common.slots import HEADER_BYTES, holding
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_proto.hosts import Cut, Source
 from podyard_proto.job import Checkpointing
 from support.solo import PEER, Solo

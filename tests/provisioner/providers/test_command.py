@@ -7,8 +7,8 @@ import pytest
 
 from podyard_proto.parsing import parse
 from podyard_provisioner.joining import Admission
+from podyard_provisioner.order_runner import Runner
 from podyard_provisioner.orders import Create, Delete, Found, Site, Survey
-from podyard_provisioner.runner import Runner
 from podyard_shared.settings.provision import Source
 
 CREATE = """

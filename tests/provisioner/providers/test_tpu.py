@@ -14,8 +14,8 @@ import pytest
 from podyard.cli import build_app
 from podyard_proto.parsing import parse
 from podyard_provisioner.joining import Admission, Ticket
+from podyard_provisioner.order_runner import Runner
 from podyard_provisioner.orders import Create, Delete, Site, Survey
-from podyard_provisioner.runner import Runner
 from podyard_shared.settings.provision import Source
 from support import write_files
 from support.provisioning import ProvisionedYard

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, astuple
 
 from podyard_proto import job_verbs
 from podyard_proto.accounting import Goodput, Usage
-from podyard_scheduler.state import usage
+from podyard_scheduler.state import daily_usage
 from podyard_scheduler.state.model import State
 from support.scheduler_reports import PROGRAM, end, report, restart
 from support.yard import Yard
@@ -69,7 +69,10 @@ def test_holding_hosts_while_waiting_for_a_lost_one_is_recovery():
     yard.lose("h1")
     yard.wait(40)
     assert yard.status(job).goodput == Goodput(productive_s=10, recovery_s=40)
-    assert usage.page(yard.core.state, "ann", Usage(), yard.now).rows[0].device_hours == 60 / 3600
+    assert (
+        daily_usage.page(yard.core.state, "ann", Usage(), yard.now).rows[0].device_hours
+        == 60 / 3600
+    )
 
 
 @settings(max_examples=40, deadline=None)

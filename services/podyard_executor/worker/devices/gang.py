@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import jax
 
 from podyard_executor.worker.devices import jax_internals
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_proto.hosts import Generation, Peer
 
 _JOIN_TIMEOUT_S = 300

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 
 #: A job has diverged once its loss is not finite in more steps than this, one after another.
 MOST_SKIPS = 100

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from podyard_executor.common import protocol, scripts
 from podyard_executor.common.protocol import Attach, Attached, Role, WorkerEnded
-from podyard_executor.worker.faults import exit_for
+from podyard_executor.worker.exit_reasons import exit_for
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.reporting.orders import OrderListener
 from podyard_executor.worker.reporting.progress import ProgressReporter

@@ -14,7 +14,7 @@ import jax
 import msgspec
 
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_executor.worker.reporting.orders import OrderListener
 from podyard_proto.base import Value
 from podyard_proto.hosts import Generation

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_executor.worker.forms.map import aggregates, row_files
 from podyard_executor.worker.state.arrays import (
     HostArray,

@@ -10,7 +10,7 @@ import jax
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_executor.worker.forms.base import Runner, StepResult
 from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass

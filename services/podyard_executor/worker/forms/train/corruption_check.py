@@ -8,7 +8,7 @@ import xxhash
 
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.reduction import Buckets
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_executor.worker.state.arrays import raw_bytes
 
 

@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import podyard
-from podyard_executor.worker.faults import Fault
+from podyard_executor.worker.exit_reasons import Fault
 from podyard_executor.worker.forms.map import result
 from podyard_executor.worker.forms.map.row_files import RowFiles
 from support.solo import Solo

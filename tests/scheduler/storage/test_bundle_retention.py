@@ -4,7 +4,7 @@ import pytest
 
 from podyard_proto import subjects
 from podyard_proto.parsing import parse
-from podyard_scheduler.storage import retention
+from podyard_scheduler.storage import bundle_retention
 from podyard_shared import bus
 from podyard_shared.bus import streams
 from podyard_shared.settings import ClusterSettings
@@ -34,8 +34,8 @@ async def client(nats_server):
 async def test_bundles_go_by_age_and_by_room_but_never_while_needed(
     client, monkeypatch, grace_s, keep, left, megabytes
 ):
-    monkeypatch.setattr(retention, "GRACE_S", grace_s)
-    keeper = retention.BundleRetention(lambda: {"needed"})
+    monkeypatch.setattr(bundle_retention, "GRACE_S", grace_s)
+    keeper = bundle_retention.BundleRetention(lambda: {"needed"})
     keeper.touch("asked")
     for _ in range(2):
         await keeper.sweep(client, parse(ClusterSettings, {"retention": keep}))

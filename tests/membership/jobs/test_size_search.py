@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podyard_membership.jobs.policies import Goal, choose, needed_speed, useful_sizes
+from podyard_membership.jobs.size_search import Goal, choose, needed_speed, useful_sizes
 
 SIZES = range(1, 33)
 

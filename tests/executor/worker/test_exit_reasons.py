@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import pytest
 
-from podyard_executor.worker.faults import Fault, exit_for
+from podyard_executor.worker.exit_reasons import Fault, exit_for
 from podyard_executor.worker.state.boxes import split
 from podyard_proto.limits import REASON_CHARS
 from podyard_proto.parsing import InvalidInput

@@ -4,7 +4,7 @@ from msgspec.structs import astuple
 
 from podyard_proto.accounting import Usage
 from podyard_proto.inventory import HostInfo
-from podyard_scheduler.state import usage
+from podyard_scheduler.state import daily_usage
 from podyard_shared.days import DAY_S, DAYS
 from support.yard import Yard
 
@@ -21,7 +21,7 @@ def test_usage_is_by_user_queue_and_day_at_the_hosts_prices():
     yard.now += 3600
 
     def rows(user, **days):
-        page = usage.page(yard.core.state, user, Usage(**days), yard.now)
+        page = daily_usage.page(yard.core.state, user, Usage(**days), yard.now)
         return [astuple(row) for row in page.rows]
 
     ann, bob = ("ann", "research", 6, 12, 0), ("bob", "default", 16, 0, 16)

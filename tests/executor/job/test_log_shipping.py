@@ -3,7 +3,7 @@ import time
 
 import msgspec
 
-from podyard_executor.job.output import OutputPublisher
+from podyard_executor.job.log_shipping import OutputPublisher
 from podyard_proto import limits, subjects
 from podyard_proto.output import Lines, Row, Rows
 from podyard_shared import bus
