@@ -127,7 +127,10 @@ def test_a_sharded_job_on_s3_outlives_all_its_hosts(cluster, toys, proxy, s3, mo
     expected = np.asarray(jax.random.normal(jax.random.key(0), (2048, 1536))) + paused.step
     np.testing.assert_allclose(state["ballast"], expected, atol=0.01)
     folder = storage.locate(paused.checkpoint).parent
-    assert len({file.path.partition("/")[0] for file in folder.files()}) == 2
+    left = {file.path.partition("/")[0] for file in folder.files()} - {".executables"}
+    # The write that was cut short is removed only once the job has passed its step.
+    assert len({name for name in left if step_of(name) <= paused.step}) == 2
+    assert {name for name in left if step_of(name) > paused.step} <= {half.name}
 
 
 def test_a_job_that_could_not_be_saved_fails_before_its_first_step(cluster, toys, proxy):
