@@ -70,7 +70,7 @@ class Jobs(Cluster):
         self.client = client
 
 
-def test_the_steps_keep_jobs_running_and_change_no_bit(tmp_path, request):
+def test_the_steps_keep_jobs_running_and_change_no_bit(tmp_path):
     with Released(tmp_path) as cluster, Client(cluster.url("alice")) as client:
         old, jobs = cluster.old, Jobs(client)
         toys = Toys(jobs, tmp_path)
@@ -127,6 +127,4 @@ def test_the_steps_keep_jobs_running_and_change_no_bit(tmp_path, request):
             assert {end["cause"] for end in ends} == {"stopped"}, ends
         client.cancel(sharded)
         rested = toys.rest(replicated)
-        # Only this last check is known to fail: the arrays differ by rounding.
-        request.applymarker(pytest.mark.xfail(reason="bits change in an upgrade", strict=True))
         toys.assert_undisturbed(rested, {"resources": {"devices_per_worker": 1}})

@@ -105,7 +105,10 @@ def test_a_step_that_goes_on_whatever_its_loss_has_diverged(tmp_path):
     assert (job.loop.run().kind, job.state.arrays[0].tolist()) == ("diverged", [2, 2])
 
 
-def test_a_skipped_step_leaves_mutable_state_alone(tmp_path):
+@pytest.mark.parametrize("platform", ["cpu", "default"])
+def test_a_skipped_step_leaves_mutable_state_alone(tmp_path, monkeypatch, platform):
+    # "default" is the update that a TPU or GPU runs.
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[platform]())
     program = podyard.Train(
         init=lambda key: (init(key), jnp.zeros(())),
         loss=lambda params, seen, batch, key: (loss(params, batch, key), {}, seen + batch.mean()),

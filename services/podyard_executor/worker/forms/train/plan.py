@@ -5,7 +5,7 @@ device. None has a class of the user's in its signature, so that its executable 
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ from podyard_shared.programs import Train
 PROGRAMS = "gradient", "add", "update"
 #: Stands for the count of skipped steps once a step has diverged. No later step changes the state.
 _HALTED = -1
+
+_Divide = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class PartitionGradient(NamedTuple):
@@ -233,11 +235,12 @@ class TrainPlan(Plan):
         """Apply `sums`, the buckets of all of a step's partitions added up, if the result is good.
 
         To hold the new state until that is known would be to hold the state twice. So the optimizer
-        runs twice: once into the verdict alone, and once into the old state's memory.
+        runs twice: once into the verdict alone, and once into the old state's memory. Only a CPU
+        still holds the new state, to keep the first release's bits.
         """
         count, size = self._trained_count, self.changing_model_size
-        step = jax.jit(self._apply_optimizer, inline=True)
-        new, gradients, means = step(arrays, sums)
+        step = jax.jit(self._apply_optimizer, static_argnums=2, inline=True)
+        new, gradients, means = step(arrays, sums, jnp.divide)
         is_finite = jnp.isfinite(means[0])
         is_skipped = (
             ~is_finite
@@ -249,19 +252,33 @@ class TrainPlan(Plan):
         is_good &= skips != _HALTED
         # The barrier keeps the compiler from sharing the two runs' work.
         arrays, sums, is_good = jax.lax.optimization_barrier((arrays, sums, is_good))
-        new = step(arrays, sums)[0]
-        # The optimizer knows nothing of mutable state, which a skipped step must not spoil either.
-        keeps = [is_good] * count + [is_good & is_finite] * (size - count)
-        keeps += [is_good] * (len(arrays) - size)
-        kept = [
-            jnp.where(keep, jnp.asarray(after, before.dtype), before)
-            for keep, after, before in zip(keeps, new, arrays, strict=True)
-        ]
+
+        def next_state(divide: _Divide) -> list[jax.Array]:
+            pairs = zip(step(arrays, sums, divide)[0], arrays, strict=True)
+            new = [jnp.asarray(after, before.dtype) for after, before in pairs]
+            # The optimizer knows nothing of mutable state, which a skipped step must not spoil.
+            new[count:size] = _select(is_finite, new[count:size], arrays[count:size])
+            return new
+
+        def as_released() -> tuple[list[jax.Array], jax.Array]:
+            """A CPU's rounding depends on what is fused, so this is the first release's update.
+
+            It checks its result again, and runs in a branch, where nothing else is fused with it.
+            """
+            new = next_state(_divide_flat)
+            is_kept = divergence.stays_finite(arrays[:count], new[:count])
+            return _select(is_kept, new, arrays), is_kept
+
+        # Other devices have less memory to spare, and a GPU's host would wait for a branch.
+        kept, is_good = jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.cond(is_good, as_released, lambda: (arrays, is_good)),
+            default=lambda: (_select(is_good, next_state(jnp.divide), arrays), is_good),
+        )
         skips = jnp.where(is_good, jnp.where(is_skipped, skips + 1, 0), _HALTED)
         return Updated(kept, skips, jnp.hstack([is_good, is_skipped, means]))
 
     def _apply_optimizer(
-        self, arrays: list[jax.Array], sums: Buckets
+        self, arrays: list[jax.Array], sums: Buckets, divide: _Divide
     ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
         """Returns the next state, the mean gradient and the metrics."""
         parts, metric_sums = self._packing.unpack(sums)
@@ -269,7 +286,7 @@ class TrainPlan(Plan):
         weights = jnp.where(weights == 0, 1, weights)  # The batch may be nothing but padding.
         means = totals / weights
         pairs, count = list(zip(arrays, parts, strict=False)), self._trained_count
-        gradients = [(part / weights[0]).astype(old.dtype) for old, part in pairs[:count]]
+        gradients = [divide(part, weights[0]).astype(old.dtype) for old, part in pairs[:count]]
         state = [mutable_state.decode(*pair, self.program.partitions) for pair in pairs[count:]]
         params, _, opt_state = from_arrays(self._state_shapes, arrays)
         updates, opt_state = self._optimizer.update(
@@ -281,6 +298,21 @@ class TrainPlan(Plan):
         for array, leaf in zip(new, self.frozen.split(self.manifest.leaves)[0], strict=True):
             casts.check_fits(array, leaf)
         return new, gradients, means
+
+
+def _divide_flat(array: jax.Array, weight: jax.Array) -> jax.Array:
+    """Divide a gradient so that a CPU's optimizer rounds as it did in the first release.
+
+    In a moment's `a * gradient + b * old`, a CPU fuses one product with the sum and rounds the
+    other. Which one depends on the code around it, and that release divided flat arrays. The
+    barrier keeps the array flat, which is free on a CPU but would be a copy on a TPU.
+    """
+    flat: jax.Array = jax.lax.optimization_barrier(array.reshape(-1))
+    return (flat / weight).reshape(array.shape)
+
+
+def _select(is_new: jax.Array, new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
+    return [jnp.where(is_new, after, before) for after, before in zip(new, old, strict=True)]
 
 
 def _add(left: Buckets, right: Buckets) -> Buckets:
