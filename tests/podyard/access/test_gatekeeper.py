@@ -111,11 +111,16 @@ async def test_a_change_reaches_three_servers_and_one_that_was_down(tmp_path):
         secured.stop("gatekeeper-2")
         admins.revoke(["dave"])
         assert list(await syncing.put_in_force(admins)) == [secured.servers[2].address()]
-        for url in urls[:2]:
-            with pytest.raises(bus.Unreachable, match="wrong or revoked"):
-                await bus.connect(url, name="dave")
+        # A client that is dropped tries the other servers, and only the third still lets it in.
+        late = secured.servers[2].port
+        await eventually(
+            lambda: all(d.is_connected and d.connected_url.port == late for d in daves)
+        )
         secured.start_gatekeepers(2)
         await eventually(lambda: not any(dave.is_connected for dave in daves))
+        for url in urls:
+            with pytest.raises(bus.Unreachable, match="wrong or revoked"):
+                await bus.connect(url, name="dave")
         for dave in daves:
             await bus.close(dave)
 
