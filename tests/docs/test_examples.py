@@ -92,7 +92,7 @@ def test_make_targets_exist(page):
     targets = re.findall(r"^([\w%-]+):", (ROOT / "Makefile").read_text(), re.M)
     targets += [f"benchmark-{path.stem}" for path in ROOT.glob("benchmarks/*.py")]
     named = re.findall(r"`make ([a-z_-]+)[` ]", prose(page))
-    named += re.findall(r"^(?:\$ )?make ([a-z-]+)", "".join(blocks(page, "sh", "console")), re.M)
+    named += re.findall(r"^(?:\$ )?make ([a-z_-]+)", "".join(blocks(page, "sh", "console")), re.M)
     assert set(named) <= set(targets)
 
 
