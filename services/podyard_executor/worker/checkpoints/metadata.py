@@ -33,8 +33,8 @@ def parse(custom_metadata: Mapping[str, object] | None, path: str) -> Metadata:
     stored = (custom_metadata or {}).get(KEY)
     if not isinstance(stored, dict):
         raise Damaged(
-            f"{path} was not written by a Podyard program; only init_from takes others, "
-            "and Orbax reads a script's own"
+            f"{path} is not a checkpoint that a Podyard program wrote; only init_from takes "
+            "others, and Orbax reads a script's own"
         )
     if stored["format"] > FORMAT:
         raise InvalidInput(
