@@ -28,8 +28,8 @@ from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.train.corruption_check import CorruptionCheck
+from podyard_executor.worker.forms.train.device_state import Replica
 from podyard_executor.worker.forms.train.plan import TrainPlan
-from podyard_executor.worker.forms.train.replica import Replica
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.state.arrays import StateArray
 from podyard_proto.hosts import Phase
