@@ -6,7 +6,7 @@
   that a job has lost is *releasing* until its host confirms that it is free.
 - A *placement* is an allocation that layout has committed, with its rank order and mesh (`meshes`).
 - A *zone* is a set of hosts that are cooled together. Its *heat* is cool, warm, critical or unknown
-  (`thermal`).
+  (`heat_levels`).
 - A *move* gives a running job other hosts. Layout proposes it, and the scheduler decides
   (`move_proposals`).
 

@@ -17,7 +17,7 @@ from podyard_proto.layout import Move, MovesProposed
 from podyard_proto.parsing import format_duration
 from podyard_proto.scheduler import Blocked
 from podyard_shared.fleet import Fleet, Need
-from podyard_shared.fleet.victims import VictimSearch
+from podyard_shared.fleet.cheapest_victims import VictimSearch
 from podyard_shared.settings.layout import LayoutSettings
 from podyard_shared.wording import counted
 

@@ -5,7 +5,7 @@ those listed after it:
 
 - `fleet`: `Fleet` answers the questions of placement, with the help of the next three.
 - `placement_policies`: which of the free places a job gets.
-- `victims`: which jobs would have to go for a job to fit.
+- `cheapest_victims`: which jobs would have to go for a job to fit.
 - `shortfall`: why a job does not fit.
 - `occupancy`: what is taken of every host, and whether a job fits.
 - `host_index`: which hosts there are, and which are *eligible* for a job when they are empty.

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from podyard_proto.inventory import Share
+from podyard_shared.fleet.cheapest_victims import K, VictimSearch
 from podyard_shared.fleet.host_index import EligibleHosts
 from podyard_shared.fleet.need import Need
 from podyard_shared.fleet.occupancy import Occupancy
 from podyard_shared.fleet.placement_policies import BoxChooser
 from podyard_shared.fleet.shortfall import Shortfall, explain
-from podyard_shared.fleet.victims import K, VictimSearch
 from podyard_shared.topology.geometry import bits
 
 
