@@ -16,6 +16,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from podyard_executor.common.checkpoint_paths import COMMIT_FILE
 from podyard_executor.common.protocol import Stored
 from podyard_executor.worker.script import iterators, link, orbax_internals, restoring
 from podyard_executor.worker.script.contents import Item, Unsupported
@@ -353,6 +354,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
 def _resized_iterator(folder: Any, name: str) -> Item | None:
     """A stored item, if it is the position of an iterator for another number of processes."""
     paths = list((folder / name).iterdir()) if (folder / name).exists() else []
+    paths = [path for path in paths if path.name != COMMIT_FILE]
     if iterators.saved_size({path.name: b"" for path in paths}) in (None, jax.process_count()):
         return None
     noted = folder / OUTLINES_FILE
