@@ -18,6 +18,8 @@ _CALLED = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|\S
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _LISTED_GROUPS = re.compile(r"(?:replica_groups|source_target_pairs)=\{([\d,{}]*)\}")
 _IOTA_GROUPS = re.compile(r"replica_groups=\[([\d,]+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?")
+#: As in mesh['slices'=2,'chips'=4] {'chips'}: a group's devices differ only along the named axes.
+_MESH_GROUPS = re.compile(r"replica_groups=mesh\[([^\]]*)\] \{((?:'[^']*',?)*)\}")
 _COLLECTIVES = "all-to-all", "all-gather", "all-reduce", "reduce-scatter", "collective-permute"
 
 
@@ -76,6 +78,12 @@ def _groups(line: str, devices: int) -> list[list[int]]:
         numbers = np.arange(math.prod(sides)).reshape(sides).transpose(order or None)
         groups: list[list[int]] = numbers.reshape(shape).tolist()
         return groups
+    if match := _MESH_GROUPS.search(line):
+        sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", match[1])}
+        along = re.findall(r"'([^']*)'", match[2])
+        mesh = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
+        mesh = np.moveaxis(mesh, [list(sizes).index(name) for name in along], range(len(along)))
+        return list(mesh.reshape(math.prod(sizes[name] for name in along), -1).T.tolist())
     if match := _LISTED_GROUPS.search(line):
         return [_numbers(group) for group in match[1].split("}") if group] or [[*range(devices)]]
     raise ValueError(f"cannot tell which devices take part in {line.strip()[:200]}")

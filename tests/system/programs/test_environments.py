@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import urllib.request
 
 import psutil
@@ -17,12 +18,22 @@ SECRET = "hf_Zq8/pw+4711abcdef"
 GANG = {"resources": {"workers": 2}}
 
 
+def in_project(folder, python=sys.executable):
+    """Part of a job. uv finds the project's Python on the path, and may download none."""
+    path = os.pathsep.join([os.path.dirname(os.path.realpath(python)), os.defpath])
+    return {
+        "workdir": folder,
+        "project": True,
+        "env": {"PATH": path, "UV_PYTHON_DOWNLOADS": "never"},
+    }
+
+
 def test_a_project_is_built_once_a_host_and_only_from_its_lock(cluster, tmp_path):
     make_wheel(tmp_path / "wheels", 7, needs="")
     make_project(tmp_path, ["lucky"])
     make_wheel(tmp_path / "wheels", 8, needs="", version="2")
     code = "import importlib.util as u, lucky; print(lucky.NUMBER, u.find_spec('numpy'))"
-    spec = {"workdir": tmp_path, "project": True, "command": ["python", "-c", code]}
+    spec = in_project(tmp_path) | {"command": ["python", "-c", code]}
     logs = []
     for number in range(2):
         write_files(tmp_path, {"notes.py": f"RUN = {number}"})
@@ -44,7 +55,7 @@ def test_a_project_is_built_once_a_host_and_only_from_its_lock(cluster, tmp_path
 
 def test_a_program_is_refused_a_jax_that_podyard_does_not_support(cluster, tmp_path):
     make_wheel(tmp_path / "wheels", 0, needs="", name="jax", version="0.4.1")
-    spec = {"workdir": make_project(tmp_path, ["jax"]), "project": True}
+    spec = in_project(make_project(tmp_path, ["jax"]))
     words = r"JAX 0\.4\.1, and a program needs one that Podyard supports: >=[\d.]+,<=[\d.]+"
     with pytest.raises(InvalidInput, match=words):
         cluster.submit(spec | {"program": "main:program"})
@@ -78,8 +89,7 @@ def test_a_program_trains_with_its_own_python_jax_and_package(cluster, tmp_path)
     write_files(tmp_path, {"main.py": PROGRAM, "src/study/__init__.py": "NAME = 'first'"})
     backend = '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
     make_project(tmp_path, ["jax==0.12.1"], python, offline=False, more=backend)
-    path = os.pathsep.join([os.path.dirname(python), os.defpath])
-    spec = {"workdir": tmp_path, "project": True, "env": {"PATH": path}}
+    spec = in_project(tmp_path, python)
     job = cluster.submit(spec | GANG | {"program": "main:program", "steps": 10})
     status = cluster.completed(job)
     assert status.metrics["loss"] < 1e-4 and status.checkpoint and not status.warnings

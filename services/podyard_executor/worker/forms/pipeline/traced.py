@@ -106,7 +106,8 @@ class TracedPipeline:
         )
         # Dead-code elimination tells which inputs the first stage's update really uses.
         _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        if any(used[len(jax.tree.leaves(first)) :]):
+        # Newer releases of JAX list the constants first, so the others are counted from the end.
+        if any(used[len(used) - len(jax.tree.leaves(rest)) :]):
             raise InvalidInput(
                 "the optimizer looks at all parameters together, as clip_by_global_norm does, but "
                 "each stage has only its own; to clip, use the Pipeline's clip_norm"
