@@ -20,6 +20,8 @@ class Profiler:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._step: int | None = None
+        #: A script's steps are counted late, once their metrics are read. This is where it is.
+        self.reported_step = 0
         #: The newest order. A recording whose order this no longer is gives up.
         self._order: Record | None = None
         self._thread: threading.Thread | None = None
@@ -79,7 +81,7 @@ class Profiler:
         jax.profiler.start_trace(str(raw), **options)
         try:
             # The step that is under way now is only partly in the trace.
-            partial = self._wait_for(order, (self._step or 0) + 1) or 0
+            partial = self._wait_for(order, max(self._step or 0, self.reported_step) + 1) or 0
             self._wait_for(order, partial + order.steps)
             last = self._step or 0
         finally:

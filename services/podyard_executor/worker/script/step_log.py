@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from podyard_executor.common.protocol import Context, Launch
+from podyard_executor.worker.reporting.profiler import profiler
 from podyard_executor.worker.reporting.progress import ProgressReporter, StepReport, Workload
 from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_proto.accounting import Spent
@@ -71,7 +72,7 @@ class StepLog:
             self._recent.append((step, now))
         oldest, then = self._recent[0]
         step_s = (now - then) / (step - oldest) if step > oldest else 0.0
-        self.step = step
+        self.step = profiler.reported_step = step
         self._unread.append(_Unread(step, time.time(), step_s, stopwatch.read(), held))
         self.carry_on()
         if is_first:
