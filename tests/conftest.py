@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from support import Cluster, NatsServer
@@ -32,3 +34,9 @@ def cluster(module_cluster):
     yield module_cluster
     module_cluster.up()
     module_cluster.cancel_all()
+
+
+def pytest_configure():
+    """A run in the background of a shell ignores SIGINT, and its children would inherit that."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
