@@ -106,7 +106,8 @@ def _load(loop):
 def _plain_worker(loop, params, address, workers, rank, steps):
     _join(address, workers, rank)
     times = [time.time() for _ in zip(range(steps), _load(loop)(None, **params), strict=False)]
-    print("\n" + json.dumps(times))
+    if rank == 0:  # Nobody reads the other ranks meanwhile, so a long line would block them.
+        print("\n" + json.dumps(times))
 
 
 def _ray_worker(config):

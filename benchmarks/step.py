@@ -52,7 +52,7 @@ def against_plain(cluster, title, module, steps, params, rounds, target):
 
 
 def short(cluster, rounds):
-    against_plain(cluster, "a Step over 300 arrays", "many_arrays", 1500, {}, rounds, 1.3)
+    against_plain(cluster, "a Step over 300 arrays", "many_arrays", 4000, {}, rounds, 1.3)
 
 
 def long(cluster, rounds):

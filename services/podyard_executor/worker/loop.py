@@ -52,6 +52,8 @@ _DATA_POLL_S = 0.002
 #: Running ahead saves milliseconds a step, and delays a stop by up to two steps. With steps longer
 #: than this the saving is nothing, and the delay could outlast a preemption's notice.
 _SLOW_STEP_S = 2.0
+#: Steps shorter than this need not each have a vote; see `forms.voting`.
+_SHORT_STEP_S = 0.02
 
 
 class _InFlight(NamedTuple):
@@ -139,7 +141,6 @@ class WorkerLoop:
         self._step = self._restored_step = 0
         self._generation = launch.generation.number
         steps = plan.steps or spec.steps or 0  # A job with a stream need not know.
-        self._agenda = Agenda(spec.checkpoint, steps or MOST_STEPS, launch.checkpoint_age_s)
         self._best = BestTracker(spec.checkpoint.keep_best, evaluated_metrics(plan))
         self._hooks = Hooks(plan, gang, context.job_id, lambda: self.runner.arrays, self._alive)
         self._is_stopped_by_hook = False
@@ -154,6 +155,12 @@ class WorkerLoop:
         if context.cache:
             plan.use_cache(SampleCache(context.cache, spec.cache.policy))
         self.runner = make_runner(plan, spec, gang, Executables(context, gang))
+        self._agenda = Agenda(
+            spec.checkpoint,
+            steps or MOST_STEPS,
+            launch.checkpoint_age_s,
+            self.runner.short_step_lead,
+        )
         self._stream = None
         if isinstance(plan.batches, StreamBatches):
             self._stream = SharedStream(plan.batches, gang, notice=max(self.runner.lead, 1) + 1)
@@ -231,26 +238,28 @@ class WorkerLoop:
             with contextlib.suppress(Exception):
                 self._finish(leave=0)
             raise
-        self._finish(leave=max(self.runner.lead, 1))
-        decision = self._agenda.decide(self.launched)
+        lead = max(self.runner.lead, self._agenda.stride)
+        self._finish(leave=lead)
+        counted = self.launched - lead
+        decision = self._agenda.decide(self.launched, counted)
         if decision.settle or self._always_settles_at(self.launched):
             return self.settle()
-        self._agenda.carried_out(decision)
+        self._agenda.carried_out(decision, counted)
         return False
 
     def settle(self) -> bool:
-        """Finish the step in flight, and act on all votes. Returns whether the gang stops here.
+        """Finish the steps in flight, and act on all votes. Returns whether the gang stops here.
 
         Every worker must settle at the same steps.
         """
         self._finish(leave=0)
-        decision = self._agenda.decide(self._step, is_best=self._best.wants_checkpoint)
+        decision = self._agenda.decide(self._step, self._step, is_best=self._best.wants_checkpoint)
         if decision.snapshot:
             self._progress.enter("saving")
             is_writer = decision.checkpoint and self._gang.rank == 0
             self._snapshotter.begin(self.state, checkpoint=is_writer)
             self._is_copying = True
-        self._agenda.carried_out(decision)
+        self._agenda.carried_out(decision, self._step)
         return decision.stop
 
     def _always_settles_at(self, step: int) -> bool:
@@ -282,7 +291,7 @@ class WorkerLoop:
             self._orders.stop_only_by_vote()
             # Gloo would give up after 30 s on a peer that is still compiling or loading.
             self._gang.barrier("first-step")
-        runner.exchange(step, self._own_ballot(step))
+        runner.exchange(step, self._own_ballot(step) if self._agenda.has_vote(step) else ())
         self._in_flight.append(_InFlight(began, computing_s))
 
     def _finish(self, leave: int) -> None:
@@ -298,7 +307,7 @@ class WorkerLoop:
             self._step += 1
             now = time.monotonic()
             self._step_s, self._finished_at = now - max(times.began, self._finished_at), now
-            self._agenda.count(result.ballots)
+            self._agenda.count(self._step - 1, result.ballots)
             if self._stream and result.ballots[:, Ballot._fields.index("dry")].any():
                 self._end_stream_at(self._step - 1 + self._stream.notice)
             self._conclude(result, times.computing_s)
@@ -376,6 +385,7 @@ class WorkerLoop:
             busy=not self._snapshotter.is_due,
             slow=self._step_s > _SLOW_STEP_S,
             dry=bool(self._stream and self._stream.runs_dry(step, self._final_step)),
+            every_step=bool(self._stream) or not 0 < self._step_s < _SHORT_STEP_S,
         )
 
     def _report(self, result: StepResult, step_s: float, computing_s: float) -> None:

@@ -17,6 +17,17 @@ from podyard_proto.job import Checkpointing
 from support.solo import PEER, Solo
 
 
+@pytest.fixture(autouse=True)
+def no_step_is_short(monkeypatch):
+    """Otherwise the clock would decide which steps have a vote."""
+    monkeypatch.setattr(loop, "_SHORT_STEP_S", 0)
+
+
+@pytest.fixture
+def short_steps(monkeypatch):
+    monkeypatch.setattr(loop, "_SHORT_STEP_S", 1000)
+
+
 def newest_snapshot(job):
     newest = max(range(len(job.slots)), key=lambda index: job.slots[index].step)
     state = read_pinned(job.context, newest, None)
@@ -30,7 +41,8 @@ def add_a_peers_ballot(job, at_step, **motions):
     def with_the_peers(step):
         result = finish(step)
         theirs = Ballot(*[False] * VOTES)._replace(**motions)
-        ballots = np.vstack([result.ballots, theirs]) if step + 1 == at_step else result.ballots
+        votes_now = step + 1 == at_step and len(result.ballots)
+        ballots = np.vstack([result.ballots, theirs]) if votes_now else result.ballots
         return dataclasses.replace(result, ballots=ballots)
 
     job.runner.finish = with_the_peers
@@ -82,6 +94,42 @@ def test_long_steps_do_not_run_ahead_of_a_stop(tmp_path, monkeypatch):
     job = without_snapshots(Solo(counting(), tmp_path, steps=8))
     add_a_peers_ballot(job, 5, stop=True)
     assert (job.loop.run().kind, job.state.step) == ("stopped", 5)
+
+
+def test_short_steps_vote_once_in_a_stride_and_run_as_far_ahead(tmp_path, short_steps):
+    job = without_snapshots(Solo(counting(), tmp_path, steps=99))
+    while job.loop.launched < 30:
+        job.loop.take_step()
+    assert job.loop.finished == 14
+    job.orders.obey(Stop())
+    # The next vote is in step 33, and is read 16 steps later.
+    assert job.loop.run().kind == "stopped"
+    assert (job.state.arrays, len(job.history)) == ([49], 49)
+
+
+def test_one_peer_with_longer_steps_brings_back_a_vote_in_each(tmp_path, short_steps):
+    job = without_snapshots(Solo(counting(), tmp_path, steps=99))
+    for step in range(17, 99):
+        add_a_peers_ballot(job, step, every_step=True)
+    add_a_peers_ballot(job, 40, stop=True)
+    assert (job.loop.run().kind, job.state.step) == ("stopped", 41)
+
+
+def test_a_vote_that_was_read_early_counts_when_it_does_for_the_others(tmp_path, short_steps):
+    job = without_snapshots(Solo(counting(), tmp_path, steps=99))
+    add_a_peers_ballot(job, 17, stop=True)
+    while job.loop.launched < 20:
+        job.loop.take_step()
+    job.loop._finish(leave=0)  # As while it waits for data.
+    assert (job.loop.run().kind, job.state.step) == ("stopped", 33)
+
+
+def test_short_steps_that_diverge_far_ahead_keep_the_last_good_state(tmp_path, short_steps):
+    rows = np.ones(400, np.float32)
+    rows[4 * 25] = np.nan
+    job = without_snapshots(Solo(counting(rows), tmp_path, steps=99))
+    assert job.loop.run().detail == "the loss (nan) of step 26 is non-finite"
+    assert (job.state.arrays, len(job.history)) == ([25], 25)
 
 
 def test_a_stuck_loader_hides_no_finished_step_and_moves_no_vote(tmp_path):

@@ -1,5 +1,6 @@
 """Which samples a step takes. Only the seed and the step decide, never the rank or the size."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 Words = NDArray[np.uint64]
 
 _ROUNDS = 32
+#: `_permute` takes half a millisecond even for one position, so it is given this many at a time.
+_BLOCK = 512
 
 
 class SampleId(NamedTuple):
@@ -19,11 +22,21 @@ class SampleId(NamedTuple):
 
 def samples(seed: int, length: int, positions: range, *, shuffle: bool) -> list[SampleId]:
     """The sample at each position of the endless stream that epoch after epoch makes."""
-    epochs, offsets = zip(*(divmod(position, length) for position in positions), strict=True)
-    if shuffle:
-        words = np.array(epochs, np.uint64), np.array(offsets, np.uint64)
-        offsets = tuple(_permute(seed, length, *words).tolist())
-    return list(map(SampleId, epochs, offsets))
+    if not shuffle:
+        return [SampleId(*divmod(position, length)) for position in positions]
+    return [
+        SampleId(position // length, _block(seed, length, position // _BLOCK)[position % _BLOCK])
+        for position in positions
+    ]
+
+
+@functools.lru_cache(maxsize=8)
+def _block(seed: int, length: int, number: int) -> list[int]:
+    """The index of the sample at each position of one block of the stream."""
+    positions = range(number * _BLOCK, (number + 1) * _BLOCK)
+    epochs, offsets = np.array([divmod(position, length) for position in positions], np.uint64).T
+    indices: list[int] = _permute(seed, length, epochs, offsets).tolist()
+    return indices
 
 
 def _permute(seed: int, length: int, epochs: Words, offsets: Words) -> Words:

@@ -41,6 +41,8 @@ class Ballot(NamedTuple):
     slow: bool
     #: Its part of the job's stream is about to end; see `SharedStream`.
     dry: bool = False
+    #: Asks for a vote in every step. With very short steps, a worker can do with fewer.
+    every_step: bool = True
 
 
 VOTES = len(Ballot._fields)
@@ -58,7 +60,7 @@ class StepResult:
     """What one finished step has to report."""
 
     metrics: Metrics
-    #: The workers' ballots, in rows. A form may have added some of them up already.
+    #: The workers' ballots, in rows. There are no rows if the step had no vote.
     ballots: NDArray[np.floating]
     #: How many partitions each of the gang's devices computed. It is `None` where all devices
     #: work on every partition together.
@@ -81,6 +83,8 @@ class Runner(ABC):
     #: How many steps may still be in flight when another is launched. If any may, the devices must
     #: leave the state alone in every step after one that diverged.
     lead = 0
+    #: The same for very short steps. If it is above 1, only one step in so many has a vote.
+    short_step_lead = 1
     #: The number of partitions in one step.
     partitions: int = 1
     tracker: PartitionTracker
@@ -100,7 +104,10 @@ class Runner(ABC):
 
     @abstractmethod
     def exchange(self, step: int, ballot: Sequence[float]) -> None:
-        """Launch the part that all workers do together. It may donate the state."""
+        """Launch the part that all workers do together. It may donate the state.
+
+        The ballot is empty in a step that has no vote; see `short_step_lead`.
+        """
 
     @abstractmethod
     def finish(self, step: int) -> StepResult:

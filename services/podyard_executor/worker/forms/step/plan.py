@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from podyard_executor.common.sample_cache import SampleCache
 from podyard_executor.worker.data import distribution
 from podyard_executor.worker.data.streams.batches import batches_of
+from podyard_executor.worker.devices.collectives import AllGather
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.sharding import MeshLayout, MeshSpec
 from podyard_executor.worker.forms import divergence, evaluation, flops, tracing
@@ -51,7 +52,7 @@ class StepOutputs(NamedTuple):
     state: list[jax.Array]
     #: The next step's `control`, so that it need not come from the host.
     control: jax.Array
-    #: All that the host reads: the sum of each vote over all devices, and then the metrics.
+    #: All that the host reads: the metrics.
     summary: jax.Array
     #: The keys are the metrics' names. A traced function can return text only in a structure.
     metric_names: OrderedDict[str, None]
@@ -64,11 +65,15 @@ class _StepArguments(NamedTuple):
     batch: list[jax.ShapeDtypeStruct]
     #: The step's number, and its `Guard`.
     control: jax.ShapeDtypeStruct
-    ballots: jax.ShapeDtypeStruct
+
+
+def ballot_gather(executables: Executables) -> AllGather:
+    """The collective for a vote. It is apart from the step, so that a step can go without."""
+    return AllGather(executables, VOTES, np.float32)
 
 
 class StepPlan(Plan):
-    """A `Step` program, wrapped so that one executable also counts the workers' votes."""
+    """A `Step` program, wrapped so that a step whose loss is not finite changes nothing."""
 
     sharded = True
 
@@ -124,6 +129,7 @@ class StepPlan(Plan):
 
     def compile_ahead(self, executables: Executables) -> None:
         self.executable(self.mesh_spec.bind(executables.gang), executables)
+        ballot_gather(executables)
 
     def executable(self, layout: MeshLayout, executables: Executables) -> Executable:
         return executables.for_mesh("step", layout.mesh, lambda: self.lower(layout).compile())
@@ -149,20 +155,14 @@ class StepPlan(Plan):
             return is_unharmed & divergence.leaves_some_unchanged(state, after)
 
         def build() -> jax.stages.Compiled:
-            state, batch, control, _ = self._arguments(layout)
             with jax.set_mesh(layout.mesh):
                 jitted = jax.jit(is_skipped, out_shardings=layout.replicated)
-                return jitted.lower(state, batch, control).compile()
+                return jitted.lower(*self._arguments(layout)).compile()
 
         return executables.for_mesh("trial", layout.mesh, build)
 
     def batch_shardings(self, layout: MeshLayout) -> list[NamedSharding]:
         return [layout.replicated if mode == "broadcast" else layout.batch for mode in self._modes]
-
-    def ballots(self, layout: MeshLayout) -> jax.ShapeDtypeStruct:
-        """The shape of the workers' ballots, of which each device holds one row."""
-        spread = NamedSharding(layout.mesh, PartitionSpec(layout.mesh.axis_names))
-        return jax.ShapeDtypeStruct((layout.mesh.size, VOTES), np.float32, sharding=spread)
 
     def _arguments(self, layout: MeshLayout) -> _StepArguments:
         def with_shardings(
@@ -177,15 +177,10 @@ class StepPlan(Plan):
             with_shardings(self.manifest.leaves, layout.shardings),
             with_shardings(jax.tree.leaves(self.batches.shapes), self.batch_shardings(layout)),
             jax.ShapeDtypeStruct((2,), np.uint32, sharding=layout.replicated),
-            self.ballots(layout),
         )
 
     def _step(
-        self,
-        arrays: list[jax.Array],
-        batch: list[jax.Array],
-        control: jax.Array,
-        ballots: jax.Array,
+        self, arrays: list[jax.Array], batch: list[jax.Array], control: jax.Array
     ) -> StepOutputs:
         step, guard = control
         after, values = self._call(arrays, batch, step)
@@ -198,8 +193,7 @@ class StepPlan(Plan):
                 for new, old in zip(after, arrays, strict=True)
             ]
             guard = jnp.where(is_good, Guard.WATCHING.value, Guard.HALTED.value)
-        # A sum of floats can share a collective with the user's own sums, as a maximum could not.
-        summary = jnp.hstack([ballots.sum(axis=0), *values.values()])
+        summary = jnp.hstack([jnp.zeros(0, np.float32), *values.values()])
         control = jnp.array([step + 1, guard], np.uint32)
         return StepOutputs(after, control, summary, OrderedDict.fromkeys(values))
 

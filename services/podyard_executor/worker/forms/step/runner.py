@@ -11,41 +11,46 @@ from numpy.typing import NDArray
 
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
+from podyard_executor.worker.devices.collectives import is_ready
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms.base import VOTES, Metrics, Runner, StepResult, finite_metrics
 from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
-from podyard_executor.worker.forms.step.plan import Guard, StepPlan
+from podyard_executor.worker.forms.step.plan import Guard, StepPlan, ballot_gather
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
 from podyard_executor.worker.state.arrays import StateArray
 from podyard_proto.job import JobSpec
+
+_NO_BALLOTS = np.empty((0, VOTES), np.float32)
 
 
 class _Launched(NamedTuple):
     """A step in flight, with what it takes to launch it again."""
 
     batch: list[jax.Array]
-    ballots: jax.Array
+    #: Everybody's ballots, in rows.
+    ballots: jax.Array | NDArray[np.float32]
     summary: jax.Array
 
 
 class StepRunner(Runner):
     """Runs a `Step` program on one worker's part of the mesh.
 
-    The user's step and the vote are one executable, which needs all workers. So `compute` only
-    waits for data, and `exchange` launches all the work.
+    The user's step is one executable, which needs all workers. So `compute` only waits for data,
+    and `exchange` launches all the work.
     """
 
     lead = 1
+    short_step_lead = 16
 
     def __init__(self, plan: StepPlan, spec: JobSpec, gang: Gang, executables: Executables) -> None:
         self._plan, self._executables = plan, executables
         self._layout = plan.mesh_spec.bind(gang)
         self._run = plan.executable(self._layout, executables)
         self._batch_shardings = plan.batch_shardings(self._layout)
-        self._ballots = functools.lru_cache(16)(self._place_ballot)
+        self._gather_ballots = ballot_gather(executables)
         self.tracker = PartitionTracker(plan.batches.indices)
         self._device = device_names(gang.devices, gang.peers)[gang.devices.index(gang.local[0])]
         self._evaluator = Evaluator(
@@ -80,13 +85,16 @@ class StepRunner(Runner):
 
     def exchange(self, step: int, ballot: Sequence[float]) -> None:
         self.tracker.processing(0)
-        self._launch(step, self._batch, self._ballots(tuple(ballot)))
+        summary = self._launch(self._batch)
+        own = [ballot] * len(self._executables.gang.local)
+        ballots = self._gather_ballots.launch(own) if ballot else _NO_BALLOTS
+        self._launched[step] = _Launched(self._batch, ballots, summary)
 
     def finish(self, step: int) -> StepResult:
-        votes, metrics = self._read(step)
+        metrics = self._metrics(step)
         if is_bad := not math.isfinite(loss := metrics.get("loss", 0)):
             self._skip(step, loss)
-        del self._launched[step]
+        votes = np.asarray(self._launched.pop(step).ballots)
         self._skips.note(step, skipped=is_bad)
         self.tracker.complete([0], step)
         return StepResult(finite_metrics(metrics.items()), votes, warnings=self._skips.warnings)
@@ -95,8 +103,9 @@ class StepRunner(Runner):
         return self._batches.is_ready(timeout_s)
 
     def has_result(self, step: int) -> bool:
-        is_ready = self._launched[step].summary.is_ready()  # type: ignore[attr-defined]
-        return is_ready and math.isfinite(self._read(step)[1].get("loss", 0))
+        launched = self._launched[step]
+        has_arrived = is_ready(launched.summary) and is_ready(launched.ballots)
+        return has_arrived and math.isfinite(self._metrics(step).get("loss", 0))
 
     def evaluates(self, finished: int, is_last: bool) -> bool:
         return self._evaluator.due(finished, is_last)
@@ -104,17 +113,16 @@ class StepRunner(Runner):
     def evaluate(self, finished: int, alive: Callable[[], None]) -> Metrics:
         return self._evaluator.run([self._state], alive)
 
-    def _launch(self, step: int, batch: list[jax.Array], ballots: jax.Array) -> None:
-        self._state, self._control, summary, _ = self._run(
-            self._state, batch, self._control, ballots
-        )
-        self._launched[step] = _Launched(batch, ballots, summary)
+    def _launch(self, batch: list[jax.Array]) -> jax.Array:
+        """Launch the next step, and return its `StepOutputs.summary`."""
+        summary: jax.Array
+        self._state, self._control, summary, _ = self._run(self._state, batch, self._control)
+        return summary
 
-    def _read(self, step: int) -> tuple[NDArray[np.floating], dict[str, float]]:
-        """Wait for a step's votes, as one row, and its metrics."""
+    def _metrics(self, step: int) -> dict[str, float]:
+        """Wait for a step's metrics."""
         summary = np.asarray(self._launched[step].summary.addressable_data(0))
-        metrics = dict(zip(self._plan.metric_names, summary[VOTES:].tolist(), strict=True))
-        return summary[None, :VOTES], metrics
+        return dict(zip(self._plan.metric_names, summary.tolist(), strict=True))
 
     def _skip(self, step: int, loss: float) -> None:
         """Go on from a step whose loss is not finite, or raise a `Fault` if it has diverged.
@@ -126,7 +134,7 @@ class StepRunner(Runner):
         if not (self._skips.may_skip and self._trial(*arguments).addressable_data(0)):
             raise self._skips.fault(step, loss)
         for number, launched in list(self._launched.items()):
-            self._launch(number, launched.batch, launched.ballots)
+            self._launched[number] = launched._replace(summary=self._launch(launched.batch))
 
     def _place_control(self, step: int, guard: Guard) -> jax.Array:
         return sharding.place(np.array([step, guard], np.uint32), self._layout.replicated)
@@ -141,9 +149,3 @@ class StepRunner(Runner):
     def _load(self, step: int) -> list[jax.Array]:
         read = functools.partial(self._plan.batches.read, step)
         return sharding.global_batch(read, self._plan.program.batch_size, self._batch_shardings)
-
-    def _place_ballot(self, ballot: tuple[float, ...]) -> jax.Array:
-        """Put a copy of this worker's ballot on each of its devices."""
-        shape = self._plan.ballots(self._layout)
-        rows = np.tile(np.array(ballot, shape.dtype), (shape.shape[0], 1))
-        return sharding.place(rows, shape.sharding)
