@@ -91,8 +91,8 @@ def limited(options):
     print(f"  {one / many:.2f} times faster (target: at least 3)")
 
 
-def listed(seconds):
-    return ", ".join(f"{value:.2f}" for value in seconds)
+def listed(seconds, places=2):
+    return ", ".join(f"{value:.{places}f}" for value in seconds)
 
 
 if __name__ == "__main__":

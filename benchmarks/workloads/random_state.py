@@ -1,7 +1,9 @@
-"""A state of random floats, divided among the hosts, and Orbax's own way to save it."""
+"""A state of random floats, divided among the hosts, and plain ways to copy it and to save it."""
 
+import itertools
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -15,18 +17,44 @@ import podyard
 SHAPE = 2048, 2048
 
 
-def program(mebibytes):
+class SlowZeros:
+    """Data that spaces a job's steps out, and leaves the processors idle meanwhile."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return np.float32(0)
+
+
+def program(mebibytes, sharded=True, idle=False):
+    """An `idle` job leaves its state as it is, and only waits for its data."""
+
     def init(key):
         keys = jax.random.split(key, mebibytes // 16)
         return [jax.random.normal(one, SHAPE) for one in keys]
 
     return podyard.Step(
         init=init,
-        step=lambda state, batch, key: ([array + 1e-3 for array in state], {}),
-        sharding=lambda shapes, mesh: PartitionSpec("data"),
-        data=np.zeros(4, np.float32),
+        step=lambda state, batch, key: (state if idle else [a + 1e-3 for a in state], {}),
+        sharding=lambda shapes, mesh: PartitionSpec("data" if sharded else None),
+        data=SlowZeros() if idle else np.zeros(4, np.float32),
         batch_size=4,
     )
+
+
+def bare_copies(_, mebibytes):
+    """Yields twice for each copy of this host's share, on two threads, into used memory."""
+    count = mebibytes // 16 // jax.process_count()
+    sources, targets = ([np.ones(SHAPE, np.float32) for _ in range(count)] for _ in range(2))
+    with ThreadPoolExecutor(2) as pool:
+        for number in itertools.count(0, 2):
+            time.sleep(0.5)
+            multihost_utils.sync_global_devices(f"copy {number}")
+            yield number + 1, None
+            list(pool.map(np.copyto, targets, sources))
+            yield number + 2, None
 
 
 def orbax_saves(_, mebibytes, folder):

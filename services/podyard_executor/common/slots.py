@@ -147,6 +147,12 @@ class Slot:
                 raise Damaged("the snapshot is cut short")
             buffer, start = buffer[count:], start + count
 
+    def view(self, start: int, stop: int) -> memoryview:
+        """A range of the body, unchecked and with no copy. It changes if the slot does."""
+        if (header := self.header()) is None or stop > header.size:
+            raise Damaged("the snapshot is gone")
+        return self._map(stop, start)
+
     def clear(self) -> None:
         """Drop the snapshot, but keep its memory for the next."""
         os.pwrite(self.fd, bytes(HEADER_BYTES), 0)
@@ -199,9 +205,11 @@ class Slot:
             raise Damaged(f"the snapshot of step {header.step} fails its checksum")
         return body
 
-    def _map(self, size: int) -> memoryview:
-        mapped = mmap.mmap(self.fd, HEADER_BYTES + size, _MAP_FLAGS, mmap.PROT_READ)
-        return memoryview(mapped)[HEADER_BYTES:]
+    def _map(self, stop: int, start: int = 0) -> memoryview:
+        page, within = divmod(HEADER_BYTES + start, mmap.ALLOCATIONGRANULARITY)
+        offset, length = page * mmap.ALLOCATIONGRANULARITY, within + stop - start
+        mapped = mmap.mmap(self.fd, length, _MAP_FLAGS, mmap.PROT_READ, offset=offset)
+        return memoryview(mapped)[within:]
 
 
 def holding(slots: Sequence[Slot], step: int) -> int | None:

@@ -72,9 +72,11 @@ def _open(
     return tensorstore.KvStore.open(spec | options, context=context).result(), memory
 
 
-def open_database(folder: Location, context: tensorstore.Context) -> tensorstore.KvStore:
-    """A finished database. It never changes, so its manifest is read only once."""
-    return _open(folder, context, (folder / MANIFEST_FILE).read())[0]
+def open_database(
+    folder: Location, context: tensorstore.Context, manifest: bytes | None = None
+) -> tensorstore.KvStore:
+    """A database to read. Its manifest is read only once, or is that of a `NewDatabase`."""
+    return _open(folder, context, manifest or (folder / MANIFEST_FILE).read())[0]
 
 
 class NewDatabase:
@@ -96,8 +98,14 @@ class NewDatabase:
         with tensorstore.Transaction(atomic=True) as transaction:
             yield self.store.with_transaction(transaction)
 
+    @property
+    def manifest(self) -> bytes:
+        """What leads to all the commits so far. It is empty before the first."""
+        manifest: bytes = self._memory.read(MANIFEST_FILE).result().value
+        return manifest
+
     def publish(self) -> None:
-        if manifest := self._memory.read(MANIFEST_FILE).result().value:
+        if manifest := self.manifest:
             (self._folder / MANIFEST_FILE).write(manifest)
 
 

@@ -43,6 +43,10 @@ def parse(custom_metadata: Mapping[str, object] | None, path: str) -> Metadata:
     return msgspec.convert(stored, Metadata)
 
 
+def is_stored_as_it_is(dtype: np.dtype[np.generic]) -> bool:
+    return bool(jax.dtypes.itemsize_bits(dtype) >= 8)
+
+
 def stored_bytes(chunk: HostArray) -> memoryview:
     """A chunk's bytes. A value of under 8 bits takes a byte, whose other bits are cleared."""
     data = raw_bytes(chunk)
@@ -52,4 +56,8 @@ def stored_bytes(chunk: HostArray) -> memoryview:
 
 
 def checksum(chunk: HostArray) -> str:
-    return f"{hash_of(stored_bytes(chunk)):016x}"
+    return as_text(hash_of(stored_bytes(chunk)))
+
+
+def as_text(checksum: int) -> str:
+    return f"{checksum:016x}"

@@ -37,11 +37,13 @@ _READER_THREADS = 8
 class StoredArrays:
     """The arrays in one database, each opened when it is first read. Any thread may use it."""
 
-    def __init__(self, folder: Location, path: str, patience_s: float = 0) -> None:
-        """`path` is what errors call the checkpoint."""
+    def __init__(
+        self, folder: Location, path: str, patience_s: float = 0, manifest: bytes | None = None
+    ) -> None:
+        """`path` is what errors call the checkpoint. `manifest` is of an unpublished database."""
         self._path, self._patience_s = path, patience_s
         self._database = functools.cache(
-            lambda: databases.open_database(folder, databases.new_context())
+            lambda: databases.open_database(folder, databases.new_context(), manifest)
         )
         self._opening = threading.Lock()
         self._arrays: dict[str, tensorstore.TensorStore] = {}

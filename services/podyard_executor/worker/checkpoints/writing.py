@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -21,9 +22,10 @@ from podyard_executor.worker.checkpoints import (
 )
 from podyard_executor.worker.checkpoints.databases import NewDatabase
 from podyard_executor.worker.checkpoints.metadata import Metadata
+from podyard_executor.worker.checkpoints.reading import StoredArrays
 from podyard_executor.worker.checkpoints.shares import Piece
 from podyard_executor.worker.state import boxes
-from podyard_executor.worker.state.arrays import ProgramState
+from podyard_executor.worker.state.arrays import HostArray, ProgramState
 from podyard_executor.worker.state.lazy_arrays import LazyArray
 from podyard_shared import storage
 from podyard_shared.storage import Location
@@ -31,6 +33,8 @@ from podyard_shared.storage import Location
 #: A commit is held in memory until it is stored, so this bounds what a writer needs.
 _COMMIT_BYTES = 2**29
 _LEAST_COMMIT_BYTES = 2**25
+#: A large share takes at least this many, so that most of it is read back during the writing.
+_LEAST_COMMITS = 4
 #: In a share's folder: the checksum of each chunk, by its key. It is the share's last file.
 _CHECKSUMS_FILE = "checksums.json"
 
@@ -85,20 +89,22 @@ class CheckpointWriter:
 
     def write_share(self, index: int, folder: int | None = None) -> None:
         """Write a share, and read all of it back. Its folder's number is by default its index."""
-        pieces = self._division.shares[index]
         place = self._folder(index if folder is None else folder)
         checksums: dict[str, str] = {}
-        with self._errors():
+        with self._errors(), ThreadPoolExecutor(1, "proof") as prover:
             database = NewDatabase(place, self._context)
-            for batch in _batches(pieces):
-                self._on_transfer(nbytes := sum(piece.nbytes for piece in batch))
-                with database.commit() as store:
-                    for leaf in {piece.leaf for piece in batch}:
-                        store.write(*self._header(leaf)).result()
-                    found = map_in_threads(functools.partial(self._put, store), batch, nbytes)
-                checksums |= zip((piece.key for piece in batch), found, strict=True)
+            # Each commit is read back while the next is written, since a link carries both ways.
+            proof, unproved_bytes = prover.submit(lambda: None), 0
+            for batch in _batches(self._division.shares[index]):
+                nbytes = sum(piece.nbytes for piece in batch)
+                self._on_transfer(nbytes + unproved_bytes)
+                checksums |= self._write_batch(database, batch, nbytes)
+                proof.result()
+                stored = StoredArrays(place, str(self._checkpoint), manifest=database.manifest)
+                proof, unproved_bytes = prover.submit(self._prove, stored, batch, checksums), nbytes
+            self._on_transfer(unproved_bytes)
             database.publish()
-            self._prove(place, pieces, checksums)
+            proof.result()
             (place / _CHECKSUMS_FILE).write(msgspec.json.encode(checksums))
 
     def has_share(self, folder: int) -> bool:
@@ -120,7 +126,8 @@ class CheckpointWriter:
             if reading.read_metadata(self._draft) != described:
                 raise Damaged(f"the metadata of {self._draft} reads back wrongly")
             samples = [min(s, key=lambda piece: piece.nbytes) for s in self._division.shares if s]
-            self._prove(self._draft, samples, checksums)
+            self._on_transfer(sum(piece.nbytes for piece in samples))
+            self._prove(StoredArrays(self._draft, str(self._checkpoint)), samples, checksums)
             checkpoint_paths.commit(self._checkpoint)
 
     def _folder(self, number: int) -> Location:
@@ -131,32 +138,51 @@ class CheckpointWriter:
         header = orbax_files.array_header(leaf, shape, self._state.arrays[index].dtype)
         return orbax_files.header_key(self._division.names[index]), header
 
+    def _write_batch(
+        self, database: NewDatabase, batch: Sequence[Piece], nbytes: int
+    ) -> dict[str, str]:
+        """Store chunks in one commit. Returns their checksums, by key."""
+        with database.commit() as store:
+            for leaf in {piece.leaf for piece in batch}:
+                store.write(*self._header(leaf)).result()
+            found = map_in_threads(functools.partial(self._put, store), batch, nbytes)
+        return {piece.key: checksum for piece, checksum in zip(batch, found, strict=True)}
+
     def _put(self, store: tensorstore.KvStore, piece: Piece) -> str:
         """Add a chunk to a commit, and return its checksum."""
-        array, name = self._state.arrays[piece.leaf], self._division.names[piece.leaf]
-        if isinstance(array, LazyArray):
-            chunk = array.read(piece.box)
-        else:
-            chunk = np.asarray(array)[boxes.to_slices(piece.box)]
+        name, (chunk, checksum) = self._division.names[piece.leaf], self._values(piece)
         target = databases.open_to_write(store, name, self._header(piece.leaf)[1])
         values = np.frombuffer(metadata.stored_bytes(chunk), target.dtype.numpy_dtype)
         # TensorStore makes no copy. If the values changed before the commit, the proof would fail.
         target[boxes.to_slices(piece.box)].write(
             values.reshape(chunk.shape), can_reference_source_data_indefinitely=True
         ).result()
-        return metadata.checksum(chunk)
+        return checksum
 
-    def _prove(self, folder: Location, pieces: Sequence[Piece], checksums: dict[str, str]) -> None:
+    def _values(self, piece: Piece) -> tuple[HostArray, str]:
+        """A chunk's values, with no copy where that can be, and their checksum."""
+        array = self._state.arrays[piece.leaf]
+        if not isinstance(array, LazyArray):
+            values = np.asarray(array)[boxes.to_slices(piece.box)]
+        elif (chunk := array.chunk_at(piece.box)) and metadata.is_stored_as_it_is(array.dtype):
+            values = chunk.read()
+            if chunk.checksum is not None:
+                # The proof then compares storage with the snapshot as it was sealed.
+                return values, metadata.as_text(chunk.checksum)
+        else:
+            values = array.read(piece.box)
+        return values, metadata.checksum(values)
+
+    def _prove(
+        self, stored: StoredArrays, pieces: Sequence[Piece], checksums: dict[str, str]
+    ) -> None:
         """Read chunks from storage as a restore would, with nothing cached from the write."""
-        arrays = reading.StoredArrays(folder, str(self._checkpoint))
         leaves, names = self._state.manifest.leaves, self._division.names
 
         def read(piece: Piece) -> None:
-            arrays.read(names[piece.leaf], leaves[piece.leaf], piece.box, checksums[piece.key])
+            stored.read(names[piece.leaf], leaves[piece.leaf], piece.box, checksums[piece.key])
 
-        for batch in _batches(pieces):
-            self._on_transfer(sum(piece.nbytes for piece in batch))
-            reading.in_threads(read, batch)
+        reading.in_threads(read, pieces)
 
     def _join(self, folders: Sequence[Location]) -> dict[str, str]:
         """Make the database that points into the shares. Returns all their checksums, by key."""
@@ -193,7 +219,9 @@ class CheckpointWriter:
 
 
 def _batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    most = min(_COMMIT_BYTES, max(_LEAST_COMMIT_BYTES, psutil.virtual_memory().available // 16))
+    even_part = sum(piece.nbytes for piece in pieces) // _LEAST_COMMITS
+    room = psutil.virtual_memory().available // 16
+    most = min(_COMMIT_BYTES, max(_LEAST_COMMIT_BYTES, min(even_part, room)))
     batch, nbytes = list[Piece](), 0
     for piece in pieces:
         if batch and nbytes + piece.nbytes > most:

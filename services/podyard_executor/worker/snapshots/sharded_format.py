@@ -4,6 +4,7 @@ It is the shards' chunks, then a table of contents, then that table's length and
 can read only the chunks that it needs, and check each.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -151,7 +152,7 @@ class PartReader:
             for entry in self._contents_of(part).chunks[leaf]:
                 read = functools.partial(self._read_chunk, part, leaf, entry, self._kept)
                 read_into = functools.partial(self._read_into, part, entry)
-                yield Chunk(entry.box, read, read_into, holders)
+                yield Chunk(entry.box, read, read_into, holders, entry.checksum)
 
     def _contents_of(self, part: int) -> _Contents:
         def decode(read_into: _ReadInto) -> _Contents:
@@ -170,9 +171,14 @@ class PartReader:
     def _read_chunk(
         self, part: int, leaf: int, entry: _ChunkEntry, kept: dict[Box, HostArray]
     ) -> HostArray:
+        shape, dtype = boxes.shape_of(entry.box), jnp.dtype(self.state.manifest.leaves[leaf].dtype)
+        if part in self._local:
+            # A copy would cost more than all else, for its fresh pages of memory.
+            with contextlib.suppress(Damaged):  # Then the other holders are tried.
+                _check(data := self._local[part].view(entry.start, entry.stop), entry.checksum)
+                return np.frombuffer(data, dtype).reshape(shape)
         if (values := kept.get(entry.box)) is None:
-            dtype = jnp.dtype(self.state.manifest.leaves[leaf].dtype)
-            values = np.empty(boxes.shape_of(entry.box), dtype)
+            values = np.empty(shape, dtype)
             self._read_into(part, entry, raw_bytes(values))
             if part not in self._local and (len(kept) + 1) * values.nbytes <= self._room:
                 kept[entry.box] = values

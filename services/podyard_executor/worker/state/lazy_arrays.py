@@ -28,6 +28,8 @@ class Chunk(NamedTuple):
     read_into: Callable[[memoryview], None] | None = None
     #: For a chunk of a snapshot, the hosts that have it.
     holders: tuple[str, ...] = ()
+    #: For a chunk of a snapshot, `hash_of` its bytes. `read` may then give a view of the slot.
+    checksum: int | None = None
 
 
 def chunk_boxes(box: Box, itemsize: int) -> Iterator[Box]:
@@ -87,6 +89,10 @@ class LazyArray:
 
         map_in_threads(copy, self._chunks_over(box), result.nbytes)
         return result
+
+    def chunk_at(self, box: Box) -> Chunk | None:
+        """The chunk that holds just this box, if there is one."""
+        return next((chunk for chunk in self._chunks_over(box) if chunk.box == box), None)
 
     def _chunks_over(self, box: Box) -> list[Chunk]:
         """Chunks that between them hold all of a box, each part of it once."""

@@ -15,7 +15,7 @@ from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import HEADER_BYTES, Damaged, Slot
 from podyard_executor.worker.checkpoints.reading import read_checkpoint, read_parameters
-from podyard_executor.worker.checkpoints.writing import write_checkpoint
+from podyard_executor.worker.checkpoints.writing import CheckpointWriter, write_checkpoint
 from podyard_executor.worker.snapshots import sharded_format
 from podyard_executor.worker.state import lazy_arrays
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe
@@ -100,13 +100,33 @@ async def test_a_damaged_or_lost_part_is_read_from_its_copy(hosts):
         await read(hosts, slice(None), slice(256, 384))
 
 
+async def test_a_slot_that_changes_under_its_writer_gives_no_checkpoint(
+    hosts, tmp_path, monkeypatch
+):
+    really, fd = CheckpointWriter._values, hosts.contexts[0].slots[0]
+    body = os.pread(fd, Slot(fd).header().size, HEADER_BYTES)
+
+    def values_then_overwritten(writer, piece):
+        found = really(writer, piece)
+        if piece.leaf == 1 and (at := body.find(found[0].tobytes())) >= 0:
+            os.pwrite(fd, bytes([body[at] ^ 1]), HEADER_BYTES + at)
+        return found
+
+    monkeypatch.setattr(CheckpointWriter, "_values", values_then_overwritten)
+    state = sharded_format.PartReader(hosts.contexts[0], 7, hosts.cut).state
+    with pytest.raises(Damaged, match="fails its checksum"):
+        await asyncio.to_thread(write_checkpoint, str(tmp_path / "checkpoint"), state)
+    assert not (tmp_path / "checkpoint").exists()
+
+
 async def test_a_checkpoint_is_written_and_read_a_chunk_at_a_time(hosts, tmp_path, monkeypatch):
-    path, largest, really = str(tmp_path / "checkpoint"), [], lazy_arrays.LazyArray.read
-    monkeypatch.setattr(
-        lazy_arrays.LazyArray,
-        "read",
-        lambda *args: largest.append((chunk := really(*args)).nbytes) or chunk,
-    )
+    path, largest, really = str(tmp_path / "checkpoint"), [], CheckpointWriter._values
+
+    def values(*args):
+        largest.append((found := really(*args))[0].nbytes)
+        return found
+
+    monkeypatch.setattr(CheckpointWriter, "_values", values)
     state = sharded_format.PartReader(hosts.contexts[0], 7, hosts.cut).state
     await asyncio.to_thread(write_checkpoint, path, state)
     assert max(largest) <= lazy_arrays.CHUNK_BYTES
