@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from podyard.checkpoint_loading import load
     from podyard.client import AsyncClient, Client
     from podyard.errors import PodyardError
-    from podyard.loading import load
-    from podyard_executor.worker.script.link import report
+    from podyard_executor.worker.script.executor_link import report
     from podyard_executor.worker.script.manager import CheckpointManager
     from podyard_proto.parsing import InvalidInput
     from podyard_scheduler.forecast.rule_of_thumb import QueueState, adjust_eta
@@ -55,8 +55,8 @@ _HOMES = {
     "Train": "podyard_shared.programs",
     "adjust_eta": "podyard_scheduler.forecast.rule_of_thumb",
     "job": "podyard_shared.current_job",
-    "load": "podyard.loading",
-    "report": "podyard_executor.worker.script.link",
+    "load": "podyard.checkpoint_loading",
+    "report": "podyard_executor.worker.script.executor_link",
 }
 
 

@@ -29,7 +29,7 @@ _MOST_WILDCARDS = 6
 _GIT_TIMEOUT_S = 60
 
 
-class File(NamedTuple):
+class ShippedFile(NamedTuple):
     """One file to ship. While a folder's files compare equal, its bundle is the same."""
 
     name: str
@@ -90,11 +90,11 @@ class _Rules(NamedTuple):
         return self.only_tracked
 
 
-def scan(folder: Path, leave_out: Collection[Path] = ()) -> tuple[File, ...]:
+def scan(folder: Path, leave_out: Collection[Path] = ()) -> tuple[ShippedFile, ...]:
     """The files to ship. Links are followed; sockets, devices and virtual environments are not."""
     if not folder.is_dir():
         raise InvalidInput(f"workdir: {folder} is not a folder")
-    files: list[File] = []
+    files: list[ShippedFile] = []
     total = folders = 0
     try:
         for path, info in _walk(folder, _Rules.at_top(folder), {folder.resolve(), *leave_out}):
@@ -104,7 +104,9 @@ def scan(folder: Path, leave_out: Collection[Path] = ()) -> tuple[File, ...]:
                     raise _too_large(folder, files, f"{limits.BUNDLE_FILES:,} folders")
                 continue
             name = path.relative_to(folder).as_posix()
-            files.append(File(name, info.st_size, bool(info.st_mode & 0o100), info.st_ctime_ns))
+            files.append(
+                ShippedFile(name, info.st_size, bool(info.st_mode & 0o100), info.st_ctime_ns)
+            )
             total += info.st_size
             if len(files) > limits.BUNDLE_FILES:
                 counts = [file._replace(size=1) for file in files]
@@ -137,7 +139,7 @@ def ignored_among(folder: Path, names: Iterable[str]) -> list[str]:
     return list(filter(is_ignored, present))
 
 
-def pack(folder: Path, files: Sequence[File]) -> Bundle:
+def pack(folder: Path, files: Sequence[ShippedFile]) -> Bundle:
     buffer = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=3, mtime=0) as zipped,
@@ -236,7 +238,7 @@ def _tracked(folder: Path) -> frozenset[Path]:
     return frozenset(folder / name for name in names)
 
 
-def _too_large(folder: Path, files: Sequence[File], limit: str) -> InvalidInput:
+def _too_large(folder: Path, files: Sequence[ShippedFile], limit: str) -> InvalidInput:
     sizes = Counter[str]()
     for file in files:
         sizes[file.name.partition("/")[0]] += file.size

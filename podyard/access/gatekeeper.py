@@ -11,7 +11,6 @@ changed without a restart. Its operator mode would refuse the plain nkeys that c
 import asyncio
 import contextlib
 import logging
-import signal
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -61,10 +60,7 @@ def run(folder: Path, address: Server | None, http: str) -> int:
     gatekeeper = Gatekeeper(ServerFolder(folder), address)
 
     async def serve() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await process.race(gatekeeper.serve(http), stop.wait())
+        await process.until_signalled(gatekeeper.serve(http))
 
     return process.main("gatekeeper", serve)
 

@@ -2,11 +2,11 @@
 
 Each module of `commands` is one command: its function `command` takes the flags, may be a
 coroutine, and returns the exit code or `None`. Only the module that is asked for is imported.
-`groups` says under which heading of `--help` each command stands.
+`help_groups` says under which heading of `--help` each command stands.
 
 The modules beside it are what commands share. `options` has common flags, and `output` prints.
-`describe` and `headlines` put statuses and events into words, `follow` shows a running job,
-`overview` gathers what `top` shows, and `drawing` draws it.
+`describe` and `event_summaries` put statuses and events into words, `follow` shows a running job,
+`top_state` gathers what `top` shows, and `drawing` draws it.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from importlib import import_module
 from cyclopts import App, CycloptsError, Parameter
 
 import podyard
-from podyard.cli import commands, groups
+from podyard.cli import commands, help_groups
 from podyard.cli.output import BAD_INPUT, FAILED, INTERRUPTED, TIMED_OUT, note, print_json
 from podyard.errors import PodyardError
 from podyard_proto.parsing import InvalidInput, suggest
@@ -62,13 +62,13 @@ def build_app(names: Sequence[str] = ()) -> App:
         name="podyard",
         help="Elastic JAX training on shared TPU, GPU and CPU hosts.",
         version=lambda: str(podyard.__version__),
-        group_commands=groups.OTHER,
+        group_commands=help_groups.OTHER,
         default_parameter=Parameter(negative_iterable=(), negative_none=()),
     )
     with _without_websockets():
         for name in names or command_names():
             app.command(import_module(f"{commands.__name__}.{name}").command, name=name)
-            app[name].group, app[name].sort_key = groups.place_of(name)
+            app[name].group, app[name].sort_key = help_groups.place_of(name)
     return app
 
 

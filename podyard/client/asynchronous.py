@@ -13,8 +13,8 @@ import msgspec
 from nats.aio.msg import Msg
 
 from podyard.client import many_jobs
+from podyard.client.debugging import Looker
 from podyard.client.finding import JobStatus as JobStatus
-from podyard.client.inside import Looker
 from podyard.client.paging import pages
 from podyard.comparing import Mode
 from podyard.errors import PodyardError

@@ -9,15 +9,15 @@ from datetime import date
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from podyard.client.asynchronous import AsyncClient, JobStatus
-from podyard.client.inside import ExecResult, FetchedProfile, OnOutput
+from podyard.client.debugging import ExecResult, FetchedProfile, OnOutput
 from podyard.client.many_jobs import Order, Steered
 from podyard.comparing import Mode
 from podyard.errors import PodyardError
 from podyard_proto.accounting import UsageRow
 from podyard_proto.base import Message
+from podyard_proto.debug_verbs import StackGroups
 from podyard_proto.feed import EndedPage
 from podyard_proto.host_verbs import HostStatus
-from podyard_proto.inside import StackGroups
 from podyard_proto.job import JobSpec
 from podyard_proto.job_verbs import Estimate, QueueStatus
 from podyard_proto.output import Line, Partition, Stage

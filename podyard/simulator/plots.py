@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 
-from podyard import charts
+from podyard import plotting
 from podyard.simulator.results import Result
 
 _BUCKETS = 200
@@ -16,7 +16,7 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
     waits, use = figure.subplots(1, 2)
     for title, result in results.items():
-        name = charts.label(title)
+        name = plotting.label(title)
         lines = waits.ecdf([job.wait_s for job in result.outcomes], label=name)
         if result.preemptions or result.migrations or result.interruptions:
             delays = [job.delay_s for job in result.outcomes]

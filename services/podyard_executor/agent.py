@@ -20,7 +20,7 @@ from prometheus_client.core import GaugeMetricFamily
 from podyard_executor import hardware, metrics
 from podyard_executor.common import peers, sample_cache
 from podyard_executor.common.protocol import Context, ShareRequest
-from podyard_executor.inside.server import InsideServer
+from podyard_executor.debugging.server import InsideServer
 from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
 from podyard_executor.job.outcome_store import Outcomes

@@ -7,8 +7,9 @@
 - A *placement* is an allocation that layout has committed, with its rank order and mesh (`meshes`).
 - A *zone* is a set of hosts that are cooled together. Its *heat* is cool, warm, critical or unknown
   (`heat_levels`).
-- A *move* gives a running job other hosts. Layout proposes it, and the scheduler decides
-  (`move_proposals`).
+- A *move* gives a running job other hosts. Layout proposes it, and the scheduler decides. Moves
+  open a box for a waiting job (`defragmentation`) or leave a warm zone (`heat_moves`), both within
+  `move_rules`.
 
 `core` makes the decisions and `service` hands it to the shell. `views` shows the state, and
 `emulation` makes up pods for local clusters and the simulator.

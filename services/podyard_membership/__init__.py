@@ -1,8 +1,9 @@
 """The membership service: who is alive, and when a generation ends and the next starts.
 
 It reads layout's placements and executors' heartbeats, and sends each host its whole desired state.
-`core` is the way in. Its decisions are functions of a `TurnContext`, by subject: `liveness` for
-hosts, `jobs` for each job, and `verbs` for admins' requests. The words that they use:
+`core` is the way in. Its decisions are functions of a `TurnContext`, by subject: `liveness`,
+`quarantine` and `pod_coordinates` for hosts, `jobs` for each job, and `verbs` for admins' requests.
+The words that they use:
 
 - A *turn* is one call of `decide`. A *round* is a turn that also looks at every host and job, for
   what time alone has changed.

@@ -1,11 +1,8 @@
 """Who is alive, and who may take work.
 
 A host is lost when it has been silent for `failure_timeout`. It is found sooner by a *probe*, a
-ping that the bus answers as absent if the host's executor is no longer connected. The hosts of
-a TPU pod are told to measure their coordinates once all of them are here.
+ping that the bus answers as absent if the host's executor is no longer connected.
 """
-
-from math import prod
 
 from podyard_membership.context import LastHeartbeat, TurnContext
 from podyard_membership.state import Host
@@ -15,14 +12,10 @@ from podyard_proto.hosts import Heartbeat, JobReport
 from podyard_proto.parsing import format_duration
 from podyard_proto.states import HostState
 from podyard_proto.trimming import trim_report, trim_text
-from podyard_shared.topology.accelerators import parse_shape
-from podyard_shared.wording import counted
 
 #: After an outage, executors reconnect a little after membership; until then absence is no proof.
 _REJOIN_S = 5.0
 _PROBE_PAUSE_S = 0.05
-#: The pause after a measurement that left a host without coordinates. It doubles each time.
-_FIRST_MEASURING_PAUSE_S, _LONGEST_MEASURING_PAUSE_S = 15.0, 900.0
 _AHEAD_OF_LOG = (
     "its executor follows orders that are not in the log, as after a restore; restart it"
 )
@@ -144,76 +137,6 @@ def on_absent(context: TurnContext, name: str) -> set[str]:
     left = heartbeat is not None and heartbeat.leaving
     _lose(context, name, "its executor left" if left else "its executor is gone from the bus")
     return set(host.jobs)
-
-
-def order_measurements(context: TurnContext) -> None:
-    """Have each pod that lacks coordinates measure them, once it is whole and runs no job."""
-    hosts, observed = context.state.hosts.values(), context.observed
-    pods: dict[str, list[Host]] = {
-        host.info.pod: []
-        for host in hosts
-        if host.info.pod_topology and not host.info.coordinates and host.state != "lost"
-    }
-    observed.measuring = {pod: last for pod, last in observed.measuring.items() if pod in pods}
-    for host in hosts if pods else ():
-        if host.info.pod in pods and host.state != "lost":
-            pods[host.info.pod].append(host)
-    for pod, members in pods.items():
-        last_at, pause_s = observed.measuring.get(pod, (context.now, 0.0))
-        if any(_is_measuring(context, host) for host in members):
-            observed.measuring[pod] = context.now, pause_s or _FIRST_MEASURING_PAUSE_S
-        elif context.now - last_at >= pause_s and all(
-            _can_measure(context, host, len(members)) for host in members
-        ):
-            pause_s = min(2 * pause_s or _FIRST_MEASURING_PAUSE_S, _LONGEST_MEASURING_PAUSE_S)
-            observed.measuring[pod] = context.now, pause_s
-            unplaced = counted(sum(not host.info.coordinates for host in members), "host")
-            reason = f"the pod is whole and idle, and lacks the coordinates of {unplaced}"
-            names = tuple(sorted(host.info.name for host in members))
-            context.emit(events.MeasurementOrdered(pod, names, reason))
-
-
-def _is_measuring(context: TurnContext, host: Host) -> bool:
-    heartbeat = context.observed.heartbeats.get(host.info.name)
-    return heartbeat is not None and heartbeat.measured not in (None, host.measurement)
-
-
-def _can_measure(context: TurnContext, host: Host, hosts_in_pod: int) -> bool:
-    info, heartbeat = host.info, context.observed.heartbeats.get(host.info.name)
-    jobs = map(context.state.jobs.__getitem__, host.jobs)
-    return (
-        host.state == "ready"
-        and heartbeat is not None
-        and heartbeat.measured is not None
-        and info.pod_topology is not None
-        and prod(parse_shape(info.pod_topology)) == hosts_in_pod * info.chips
-        and not any(
-            info.name in job.shares or info.name in job.members or info.name in job.releasing
-            for job in jobs
-        )
-    )
-
-
-def quarantine_if_failing(context: TurnContext, host: Host, dying: str = "") -> None:
-    """Quarantine a host that has failed too many different jobs in a row.
-
-    `dying` is a job that has just died on it. That may be its own doing, so it only ever counts as
-    the last of a row.
-    """
-    settings, failed = context.settings, list(host.failed)
-    if failed and dying and dying not in failed:
-        failed.append(dying)
-    if len(failed) < settings.quarantine_after or host.held:
-        return
-    # With no other host to try, the jobs are as likely to be at fault.
-    if any(other.takes_work and other is not host for other in context.state.hosts.values()):
-        reason = f"it failed {len(failed)} jobs in a row: {', '.join(failed)}"
-        quarantine(context, host, reason, context.now + settings.quarantine_for)
-
-
-def quarantine(context: TurnContext, host: Host, reason: str, until: float | None = None) -> None:
-    context.emit(events.HostHeld(host.info.name, "quarantined", reason, until))
-    update_state(context, host)
 
 
 def _lose(context: TurnContext, name: str, reason: str) -> None:

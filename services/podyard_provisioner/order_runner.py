@@ -23,7 +23,7 @@ _AT_ONCE = 16
 _DETAIL_CHARS = 300
 
 
-class Runner:
+class OrderRunner:
     """Makes the calls to providers, and hands each answer to the core.
 
     The core has at most one order under way for each pod and each site, which bounds the queue.

@@ -6,8 +6,8 @@ from podyard_proto import limits
 from podyard_proto.provisioning import Outlook, Overhead, PodStatus, SourceStatus, Supply
 from podyard_proto.trimming import trim_text
 from podyard_provisioner import lifecycle, zones
-from podyard_provisioner.blueprints import sample_host
 from podyard_provisioner.context import TurnContext
+from podyard_provisioner.expected_hosts import sample_host
 from podyard_provisioner.scale_up import Plan, room
 from podyard_provisioner.state import Pod, add_overhead
 

@@ -1,8 +1,8 @@
 """Which pods are given back, because they are idle or no longer wanted."""
 
 from podyard_proto.parsing import format_duration
-from podyard_provisioner.blueprints import same_hardware
 from podyard_provisioner.context import TurnContext
+from podyard_provisioner.expected_hosts import same_hardware
 from podyard_provisioner.state import Pod
 
 

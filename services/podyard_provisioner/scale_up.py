@@ -20,8 +20,8 @@ from podyard_proto.job import JobSpec
 from podyard_proto.layout import HostMapped
 from podyard_proto.provisioning import Demand, Want
 from podyard_provisioner import zones
-from podyard_provisioner.blueprints import blueprint, sample_host
 from podyard_provisioner.context import TurnContext
+from podyard_provisioner.expected_hosts import blueprint, sample_host
 from podyard_provisioner.orders import Site
 from podyard_shared.fleet import Fleet, Need
 
@@ -31,7 +31,7 @@ STARVED_S = 1800.0
 
 
 @dataclass
-class Plan:
+class TrialResult:
     """What came of a dry run."""
 
     #: The pods that waiting jobs count on.
@@ -107,7 +107,7 @@ def _hosts(context: TurnContext, site: Site, pod: str) -> tuple[HostMapped, ...]
     return blueprint(sample, site.settings, pod, whole_pod_only)
 
 
-class DryRun:
+class TrialPlacement:
     """One dry run, which requests the pods that it finds missing. Make a new one for each."""
 
     def __init__(self, context: TurnContext, demand: Demand, fleet: Fleet) -> None:
@@ -118,9 +118,9 @@ class DryRun:
         }
         self._headroom.update(demand.queue_headroom)
         self._has_served_starved = False
-        self._plan = Plan()
+        self._plan = TrialResult()
 
-    def run(self) -> Plan:
+    def run(self) -> TrialResult:
         # Room only shrinks in a run, so a request that failed once would fail again.
         failed: dict[Want, list[str]] = {}
         for want in self._wants:

@@ -9,8 +9,8 @@ from podyard_proto import layout, provisioner
 from podyard_proto.host_verbs import Drain, Forget
 from podyard_proto.parsing import parse
 from podyard_proto.provisioning import Demand, Pods, Supply
-from podyard_provisioner.blueprints import hosts_like, promised_host
 from podyard_provisioner.core import Provisioner
+from podyard_provisioner.expected_hosts import hosts_like, promised_host
 from podyard_provisioner.orders import Answer, Create, Delete, Found, Site, Survey
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.shell.core import Configured, Report

@@ -1,8 +1,8 @@
 import contextlib
 
+from podyard.cli.bulk_actions import only_job, steer_all
 from podyard.cli.describe import print_status
 from podyard.cli.options import Jobs, Json, MoreJobs, Url
-from podyard.cli.steering import only_job, steer_all
 from podyard.client import AsyncClient
 
 #: Most jobs stop well within this. One that uses its whole grace is shown as still running.

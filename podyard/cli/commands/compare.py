@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from podyard import charts
+from podyard import plotting
 from podyard.cli.options import Jobs, Json, MoreJobs, Url
 from podyard.cli.output import note, print_json, print_table
 from podyard.client import AsyncClient, many_jobs
@@ -51,7 +51,7 @@ async def command(
     if csv and json:
         raise InvalidInput("give --csv or --json, not both")
     if plot:
-        charts.check(plot)
+        plotting.check(plot)
     async with AsyncClient(url) as client:
         rows = await client.compare([job, *more], metric, mode)
         by = rows[0]["ranked_by"]
@@ -128,13 +128,13 @@ def _draw(rows: list[Row], curves: list[Curve], metric: str, path: Path) -> None
         params = " ".join(f"{name}={written(value)}" for name, value in row["differs"].items())
         style: dict[str, Any] = {"color": "0.8", "zorder": 1}
         if at < _LABELLED:
-            style = {"label": charts.label(f"{row['job_id']} {params or row['name']}"[:70])}
+            style = {"label": plotting.label(f"{row['job_id']} {params or row['name']}"[:70])}
         values = [float("nan") if value is None else value for value in curve.values]
         axes.plot(curve.steps, values, linewidth=1, marker="." if len(values) < 30 else "", **style)
     finite = [value for curve in curves for value in curve.values if value is not None]
     if finite and min(finite) > 0 and max(finite) > 100 * min(finite):
         axes.set_yscale("log")
-    axes.set(xlabel="step", ylabel=charts.label(metric))
+    axes.set(xlabel="step", ylabel=plotting.label(metric))
     axes.legend(loc="upper right", fontsize="small")
     figure.savefig(path)
     left_out = f" It has the best {_CURVES} jobs." * (len(rows) > _CURVES)

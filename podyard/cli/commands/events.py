@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from podyard.cli.headlines import headline
+from podyard.cli.event_summaries import headline
 from podyard.cli.options import Follow, Json, Url
 from podyard.cli.output import note, print_json, say
 from podyard.client import AsyncClient

@@ -6,7 +6,7 @@ from cyclopts import Parameter
 from podyard.cli.drawing.picture import By, compose
 from podyard.cli.options import Json, Url
 from podyard.cli.output import console, note, print_json, say
-from podyard.cli.overview import read_map
+from podyard.cli.top_state import read_map
 from podyard.client import AsyncClient
 from podyard_proto.parsing import InvalidInput, suggest
 

@@ -1,6 +1,6 @@
+from podyard.cli.bulk_actions import effect, only_job, steer_all
 from podyard.cli.describe import print_order
 from podyard.cli.options import Jobs, Json, MoreJobs, Url
-from podyard.cli.steering import effect, only_job, steer_all
 from podyard.client import AsyncClient
 
 

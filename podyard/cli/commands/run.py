@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from podyard.cli.describe import exit_code, print_outputs
 from podyard.cli.follow import follow, print_outcome
 from podyard.cli.job_source import job_source, with_workers
-from podyard.cli.left_out import note_left_out
+from podyard.cli.missing_files import note_left_out
 from podyard.cli.options import AfterDashes, JobWords, Json, Overrides, Ship, Url, Workers
 from podyard.cli.output import INTERRUPTED, note
 from podyard.client import AsyncClient

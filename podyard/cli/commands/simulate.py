@@ -8,7 +8,7 @@ from typing import Annotated, Literal, get_args
 from cyclopts import Parameter
 from msgspec.structs import replace
 
-from podyard import charts
+from podyard import plotting
 from podyard.cli.options import Json, Url
 from podyard.cli.output import console, note, print_json, print_table
 from podyard_proto.job_verbs import JobStatus
@@ -111,7 +111,7 @@ def command(
         if any(output.resolve() == source.resolve() for source in (trace, faults) if source):
             raise InvalidInput(f"{output}: that would overwrite the trace")
     if plot:
-        charts.check(plot)
+        plotting.check(plot)
     skipped = simulator.Skipped()
     if trace:
         jobs = simulator.read_trace(trace, skipped)

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from podyard.cli.describe import print_status
-from podyard.cli.left_out import note_left_out
+from podyard.cli.missing_files import note_left_out
 from podyard.cli.options import JobId, Json, Url
 from podyard.client import AsyncClient
 

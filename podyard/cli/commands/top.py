@@ -9,10 +9,10 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from podyard.cli.drawing.screen import frame
+from podyard.cli.drawing.top_frame import frame
 from podyard.cli.options import Json, Url
 from podyard.cli.output import console, note, print_json, printable, say
-from podyard.cli.overview import Overview
+from podyard.cli.top_state import Overview
 from podyard.client import AsyncClient
 from podyard.errors import PodyardError
 from podyard_proto.parsing import InvalidInput, parse_duration

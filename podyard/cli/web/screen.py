@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 from urllib.parse import urlencode
@@ -13,7 +14,7 @@ from fastapi import Request
 from nats.aio.msg import Msg
 from nicegui import background_tasks, ui
 
-from podyard.cli.steering import effect
+from podyard.cli.bulk_actions import effect
 from podyard.cli.web.nodes import Child, Drawn, Node, On, h
 from podyard.cli.web.parts import button, empty
 from podyard.client import AsyncClient
@@ -49,7 +50,7 @@ _ANSWER = """e => emit({agreed: e.target.returnValue == 'yes',
     fields: Object.fromEntries(new FormData(e.target.firstElementChild))})"""
 
 
-class Site(NamedTuple):
+class WebContext(NamedTuple):
     """What all screens share."""
 
     #: It gives up within seconds, so that a screen soon says that it is stale.
@@ -92,13 +93,13 @@ class Question(NamedTuple):
     is_grave: bool = False
 
 
-class Screen:
+class Screen(ABC):
     """One browser tab's view of the cluster. All that picks the view is in `query`, and its URL."""
 
     #: Its place in the navigation.
     place: ClassVar[str]
 
-    def __init__(self, site: Site, request: Request) -> None:
+    def __init__(self, site: WebContext, request: Request) -> None:
         self.site, self.client = site, site.client
         self.path, self.path_params = request.url.path, request.path_params
         self.query = {name: text for name, text in request.query_params.items() if name != "token"}
@@ -109,12 +110,12 @@ class Screen:
         self._notice: tuple[str, bool, float] | None = None
         self._is_hidden = False
 
-    def feeds(self) -> list[Feed]:
-        raise NotImplementedError
+    @abstractmethod
+    def feeds(self) -> list[Feed]: ...
 
+    @abstractmethod
     def view(self) -> Child:
         """What the feeds have found; nothing if they have yet to find it."""
-        raise NotImplementedError
 
     def title(self) -> str:
         return self.place

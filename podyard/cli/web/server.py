@@ -11,27 +11,27 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import PlainTextResponse, Response
 
 from podyard.cli.web import downloads
-from podyard.cli.web.guard import Guard
-from podyard.cli.web.screen import Screen, Site
-from podyard.cli.web.screens.compare import Compare
-from podyard.cli.web.screens.job import Job
-from podyard.cli.web.screens.jobs import Jobs
-from podyard.cli.web.screens.pods import Pods
-from podyard.cli.web.screens.queues import Queues
+from podyard.cli.web.access_guard import AccessGuard
+from podyard.cli.web.screen import Screen, WebContext
+from podyard.cli.web.screens.compare import CompareScreen
+from podyard.cli.web.screens.job import JobScreen
+from podyard.cli.web.screens.jobs import JobsScreen
+from podyard.cli.web.screens.pods import PodsScreen
+from podyard.cli.web.screens.queues import QueuesScreen
 from podyard.errors import PodyardError
 from podyard_proto.parsing import InvalidInput
 
 _SCREENS: dict[str, type[Screen]] = {
-    "/": Jobs,
-    "/jobs/{job}": Job,
-    "/compare": Compare,
-    "/pods": Pods,
-    "/queues": Queues,
+    "/": JobsScreen,
+    "/jobs/{job}": JobScreen,
+    "/compare": CompareScreen,
+    "/pods": PodsScreen,
+    "/queues": QueuesScreen,
 }
 _ASSETS = files(__package__) / "assets"
 
 
-async def serve(site: Site, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+async def serve(site: WebContext, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Answer on the socket until the process is told to stop."""
     outer = FastAPI(openapi_url=None)
     for path, kind in _SCREENS.items():
@@ -53,20 +53,20 @@ async def serve(site: Site, listener: socket.socket, on_ready: Callable[[], None
         message_history_length=100,
         show_welcome_message=False,
     )
-    guarded = Guard(outer, site.token)
+    guarded = AccessGuard(outer, site.token)
     config = uvicorn.Config(
         guarded, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=1
     )
     await uvicorn.Server(config).serve([listener])
 
 
-def _add_screen(site: Site, path: str, kind: type[Screen]) -> None:
+def _add_screen(site: WebContext, path: str, kind: type[Screen]) -> None:
     @ui.page(path, response_timeout=30)
     async def page(request: Request) -> None:
         await kind(site, request).open()
 
 
-def _add_downloads(site: Site) -> None:
+def _add_downloads(site: WebContext) -> None:
     @app.get("/jobs/{job}/output")
     async def output(job: str, path: str) -> Response:
         return await downloads.output(site.patient, job, path)

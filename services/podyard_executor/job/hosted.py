@@ -13,19 +13,21 @@ from pathlib import Path
 from msgspec.structs import replace
 from nats.aio.client import Client
 
-from podyard_executor.common import peers, sample_cache, slots
+from podyard_executor.common import sample_cache, slots
 from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProgress
-from podyard_executor.common.slots import Damaged, Slot
+from podyard_executor.common.slots import Slot
 from podyard_executor.hardware import Hardware
+from podyard_executor.job import snapshot_mirror
+from podyard_executor.job.commands.command_worker import CommandWorker
 from podyard_executor.job.commands.hosting import CommandHosting
-from podyard_executor.job.commands.worker import CommandWorker
 from podyard_executor.job.log_shipping import OutputPublisher
 from podyard_executor.job.outcome_store import Outcomes
 from podyard_executor.job.output_copying import OutputKeeper
 from podyard_executor.job.precompile import Precompiler
+from podyard_executor.job.program_worker import ProgramWorker
 from podyard_executor.job.progress import ProgressPublisher
 from podyard_executor.job.saver import Saver
-from podyard_executor.job.workers import ProgramWorker, WorkerHandle
+from podyard_executor.job.worker_handle import WorkerHandle
 from podyard_executor.processes import proxies
 from podyard_executor.processes.process_tree import UNKILLABLE_S, ProcessSetup
 from podyard_executor.processes.templates import Template
@@ -40,9 +42,6 @@ from podyard_shared.masking import LogMasker, masked
 
 log = logging.getLogger(__name__)
 
-#: A keeper spends at most this share of its time copying snapshots, and pauses at least this long.
-_MIRROR_BUDGET = 0.05
-_MIRROR_PAUSE_S = 0.5
 #: How long an outcome waits for its outputs, so that most jobs report both at once.
 _KEEPING_S = 0.05
 
@@ -421,24 +420,11 @@ class HostedJob:
 
     async def _mirror(self, peer: Peer) -> None:
         """Copy the peer's snapshot if it is newer than ours, and then pause."""
-        self._open_slots()
-        began, newest = time.monotonic(), max(slot.step for slot in self._slots)
-        if (index := slots.spare(self._slots, self.saver.in_use)) is not None:
-            # The thread may outlive the job, so it gets a descriptor of its own.
-            await asyncio.to_thread(
-                self._copy_snapshot, peer, Slot(os.dup(self._slots[index].fd)), newest
-            )
-            self._host.changed()
-        pause = max(_MIRROR_PAUSE_S, (time.monotonic() - began) / _MIRROR_BUDGET)
+        context = self._open_slots()
+        pause_s = await snapshot_mirror.copy_newer(context, peer, self._slots, self.saver.in_use)
+        self._host.changed()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._wake.wait(), pause)
-
-    def _copy_snapshot(self, peer: Peer, slot: Slot, newest: int) -> None:
-        try:
-            with contextlib.suppress(Damaged):
-                peers.fetch_snapshot(self.context, peer, slot, newest + 1)
-        finally:
-            os.close(slot.fd)
+            await asyncio.wait_for(self._wake.wait(), pause_s)
 
     async def _template_to_save(self) -> Template:
         for template in (self._template, self._writer_template):

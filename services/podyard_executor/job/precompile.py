@@ -9,7 +9,7 @@ import logging
 import signal
 
 from podyard_executor.common.protocol import Compile, Loaded
-from podyard_executor.job.workers import WorkerHandle
+from podyard_executor.job.worker_handle import WorkerHandle
 from podyard_executor.processes.pipes import Pipes
 from podyard_executor.processes.templates import Template
 from podyard_proto.inventory import HostInfo

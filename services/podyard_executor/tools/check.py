@@ -9,7 +9,7 @@ from podyard_executor.tools import serving
 from podyard_executor.worker.devices.sharding import listing_device_counts
 from podyard_executor.worker.exit_reasons import exit_for
 from podyard_executor.worker.forms.base import Plan
-from podyard_executor.worker.forms.loading import load_plan
+from podyard_executor.worker.forms.program_import import load_plan
 from podyard_executor.worker.restore import check_origin
 from podyard_proto.job import JobSpec
 

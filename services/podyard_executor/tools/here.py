@@ -26,9 +26,9 @@ from podyard_executor.hardware.gpu import EXACT_FLAGS, PROGRAM_FLAG
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.gang import SingleProcessGang
-from podyard_executor.worker.exit_reasons import Fault, exit_for
+from podyard_executor.worker.exit_reasons import WorkerFault, exit_for
 from podyard_executor.worker.forms.base import Plan
-from podyard_executor.worker.forms.loading import load_plan
+from podyard_executor.worker.forms.program_import import load_plan
 from podyard_executor.worker.loop import WorkerLoop
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.reporting.orders import OrderListener
@@ -83,7 +83,7 @@ def run(order: RunHere) -> int:
             exit, checkpoint = _train(order, terminal, Path(scratch, "executables"))
     except (KeyboardInterrupt, bdb.BdbQuit):
         return 130
-    except (Fault, InvalidInput) as error:
+    except (WorkerFault, InvalidInput) as error:
         exit = exit_for(error)
     except Exception as error:
         if sys.gettrace():

@@ -20,13 +20,13 @@ from podyard_executor.tools import serving
 from podyard_executor.tools.check import count_parameters
 from podyard_executor.tools.slice_traffic import bytes_between_slices
 from podyard_executor.worker.devices import reduction, sum_order
-from podyard_executor.worker.devices.described import tpu_devices
+from podyard_executor.worker.devices.deviceless_tpu import tpu_devices
 from podyard_executor.worker.devices.sharding import listing_device_counts
 from podyard_executor.worker.exit_reasons import exit_for
 from podyard_executor.worker.forms.base import TIMED_VOTES
-from podyard_executor.worker.forms.loading import load_plan
 from podyard_executor.worker.forms.pipeline import stages
 from podyard_executor.worker.forms.pipeline.plan import PipelinePlan
+from podyard_executor.worker.forms.program_import import load_plan
 from podyard_executor.worker.forms.step.plan import StepPlan
 from podyard_executor.worker.forms.train.plan import PROGRAMS, TrainPlan
 from podyard_proto.job import JobSpec

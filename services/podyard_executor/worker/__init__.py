@@ -15,7 +15,8 @@ At the top is a worker's life:
 
 These use the rest, in which each imports only those below it:
 
-    load          `podyard.load`: a checkpoint as a user wants it
+    checkpoint_loading
+                  `podyard.load`: a checkpoint as a user wants it
     forms/        what a step is for `Train`, `Step`, `Pipeline` and `Map`
     snapshots/    state in host memory, for fast recovery
     checkpoints/  state in durable storage

@@ -47,7 +47,7 @@ class Fault(Exception):
 def exit_for(error: BaseException) -> Exit:
     """The exit that reports an exception to the executor.
 
-    Anything but a `Fault`, `InvalidInput` or a failed collective is taken for an error in the
+    Anything but a `WorkerFault`, `InvalidInput` or a failed collective is taken for an error in the
     user's program. Its detail is a one-line summary, and then as much of the traceback's end as
     fits. Devices run behind the host, so XLA's errors may be raised wherever a result is read.
     """

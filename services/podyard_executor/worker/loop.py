@@ -27,11 +27,11 @@ from podyard_executor.worker.data.streams.agreement import SharedStream
 from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.exit_reasons import Fault, exit_for
+from podyard_executor.worker.exit_reasons import WorkerFault, exit_for
 from podyard_executor.worker.forms.base import MOST_STEPS, Ballot, Metrics, Plan, StepResult
 from podyard_executor.worker.forms.best import BestTracker
 from podyard_executor.worker.forms.hooks import History, Hooks
-from podyard_executor.worker.forms.loading import load_plan
+from podyard_executor.worker.forms.program_import import load_plan
 from podyard_executor.worker.forms.registry import datasets_of, evaluated_metrics, make_runner
 from podyard_executor.worker.forms.voting import Agenda
 from podyard_executor.worker.reporting.channel import Channel
@@ -103,7 +103,7 @@ def work(context: Context, plan: Plan | None, channel: Channel, launch: Launch) 
     # JAX aborts every worker when rank 0 goes, so all wait until the others have their snapshots.
     # One that is slow to leave is still aborted, with a message that would only alarm the user.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    with contextlib.suppress(Fault):
+    with contextlib.suppress(WorkerFault):
         gang.barrier("parting", _LAST_BARRIER_MS)
     return True
 
@@ -218,7 +218,7 @@ class WorkerLoop:
                     break
             is_finished = self._step >= self._final_step
             exit = Exit("finished" if is_finished else "stopped", time=time.time())
-        except Fault as fault:
+        except WorkerFault as fault:
             if fault.kind not in ("diverged", "corrupt"):
                 raise
             # All workers meet these at the same step, and still have the good state before it.

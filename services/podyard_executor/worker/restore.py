@@ -21,8 +21,8 @@ from podyard_executor.worker.checkpoints.reading import (
     read_parameters,
 )
 from podyard_executor.worker.checkpoints.trial import try_storage
-from podyard_executor.worker.data import order
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.data import order_recipe
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_executor.worker.forms.base import Plan
 from podyard_executor.worker.snapshots.base import Snapshotter
 from podyard_executor.worker.state.arrays import Bookmark, Manifest, ProgramState
@@ -45,8 +45,8 @@ def restore(
 ) -> dict[str, str]:
     """Call `start` with the state from a snapshot here, else from a peer's, else from storage.
 
-    Returns warnings for the job's status, by topic. If no state can be read, raises a `Fault` that
-    says what was wrong with each.
+    Returns warnings for the job's status, by topic. If no state can be read, raises a
+    `WorkerFault` that says what was wrong with each.
     """
     warnings: dict[str, str] = {}
     lazily = snapshotter.restores_lazily
@@ -78,9 +78,11 @@ def restore(
     except Damaged as error:
         # Membership can try an older source. A job that cannot read its first state has none.
         detail = "; ".join([*snapshotter.restore_errors, str(error)])
-        raise Fault("unreadable" if source else "fatal", detail) from error
+        raise WorkerFault("unreadable" if source else "fatal", detail) from error
     except StorageError as error:
-        raise Fault("unreadable" if source else "fatal", str(error), is_passing=True) from error
+        raise WorkerFault(
+            "unreadable" if source else "fatal", str(error), is_passing=True
+        ) from error
     if source and source.checkpoint and open_checkpoint.cache_info().currsize:
         step = open_checkpoint(source.checkpoint).step
         print(f"podyard: restored step {step} from the checkpoint", file=sys.stderr)
@@ -94,7 +96,7 @@ def _require_storage(folder: str) -> None:
     except (OSError, Damaged) as error:
         cause = f"cannot use the checkpoint folder {folder}: {error}"
         if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
-            raise Fault("fatal", cause) from error
+            raise WorkerFault("fatal", cause) from error
         print(f"podyard: {cause}", file=sys.stderr)  # There may be room by the first checkpoint.
 
 
@@ -113,12 +115,14 @@ def check_origin(spec: JobSpec, plan: Plan) -> None:
 
 
 def _without_order(manifest: Manifest) -> Manifest:
-    recipe = {name: value for name, value in manifest.recipe.items() if name not in order.KEYS}
+    recipe = {
+        name: value for name, value in manifest.recipe.items() if name not in order_recipe.KEYS
+    }
     return Manifest(manifest.leaves, recipe)
 
 
 def _order_warning(state: ProgramState, plan: Plan) -> dict[str, str]:
-    if not (changes := order.changes(state.manifest.recipe, plan.manifest.recipe)):
+    if not (changes := order_recipe.changes(state.manifest.recipe, plan.manifest.recipe)):
         return {}
     return {
         "order": f"the order of samples changed after step {state.step}, so some may be repeated "

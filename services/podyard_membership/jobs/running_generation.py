@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from podyard_membership import liveness
+from podyard_membership import liveness, quarantine
 from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
 from podyard_membership.jobs import loader_health, worker_health
@@ -270,12 +270,12 @@ def _end(
         context.warn(job, cause, reason)
     for host in suspects:
         if host in context.state.hosts and job.job_id in context.state.hosts[host].failed:
-            liveness.quarantine_if_failing(context, context.state.hosts[host])
+            quarantine.impose_if_failing(context, context.state.hosts[host])
     for host in hosts:
         if cause == "corrupt":
-            liveness.quarantine(context, context.state.hosts[host], reason)
+            quarantine.impose(context, context.state.hosts[host], reason)
         elif cause in DEATHS:
-            liveness.quarantine_if_failing(context, context.state.hosts[host], job.job_id)
+            quarantine.impose_if_failing(context, context.state.hosts[host], job.job_id)
             # Once may be chance, but a host that cannot open its devices will not next time.
             is_suspect = cause == "device" or job.blamed.get(host, 0) > 1
             if is_suspect and host not in job.avoided:

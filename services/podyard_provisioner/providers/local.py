@@ -20,7 +20,7 @@ import psutil
 
 from podyard_proto.base import Value
 from podyard_proto.inventory import HostInfo
-from podyard_provisioner.blueprints import hosts_like, promised_host
+from podyard_provisioner.expected_hosts import hosts_like, promised_host
 from podyard_provisioner.joining import Ticket
 from podyard_provisioner.orders import Create, Delete, Found, ProviderError, Site
 from podyard_provisioner.providers.base import price_flags

@@ -11,13 +11,13 @@ from podyard_scheduler.planning.order import aged_level, within_quota
 from podyard_scheduler.planning.sizing import cooldown_ends_at
 from podyard_scheduler.state.capacity import LEVELS, Capacity
 from podyard_scheduler.state.live_job import LiveJob, ServiceLevel
-from podyard_scheduler.state.run_times import GittinsRanks
-from podyard_scheduler.state.strategies import (
+from podyard_scheduler.state.queue_strategies import (
     SERVICE_RATIO,
     TOP_LEVEL,
     service_level,
     waiting_level,
 )
+from podyard_scheduler.state.run_times import GittinsRanks
 
 Ground = Literal[
     "preemptible", "idle", "overrun", "reclaim", "rank", "priority", "fair", "fair_user", "service"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import asdict, replace
 
 from podyard_proto import limits
-from podyard_proto.inside import Stack, StackGroup, StackGroups
+from podyard_proto.debug_verbs import Stack, StackGroup, StackGroups
 from podyard_shared import bus
 from podyard_shared.wording import counted
 

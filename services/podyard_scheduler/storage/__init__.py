@@ -3,7 +3,7 @@
 They run beside the core and decide nothing about jobs. They are in the scheduler because it knows
 who owns each job. A *bundle* is the archive of a job's code; *output* is what its workers print and
 measure; the *archive* has the jobs that have ended. The *catalog* searches jobs, and a *curve* is
-a thinned history. A *ticket* lets a user read a folder of a job through a host, and `inside`
+a thinned history. A *ticket* lets a user read a folder of a job through a host, and `debug_relay`
 asks hosts about a running job.
 """
 
@@ -15,8 +15,8 @@ from podyard_proto.job_verbs import Jobs
 from podyard_proto.storage_verbs import Events, History, Logs, Tail, Upload
 from podyard_scheduler.storage.archive import Archive
 from podyard_scheduler.storage.bundle_retention import BundleRetention
+from podyard_scheduler.storage.ended_feed import read_ended
 from podyard_scheduler.storage.events import read_events
-from podyard_scheduler.storage.feed import read_ended
 from podyard_scheduler.storage.logs_and_history import read_history, read_logs, read_tail
 from podyard_scheduler.storage.uploads import Uploads
 from podyard_shared.shell.service import Handler

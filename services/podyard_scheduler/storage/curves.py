@@ -12,7 +12,7 @@ from podyard_proto.replies import Refused
 from podyard_proto.search_verbs import Curve, GetCurve
 from podyard_proto.storage_verbs import History
 from podyard_scheduler.core import Scheduler
-from podyard_scheduler.reports.thinning import ThinHistory, thinned
+from podyard_scheduler.reports.curve_thinning import ThinHistory, thinned
 from podyard_scheduler.storage.archive import Archive
 from podyard_scheduler.storage.logs_and_history import read_history
 from podyard_shared import bus

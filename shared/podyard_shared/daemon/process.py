@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from collections.abc import Callable, Coroutine
 
 from podyard_proto.parsing import InvalidInput
@@ -32,6 +33,14 @@ def main(name: str, body: Callable[[], Coroutine[object, object, None]]) -> int:
         return 1
     log.info("stopped")
     return 0
+
+
+async def until_signalled(work: Coroutine[object, object, object]) -> None:
+    """Run `work` until SIGTERM or SIGINT cancels it."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await race(work, stop.wait())
 
 
 async def race(*work: Coroutine[object, object, object]) -> None:

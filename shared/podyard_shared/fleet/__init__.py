@@ -9,7 +9,7 @@ those listed after it:
 - `shortfall`: why a job does not fit.
 - `occupancy`: what is taken of every host, and whether a job fits.
 - `host_index`: which hosts there are, and which are *eligible* for a job when they are empty.
-- `load`: what is taken of one host.
+- `host_load`: what is taken of one host.
 - `need`: what one worker of a job needs.
 
 A set of hosts is an integer with one bit for each host. A *share* is what one job holds on one

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from podyard_proto.inventory import Share
 from podyard_shared.fleet.host_index import EligibleHosts
-from podyard_shared.fleet.load import HostLoad
+from podyard_shared.fleet.host_load import HostLoad
 from podyard_shared.fleet.need import Need
 from podyard_shared.fleet.occupancy import Occupancy
 from podyard_shared.topology.geometry import bits, each, places_in

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from podyard_proto.inventory import Heat, HostInfo, Share, Software
 from podyard_proto.layout import HostMapped
-from podyard_shared.fleet.load import HostLoad
+from podyard_shared.fleet.host_load import HostLoad
 from podyard_shared.fleet.need import Need
 from podyard_shared.software import unknown_to
 from podyard_shared.topology.accelerators import CHIP_BOUNDS, TPUS, Sides, parse_shape

@@ -7,7 +7,7 @@ from typing import Self
 from podyard_proto.inventory import HostInfo, Share
 from podyard_proto.layout import HostMapped
 from podyard_shared.fleet.host_index import CACHE_ENTRIES, EligibleHosts, HostIndex
-from podyard_shared.fleet.load import IDLE, HostLoad
+from podyard_shared.fleet.host_load import IDLE, HostLoad
 from podyard_shared.fleet.need import Need
 from podyard_shared.software import unknown_to
 from podyard_shared.topology.accelerators import HOST_BLOCK, parse_shape

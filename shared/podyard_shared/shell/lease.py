@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from nats.aio.client import Client
@@ -17,6 +17,7 @@ from nats.aio.msg import Msg
 from nats.errors import NoRespondersError
 
 from podyard_proto import subjects
+from podyard_proto.base import Message
 from podyard_shared import bus
 from podyard_shared.bus.eventlog import Fenced, LogEntry, LogReader, LogWriter
 
@@ -78,6 +79,25 @@ async def stand_by(
         elif not has_waited:
             has_waited = True
             caught_up()
+
+
+def age_s(writer: LogWriter) -> float:
+    """The time since a leader's last append."""
+    return time.monotonic() - writer.confirmed_at
+
+
+async def store_or_renew(
+    writer: LogWriter, events: Sequence[Message], cursors: dict[str, int], now: float
+) -> None:
+    """Append a turn's events. A turn with none is appended only if a renewal is due."""
+    if events or age_s(writer) >= RENEW_S:
+        await writer.append(events, cursors, now)
+
+
+async def confirm(writer: LogWriter, cursors: dict[str, int]) -> None:
+    """Raises `Fenced` if a standby has taken over, as it may while this process is frozen."""
+    if age_s(writer) >= VALID_S:
+        await writer.append([], cursors, time.time())
 
 
 async def is_held(writer: LogWriter) -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,9 +18,9 @@ from podyard_shared.daemon import monitoring, process
 from podyard_shared.settings import SettingsFile
 from podyard_shared.shell import lease
 from podyard_shared.shell.housekeeping import Housekeeper
-from podyard_shared.shell.leader import Leader, reload_settings
 from podyard_shared.shell.lease import patiently
 from podyard_shared.shell.service import Service
+from podyard_shared.shell.turn_loop import Leader, reload_settings
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +32,8 @@ def run(service: Service, *, url: str, config: Path | None, http: str = "127.0.0
     """Serve until SIGTERM or SIGINT, and return the exit code."""
 
     async def serve() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
         # Stopping at any point is safe: a turn is either stored whole or counts for nothing.
-        await process.race(Shell(service, config).serve(url, http), stop.wait())
+        await process.until_signalled(Shell(service, config).serve(url, http))
 
     return process.main(service.name, serve)
 

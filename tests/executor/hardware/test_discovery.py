@@ -216,7 +216,7 @@ def test_chips_that_are_no_block_give_no_place():
 )
 def test_notices(metadata, key, value, reason):
     metadata.values[key] = value
-    found = cloud.notice(cloud.Metadata(metadata.address))
+    found = cloud.notice(cloud.MetadataClient(metadata.address))
     assert reason in found if reason else found == ""
 
 
@@ -233,7 +233,7 @@ def test_notices(metadata, key, value, reason):
 )
 def test_planned_maintenance(metadata, answer, opens):
     metadata.values["upcoming-maintenance"] = answer
-    assert cloud.planned_maintenance(cloud.Metadata(metadata.address)) == opens
+    assert cloud.planned_maintenance(cloud.MetadataClient(metadata.address)) == opens
 
 
 def test_the_hottest_plausible_sensor_counts(root):

@@ -153,7 +153,7 @@ def test_xla_takes_the_flags_even_after_a_template_has_traced():
     flags = " ".join([*gpu.EXACT_FLAGS, gpu.PROGRAM_FLAG, last])
     code = f"""if True:
         import os, jax
-        from podyard_executor.worker.forms.loading import load_plan
+        from podyard_executor.worker.forms.program_import import load_plan
         from podyard_proto.job import JobSpec
         load_plan(JobSpec(program="toy:program", steps=1))
         os.environ["XLA_FLAGS"] = {flags!r}

@@ -8,7 +8,7 @@ import pytest
 
 import podyard
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
-from podyard_executor.worker.data import order
+from podyard_executor.worker.data import order_recipe
 from podyard_proto.hosts import Source
 from podyard_proto.job import Checkpointing
 from support.solo import Solo, plan_of
@@ -29,7 +29,7 @@ ROWS = np.linspace(0, 1, 32, dtype=np.float32)
 def test_each_change_of_order_is_named(small_train, seed, changes, said):
     before = plan_of(small_train()).manifest.recipe
     now = plan_of(dataclasses.replace(small_train(), **changes), seed).manifest.recipe
-    assert order.changes(before, now) == said
+    assert order_recipe.changes(before, now) == said
 
 
 def test_a_change_stays_in_the_status_and_an_older_checkpoint_has_none(small_train, tmp_path):

@@ -3,14 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import pytest
 
-from podyard_executor.worker.exit_reasons import Fault, exit_for
+from podyard_executor.worker.exit_reasons import WorkerFault, exit_for
 from podyard_executor.worker.state.boxes import split
 from podyard_proto.limits import REASON_CHARS
 from podyard_proto.parsing import InvalidInput
 
 
 def test_a_diagnosed_error_keeps_its_kind_and_has_no_traceback():
-    exit = exit_for(Fault("corrupt", "wrong bits", ("h1",)))
+    exit = exit_for(WorkerFault("corrupt", "wrong bits", ("h1",)))
     assert (exit.kind, exit.detail, exit.hosts) == ("corrupt", "wrong bits", ("h1",))
     exit = exit_for(InvalidInput("no steps"))
     assert (exit.kind, exit.detail) == ("fatal", "no steps")

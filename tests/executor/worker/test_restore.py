@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import podyard
 from podyard_executor.common.slots import HEADER_BYTES, holding
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_proto.hosts import Cut, Source
 from podyard_proto.job import Checkpointing
 from support.solo import PEER, Solo
@@ -75,7 +75,7 @@ def test_the_checkpoint_stands_in_for_a_damaged_snapshot(job, capsys):
 
 def test_with_nothing_readable_the_fault_names_each_cause(job):
     damage(job, 2)
-    with pytest.raises(Fault) as raised:
+    with pytest.raises(WorkerFault) as raised:
         job.launch(source=Source(2, (PEER,)))
     assert (raised.value.kind, str(raised.value)) == (
         "unreadable",
@@ -85,7 +85,7 @@ def test_with_nothing_readable_the_fault_names_each_cause(job):
 
 def test_a_missing_first_checkpoint_is_fatal(small_train, tmp_path):
     origin = Checkpointing(resume_from=str(tmp_path / "none"))
-    with pytest.raises(Fault, match="there is no checkpoint at") as raised:
+    with pytest.raises(WorkerFault, match="there is no checkpoint at") as raised:
         Solo(small_train(), tmp_path, steps=8, checkpoint=origin)
     assert raised.value.kind == "fatal"
 
@@ -107,5 +107,5 @@ def test_a_sharded_state_is_read_at_another_size_from_its_snapshot_or_its_checkp
     damage(job, 2)
     assert job.launch(1, Source(2, cut=cut, checkpoint=path)).bits == bits
     assert "restored step 2 from the checkpoint" in capsys.readouterr().err
-    with pytest.raises(Fault, match="cannot be read on solo; no snapshot of step 2 is left"):
+    with pytest.raises(WorkerFault, match="cannot be read on solo; no snapshot of step 2 is left"):
         job.launch(1, Source(2, cut=cut))

@@ -1,5 +1,5 @@
 from podyard_membership.context import LastHeartbeat, Observations, TurnContext
-from podyard_membership.desired import desired
+from podyard_membership.desired_state import desired
 from podyard_membership.jobs import package_pins
 from podyard_membership.state import State
 from podyard_proto.hosts import JobReport

@@ -7,7 +7,7 @@ import pytest
 
 from podyard_proto.parsing import parse
 from podyard_provisioner.joining import Admission
-from podyard_provisioner.order_runner import Runner
+from podyard_provisioner.order_runner import OrderRunner
 from podyard_provisioner.orders import Create, Delete, Found, Site, Survey
 from podyard_shared.settings.provision import Source
 
@@ -33,7 +33,7 @@ def site(folder, **changes):
 
 
 async def answer(order):
-    return await Runner(Admission("nats://admin:secret@127.0.0.1")).answer(None, order)
+    return await OrderRunner(Admission("nats://admin:secret@127.0.0.1")).answer(None, order)
 
 
 async def test_a_pod_is_made_once_listed_and_deleted(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ import pytest
 from podyard.cli import build_app
 from podyard_proto.parsing import parse
 from podyard_provisioner.joining import Admission, Ticket
-from podyard_provisioner.order_runner import Runner
+from podyard_provisioner.order_runner import OrderRunner
 from podyard_provisioner.orders import Create, Delete, Site, Survey
 from podyard_shared.settings.provision import Source
 from support import write_files
@@ -34,7 +34,7 @@ class Provider:
     """Gives orders to the real runner."""
 
     def __init__(self, api):
-        self.api, self._runner = api, Runner(Gatekeeper(""))
+        self.api, self._runner = api, OrderRunner(Gatekeeper(""))
 
     def fields(self, **changes):
         return {

@@ -1,5 +1,5 @@
 from podyard_proto import limits
-from podyard_proto.inside import Stack
+from podyard_proto.debug_verbs import Stack
 from podyard_scheduler.reports.stacks import grouped
 from podyard_shared import bus
 from podyard_shared.wording import ranks_in_words

@@ -9,7 +9,7 @@ import pytest
 
 import podyard
 from podyard import Client, InvalidInput, PodyardError
-from podyard_proto import inside, subjects
+from podyard_proto import debug_verbs, subjects
 from support import cluster, is_gone, wait_until, write_files
 from support.paths import ROOT
 from support.secured import Secured
@@ -116,21 +116,25 @@ class TestACommandThatIsStuck:
             alice.profile(stuck, 0, to=tmp_path)
 
     def test_a_repeated_request_runs_once(self, alice, stuck):
-        request = inside.Exec(stuck, "again", ("sh", "-c", "echo ran >> runs"))
+        request = debug_verbs.Exec(stuck, "again", ("sh", "-c", "echo ran >> runs"))
         for _ in range(2):
-            host = alice.request("exec", request, inside.ExecStarted).host
-        read = inside.ReadExec(stuck, "again", host)
-        wait_until(lambda: alice.request("exec-output", read, inside.ExecOutput).exit_code == 0)
+            host = alice.request("exec", request, debug_verbs.ExecStarted).host
+        read = debug_verbs.ReadExec(stuck, "again", host)
+        wait_until(
+            lambda: alice.request("exec-output", read, debug_verbs.ExecOutput).exit_code == 0
+        )
         assert alice.exec(stuck, ["cat", "runs"]).stdout == "ran\n"
 
     def test_another_user_is_refused_each_verb(self, secured, alice, stuck):
-        host = alice.request("exec", inside.Exec(stuck, "hers", ("ls",)), inside.ExecStarted).host
+        host = alice.request(
+            "exec", debug_verbs.Exec(stuck, "hers", ("ls",)), debug_verbs.ExecStarted
+        ).host
         requests = [
-            ("stacks", inside.Stacks(stuck), inside.StackGroups),
-            ("profile", inside.Profile(stuck, "his"), inside.Profiled),
-            ("profile", inside.Profile(stuck, "his", hosts=(host,)), inside.Profiled),
-            ("exec", inside.Exec(stuck, "his", ("touch", "bobs")), inside.ExecStarted),
-            ("exec-output", inside.ReadExec(stuck, "hers", host), inside.ExecOutput),
+            ("stacks", debug_verbs.Stacks(stuck), debug_verbs.StackGroups),
+            ("profile", debug_verbs.Profile(stuck, "his"), debug_verbs.Profiled),
+            ("profile", debug_verbs.Profile(stuck, "his", hosts=(host,)), debug_verbs.Profiled),
+            ("exec", debug_verbs.Exec(stuck, "his", ("touch", "bobs")), debug_verbs.ExecStarted),
+            ("exec-output", debug_verbs.ReadExec(stuck, "hers", host), debug_verbs.ExecOutput),
         ]
         with Client(secured.url("bob")) as bob, Client(secured.url("bob"), user="alice") as posing:
             for request in requests:

@@ -1,1 +1,1 @@
-"""A module for each screen, and for four tabs of `job`: `story`, `log`, `outputs` and `stacks`."""
+"""A module for each screen, and for four of a job's tabs: its events, log, outputs and stacks."""

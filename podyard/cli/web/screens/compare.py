@@ -14,7 +14,7 @@ _METRIC_COLUMNS = 4
 _POINTS = 600
 
 
-class Compare(Screen):
+class CompareScreen(Screen):
     place = "Compare"
 
     def feeds(self) -> list[Feed]:

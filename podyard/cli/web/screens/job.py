@@ -10,10 +10,10 @@ from podyard.cli.describe import productive_share, run_time, start_time
 from podyard.cli.web import charts, parts
 from podyard.cli.web.nodes import Child, Node, h
 from podyard.cli.web.screen import Feed, Question, Screen
+from podyard.cli.web.screens.event_timeline import Story
 from podyard.cli.web.screens.log import Log
 from podyard.cli.web.screens.outputs import Outputs
-from podyard.cli.web.screens.stacks import Stacks
-from podyard.cli.web.screens.story import Story
+from podyard.cli.web.screens.stacks import StacksTab
 from podyard_proto.job_verbs import JobStatus
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.search_verbs import Curve
@@ -43,7 +43,7 @@ _POINTS = 1200
 _WORKERS = 256
 
 
-class Job(Screen):
+class JobScreen(Screen):
     place = "Jobs"
 
     def feeds(self) -> list[Feed]:
@@ -51,7 +51,7 @@ class Job(Screen):
         self._job: JobStatus | None = None
         self._curves: dict[str, Curve] | None = None
         self._metrics: tuple[str, ...] = ()
-        self._spec, self._stacks = "", Stacks(self)
+        self._spec, self._stacks = "", StacksTab(self)
         self._story, self._log, self._outputs = Story(), Log(self), Outputs(self)
         return [
             Feed(self._read_status, 1.0, follows_jobs=True),

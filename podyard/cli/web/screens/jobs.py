@@ -21,7 +21,7 @@ _DESCENDS = {
 }  # fmt: skip
 
 
-class Jobs(Screen):
+class JobsScreen(Screen):
     place = "Jobs"
 
     def feeds(self) -> list[Feed]:

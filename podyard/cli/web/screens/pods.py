@@ -4,7 +4,7 @@ from typing import cast
 
 from podyard.cli.drawing import picture
 from podyard.cli.drawing.picture import By, Mark, PodPicture, Tile
-from podyard.cli.overview import read_map
+from podyard.cli.top_state import read_map
 from podyard.cli.web import parts
 from podyard.cli.web.nodes import Child, Node, h
 from podyard.cli.web.screen import Feed, Question, Screen
@@ -20,7 +20,7 @@ _LEGEND = 40
 _THEMED = {picture.FREE.colour: "var(--free)", picture.ABSENT.colour: "transparent"}
 
 
-class Pods(Screen):
+class PodsScreen(Screen):
     place = "Pods"
 
     def feeds(self) -> list[Feed]:

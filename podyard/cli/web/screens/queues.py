@@ -12,7 +12,7 @@ _PERIODS = {"1": "Today", "7": "7 days", "": "30 days", "all": "All"}
 _ROWS = 200
 
 
-class Queues(Screen):
+class QueuesScreen(Screen):
     place = "Queues"
 
     def feeds(self) -> list[Feed]:

@@ -5,12 +5,12 @@ import time
 from podyard.cli.web import parts
 from podyard.cli.web.nodes import Node, h
 from podyard.cli.web.screen import Screen
-from podyard_proto.inside import StackGroup, StackGroups
+from podyard_proto.debug_verbs import StackGroup, StackGroups
 from podyard_proto.job_verbs import JobStatus
 from podyard_shared.wording import ranks_in_words
 
 
-class Stacks:
+class StacksTab:
     """One look at a job's stacks, taken when the tab is opened and when the user asks again."""
 
     def __init__(self, screen: Screen) -> None:

@@ -18,7 +18,7 @@ _TRIES = 3
 _TRY_PAUSE_S = 0.2
 
 
-class Metadata:
+class MetadataClient:
     """A client of the metadata service. It ignores proxies, since none could reach the service."""
 
     def __init__(self, address: str) -> None:
@@ -29,7 +29,7 @@ class Metadata:
             raise InvalidInput(f"the metadata address {address!r} is not HOST[:PORT]") from None
 
     @classmethod
-    def at(cls, address: str | None, environ: Mapping[str, str]) -> "Metadata | None":
+    def at(cls, address: str | None, environ: Mapping[str, str]) -> "MetadataClient | None":
         """The service at `address`, or else at the usual one; `None` if the address is "off"."""
         address = address or environ.get("GCE_METADATA_IP") or _DEFAULT_ADDRESS
         return None if address == "off" else cls(address)
@@ -76,7 +76,7 @@ def facts_from_environment(environ: Mapping[str, str]) -> PodFacts:
     return _facts(values | renamed, hosts)
 
 
-def facts_from_metadata(metadata: Metadata) -> PodFacts:
+def facts_from_metadata(metadata: MetadataClient) -> PodFacts:
     """Reads a TPU VM's attributes. Blocks."""
     for _ in range(_TRIES):
         if accelerator_type := metadata.get("attributes/accelerator-type"):
@@ -118,7 +118,7 @@ def _topology_from_bounds(values: Mapping[str, str]) -> str:
     return "x".join(str(int(a) * int(b)) for a, b in zip(grid, block, strict=True))
 
 
-def notice(metadata: Metadata) -> str:
+def notice(metadata: MetadataClient) -> str:
     """Why the host is about to be taken away, or nothing."""
     if metadata.get("preempted") == "TRUE":
         return "the cloud is preempting it"
@@ -127,7 +127,7 @@ def notice(metadata: Metadata) -> str:
     return ""
 
 
-def planned_maintenance(metadata: Metadata) -> float | None:
+def planned_maintenance(metadata: MetadataClient) -> float | None:
     """When the next maintenance window opens."""
     with contextlib.suppress(ValueError, TypeError, AttributeError, KeyError):
         plan = json.loads(metadata.get("upcoming-maintenance?alt=json") or "")

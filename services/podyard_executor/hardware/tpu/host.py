@@ -21,7 +21,7 @@ from podyard_executor.hardware import sysfs
 from podyard_executor.hardware.base import Hardware, Variables, host_info
 from podyard_executor.hardware.sysfs import PciDevice
 from podyard_executor.hardware.tpu import cloud, coordinates
-from podyard_executor.hardware.tpu.cloud import Metadata, PodFacts
+from podyard_executor.hardware.tpu.cloud import MetadataClient, PodFacts
 from podyard_executor.hardware.tpu.environment import for_probe, for_worker, for_worker_on_whole_pod
 from podyard_executor.hardware.tpu.readings import Readings, is_installed
 from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
@@ -78,7 +78,7 @@ class TpuHardware(Hardware):
         settings: ExecutorSettings,
         warnings: list[str],
         facts: PodFacts,
-        metadata: Metadata | None,
+        metadata: MetadataClient | None,
         device_files: Sequence[Path],
     ) -> None:
         super().__init__(info, settings, warnings)
@@ -167,7 +167,7 @@ class TpuHardware(Hardware):
     async def _read_chips(self) -> list[ChipReading]:
         return await self._readings.read()
 
-    async def _watch_maintenance(self, metadata: Metadata) -> None:
+    async def _watch_maintenance(self, metadata: MetadataClient) -> None:
         """Only reports planned maintenance. Its window is hours long, so a drain awaits notice."""
         while True:
             planned = await asyncio.to_thread(cloud.planned_maintenance, metadata)
@@ -212,7 +212,7 @@ class TpuHardware(Hardware):
         return {name: value for name, value in told.items() if value}
 
 
-async def _watch_notices(metadata: Metadata, leave: Callable[[str], None]) -> None:
+async def _watch_notices(metadata: MetadataClient, leave: Callable[[str], None]) -> None:
     while not (reason := await asyncio.to_thread(cloud.notice, metadata)):
         await asyncio.sleep(NOTICE_INTERVAL_S)
     leave(reason)
@@ -240,7 +240,7 @@ def find_tpus(
     tpu = TPUS[kinds[0]]
     # A v7x chip is two PCI functions of one address.
     chips = len({device.address.rpartition(".")[0] for device in found})
-    metadata = Metadata.at(settings.metadata_address, os.environ)
+    metadata = MetadataClient.at(settings.metadata_address, os.environ)
     facts = _pod_facts(tpu, metadata, warnings)
     shape = _shape(tpu, facts.topology)
     info = host_info(
@@ -279,7 +279,7 @@ def _device_files(root: Path, tpu: Tpu, devices: Sequence[PciDevice]) -> list[Pa
     return [root / "dev/vfio" / device.iommu_group for device in devices if device.iommu_group]
 
 
-def _pod_facts(tpu: Tpu, metadata: Metadata | None, warnings: list[str]) -> PodFacts:
+def _pod_facts(tpu: Tpu, metadata: MetadataClient | None, warnings: list[str]) -> PodFacts:
     """Asks the variables, then the metadata service. What does not fit the chips is ignored."""
 
     def if_plausible(facts: PodFacts, source: str) -> PodFacts:

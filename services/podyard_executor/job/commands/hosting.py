@@ -4,11 +4,11 @@ import asyncio
 import shutil
 from collections.abc import Callable, Mapping
 
-from podyard_executor.common import scripts
+from podyard_executor.common import script_files
 from podyard_executor.common.protocol import Context, Launch, Stored, WorkerProgress
-from podyard_executor.job.commands.restarts import ScriptTemplate, cache_folder
-from podyard_executor.job.commands.saver import write_step
-from podyard_executor.job.commands.worker import CommandWorker, ScriptServices
+from podyard_executor.job.commands.command_worker import CommandWorker, ScriptServices
+from podyard_executor.job.commands.fast_restart import ScriptTemplate, cache_folder
+from podyard_executor.job.commands.script_saver import write_step
 from podyard_executor.job.saver import Saver
 from podyard_executor.processes.process_tree import ProcessSetup
 from podyard_executor.workspace.preparation import Workspace
@@ -47,8 +47,8 @@ class CommandHosting:
     def warnings(self) -> dict[str, str]:
         """For the job's status, by topic."""
         found = {"fork": self.template.warning} if self.template.warning else {}
-        is_alone = self._size > 1 and (self._notes / scripts.ALONE_FILE).exists()
-        if is_alone and not (self._notes / scripts.JOINED_FILE).exists():
+        is_alone = self._size > 1 and (self._notes / script_files.ALONE_FILE).exists()
+        if is_alone and not (self._notes / script_files.JOINED_FILE).exists():
             found["alone"] = (
                 f"its {self._size} workers each ran as JAX process 0 of 1, and so share no work; "
                 "to join them, call jax.distributed.initialize() before using any device"
@@ -89,7 +89,7 @@ class CommandHosting:
         """Returns the variables that name them."""
         shutil.rmtree(self._notes, ignore_errors=True)
         self._notes.mkdir(parents=True, exist_ok=True)
-        own = {scripts.NOTES_VARIABLE: str(self._notes)}
+        own = {script_files.NOTES_VARIABLE: str(self._notes)}
         if _CACHE_VARIABLE not in setup.environment:
             own[_CACHE_VARIABLE] = cache_folder(self._workspace.executables, worker.generation)
         return own

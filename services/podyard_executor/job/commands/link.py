@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from podyard_executor.common import protocol, scripts
+from podyard_executor.common import protocol, script_files
 from podyard_executor.common.protocol import Attach
 from podyard_proto.limits import CHILD_MESSAGE_BYTES
 
@@ -39,7 +39,9 @@ class LinkServer:
         self._address = f"\0{name}" if is_linux else os.path.join(tempfile.gettempdir(), name)
         self._attached: asyncio.Task[None] | None = None
         #: What the command needs in its environment.
-        self.variables = {scripts.LINK_VARIABLE: scripts.link_text(self._address, self._secret)}
+        self.variables = {
+            script_files.LINK_VARIABLE: script_files.link_text(self._address, self._secret)
+        }
 
     async def __aenter__(self) -> "LinkServer":
         self._socket = socket.socket(socket.AF_UNIX)

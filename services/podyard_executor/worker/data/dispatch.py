@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from podyard_executor.worker.data.balance import Balancer
 from podyard_executor.worker.data.batches import PartitionData
 from podyard_executor.worker.data.prefetch import Prefetch, Priority
+from podyard_executor.worker.data.straggler_balancing import Balancer
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import jax
 
 from podyard_executor.worker.devices import jax_internals
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_proto.hosts import Generation, Peer
 
 _JOIN_TIMEOUT_S = 300
@@ -24,7 +24,7 @@ def _coordinating() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, OSError) as error:
-        raise Fault("collective", str(error).partition("\n")[0]) from error
+        raise WorkerFault("collective", str(error).partition("\n")[0]) from error
 
 
 class Gang:
@@ -56,7 +56,7 @@ class Gang:
                 jax.devices(), key=lambda d: (d.process_index, d.id)
             )
         except RuntimeError as error:
-            raise Fault("device", f"cannot open the devices: {error}") from error
+            raise WorkerFault("device", f"cannot open the devices: {error}") from error
         #: This worker's own devices, in the same order.
         self.local = [d for d in self.devices if d.process_index == jax.process_index()]
 

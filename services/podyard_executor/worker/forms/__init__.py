@@ -2,10 +2,10 @@
 
 Each form is a package (`train`, `step`, `pipeline`, `map`) with a `plan.py` and a `runner.py`. A
 runner imports its plan, never the other way round. `base` has the interface that the worker's loop
-uses, `registry` lists the forms, and `loading` imports a user's program. The other modules hold
-what several forms share. Imports point downwards in this list:
+uses, `registry` lists the forms, and `program_import` imports a user's program. The other modules
+hold what several forms share. Imports point downwards in this list:
 
-    loading > registry > train, step, pipeline > evaluation > map > the shared modules
+    program_import > registry > train, step, pipeline > evaluation > map > the shared modules
 
 Words (`worker.data` defines sample, batch, field, partition and run):
 

@@ -111,7 +111,7 @@ class Runner(ABC):
 
     @abstractmethod
     def finish(self, step: int) -> StepResult:
-        """Wait for a step's result. Raises a `Fault` if the step diverged."""
+        """Wait for a step's result. Raises a `WorkerFault` if the step diverged."""
 
     def has_data(self, timeout_s: float) -> bool:
         """Whether the next step's data has been read within this time."""

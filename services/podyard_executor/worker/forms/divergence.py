@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 
 #: A job has diverged once its loss is not finite in more steps than this, one after another.
 MOST_SKIPS = 100
@@ -58,11 +58,11 @@ class Skips:
         if skipped and self._first is None:
             self._first = step + 1
 
-    def fault(self, step: int, loss: float, otherwise: str = "the update") -> Fault:
+    def fault(self, step: int, loss: float, otherwise: str = "the update") -> WorkerFault:
         """The error for a step that diverged. If the loss is finite, `otherwise` was not."""
         what = otherwise if math.isfinite(loss) else f"the loss ({loss})"
         also = "" if self.may_skip else f", and the {MOST_SKIPS} steps before it were skipped"
-        return Fault("diverged", f"{what} of step {step + 1} is non-finite{also}")
+        return WorkerFault("diverged", f"{what} of step {step + 1} is non-finite{also}")
 
 
 def _written_floats(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from podyard_executor.worker.data import order
+from podyard_executor.worker.data import order_recipe
 from podyard_executor.worker.data.batches import Batches
 from podyard_executor.worker.data.streams.batches import StreamBatches
 from podyard_executor.worker.devices.executables import Executables
@@ -32,7 +32,7 @@ def make_plan(program: Program, seed: int, memo: Path | None = None) -> Plan:
     plan = _trace(equinox_models.adapt(program), seed, memo)
     _check_metric_names(plan)
     plan.hooks = tuple(getattr(program, "hooks", ()))
-    recipe = plan.manifest.recipe | order.recipe(plan.batches)
+    recipe = plan.manifest.recipe | order_recipe.recipe(plan.batches)
     plan.manifest = msgspec.structs.replace(plan.manifest, recipe=recipe)
     return plan
 

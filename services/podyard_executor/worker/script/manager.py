@@ -18,10 +18,10 @@ from etils import epath
 
 from podyard_executor.common.checkpoint_paths import COMMIT_FILE
 from podyard_executor.common.protocol import Stored
-from podyard_executor.worker.script import iterators, link, orbax_internals, restoring
-from podyard_executor.worker.script.contents import Item, Unsupported
-from podyard_executor.worker.script.fence import OUTLINES_FILE, Fence
-from podyard_executor.worker.script.recovery import Recovery
+from podyard_executor.worker.script import executor_link, iterators, orbax_internals, restoring
+from podyard_executor.worker.script.commit_fence import OUTLINES_FILE, Fence
+from podyard_executor.worker.script.script_snapshots import Recovery
+from podyard_executor.worker.script.snapshot_format import Item, Unsupported
 from podyard_proto.hosts import Exit
 from podyard_proto.parsing import InvalidInput
 
@@ -368,14 +368,14 @@ _shared: _Shared | None = None
 def _join(options: Any) -> _Shared | None:
     """What a new manager shares with the script's others; `None` if it is to be Orbax's alone."""
     global _shared
-    found = link.connect()
+    found = executor_link.connect()
     if found is None or (options and options.read_only):
         return None
     size = len(found.launch.generation.members)
     several = options.multiprocessing_options if options else ocp.options.MultiprocessingOptions()
     if several.primary_host is None or len(several.active_processes or range(size)) != size:
         return None  # Not all workers take part in this manager's calls.
-    if jax.process_count() != size or (size > 1 and not link.is_distributed()):
+    if jax.process_count() != size or (size > 1 and not executor_link.is_distributed()):
         found.warn(
             "snapshots",
             f"there are no snapshots, since the {size} workers have not all joined in "

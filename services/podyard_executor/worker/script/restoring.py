@@ -18,10 +18,10 @@ from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from podyard_executor.worker.script import iterators, orbax_internals
-from podyard_executor.worker.script.contents import (
-    Contents,
-    Entry,
+from podyard_executor.worker.script.snapshot_format import (
     Item,
+    LeafEntry,
+    SnapshotContents,
     Unsupported,
     flatten,
     is_empty,
@@ -45,14 +45,14 @@ class _Wish(NamedTuple):
     sharding: Any = None
 
 
-def stored_array(state: ProgramState, entry: Entry) -> StateArray:
+def stored_array(state: ProgramState, entry: LeafEntry) -> StateArray:
     """An entry's array: NumPy's if it is in the table, and else a lazy one."""
     if entry.index is not None:
         return state.arrays[entry.index]
     return np.frombuffer(entry.data, jnp.dtype(entry.dtype)).reshape(entry.shape).copy()
 
 
-def nested(entries: Mapping[Entry, object]) -> PyTree:
+def nested(entries: Mapping[LeafEntry, object]) -> PyTree:
     """The dicts and lists that Orbax gives where it is not shown a tree."""
     return nest((Leaf(entry.path, "", ()), value) for entry, value in entries.items())
 
@@ -77,7 +77,9 @@ def restore_files(manager: Any, name: str, item: Item, args: Any) -> Any:
 class TreeRestorer:
     """Restores one tree. Making it only checks the request, and `restore` reads the arrays."""
 
-    def __init__(self, state: ProgramState, contents: Contents, item: Item, args: Any) -> None:
+    def __init__(
+        self, state: ProgramState, contents: SnapshotContents, item: Item, args: Any
+    ) -> None:
         self._state, self._contents = state, contents
         self._fallback = getattr(args, "fallback_sharding", None)
         if args is not None and type(args) not in (
@@ -127,7 +129,7 @@ class TreeRestorer:
             return nested(values)
         return jax.tree.unflatten(self._structure, list(values.values()))
 
-    def _leaf(self, entry: Entry, wish: _Wish) -> object:
+    def _leaf(self, entry: LeafEntry, wish: _Wish) -> object:
         if entry.kind == "plain":
             value = json.loads(entry.value)
             if wish.type is None or is_empty(value) or isinstance(value, str):
@@ -149,7 +151,7 @@ class TreeRestorer:
         )
         return jax.random.wrap_key_data(array, impl=entry.key_impl) if entry.key_impl else array
 
-    def _saved_sharding(self, entry: Entry) -> jax.sharding.Sharding:
+    def _saved_sharding(self, entry: LeafEntry) -> jax.sharding.Sharding:
         """For an array that is given none. At another size the saved one means nothing."""
         if entry.sharding is None:
             return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])

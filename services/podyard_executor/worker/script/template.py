@@ -26,7 +26,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from podyard_executor.common import scripts
+from podyard_executor.common import script_files
 from podyard_executor.common.protocol import Launch, Loaded, Started, WorkerEnded
 from podyard_executor.processes import forking
 from podyard_executor.worker.reporting.channel import Channel
@@ -178,7 +178,7 @@ def main() -> None:
             0, os.getcwd() if words[0] == "-m" else str(Path(words[0]).resolve().parent)
         )
     left_out = json.loads(os.environ.pop(_STATE_VARIABLE, "{}"))
-    imports = Path(os.environ.pop(scripts.IMPORTS_VARIABLE))
+    imports = Path(os.environ.pop(script_files.IMPORTS_VARIABLE))
     preloader = Preloader(left_out)
     environment = dict(os.environ)
     try:
@@ -186,7 +186,7 @@ def main() -> None:
     except _Unsafe as unsafe:
         name, what = unsafe.args
         state = {_STATE_VARIABLE: json.dumps(left_out | {name: what})}
-        state[scripts.IMPORTS_VARIABLE] = str(imports)
+        state[script_files.IMPORTS_VARIABLE] = str(imports)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment | state)
     next(channel.orders())
     why = "; ".join(f"`import {name}` {what}" for name, what in left_out.items())

@@ -14,7 +14,7 @@ import jax
 import msgspec
 
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_executor.worker.reporting.orders import OrderListener
 from podyard_proto.base import Value
 from podyard_proto.hosts import Generation
@@ -57,7 +57,7 @@ class Position(NamedTuple):
     step: int
 
 
-class Ballot(Value, frozen=True, omit_defaults=True):
+class SaveBallot(Value, frozen=True, omit_defaults=True):
     """One worker's word in a round."""
 
     position: Position
@@ -70,7 +70,7 @@ class Ballot(Value, frozen=True, omit_defaults=True):
     parting: bool = False
 
 
-class Decision(NamedTuple):
+class SaveDecision(NamedTuple):
     """What the whole gang does at a step."""
 
     stop: bool = False
@@ -90,7 +90,7 @@ class Votes:
         self._snapshot_after: int | None = None
         self._is_parting = self._is_over = False
         #: The ballots of each round that has not been acted on, after its furthest position.
-        self._rounds: list[tuple[Position, list[Ballot]]] = []
+        self._rounds: list[tuple[Position, list[SaveBallot]]] = []
         self._thread = threading.Thread(target=self._attend, name="votes", daemon=True)
         if gang.size > 1:
             self._thread.start()
@@ -115,14 +115,14 @@ class Votes:
             self._position = max(self._position, here)
             return self._any_stop([found for found in self._rounds if found[0] < here])
 
-    def decide(self, step: int, writes: int) -> Decision:
+    def decide(self, step: int, writes: int) -> SaveDecision:
         """What to do at a `save`, before which Orbax has begun this many `writes`."""
         with self._lock:
             self.reach(step)
             here = self._position._replace(step=step)
             due = [ballot for after, ballots in self._rounds if after < here for ballot in ballots]
             self._rounds = [found for found in self._rounds if found[0] >= here]
-        return Decision(
+        return SaveDecision(
             any(ballot.stop for ballot in due),
             any(ballot.store for ballot in due),
             any(ballot.snapshot_after == writes for ballot in due),
@@ -137,7 +137,7 @@ class Votes:
             self._thread.join(_PARTING_S)
 
     @staticmethod
-    def _any_stop(rounds: list[tuple[Position, list[Ballot]]]) -> bool:
+    def _any_stop(rounds: list[tuple[Position, list[SaveBallot]]]) -> bool:
         return any(ballot.stop for _, ballots in rounds for ballot in ballots)
 
     def _call_round(self) -> None:
@@ -146,15 +146,15 @@ class Votes:
                 self._vote()
             elif self._called != self._round and not self._is_over:
                 self._called = self._round
-                with contextlib.suppress(Fault):  # The generation is ending anyway.
+                with contextlib.suppress(WorkerFault):  # The generation is ending anyway.
                     self._gang.set_key(f"rounds/{self._round}")
 
     def _attend(self) -> None:
-        with contextlib.suppress(Fault):
+        with contextlib.suppress(WorkerFault):
             while not self._is_over:
                 try:
                     self._gang.wait_for_key(f"rounds/{self._round}")
-                except Fault as fault:
+                except WorkerFault as fault:
                     if "DEADLINE_EXCEEDED" in str(fault):
                         continue
                     raise
@@ -165,10 +165,10 @@ class Votes:
 
     def _vote(self) -> None:
         orders, wish = self._orders, self._snapshot_after
-        own = Ballot(
+        own = SaveBallot(
             self._position, orders.stop_requested, orders.must_store, wish, self._is_parting
         )
-        ballots = self._gang.gather("ballots", own, Ballot)
+        ballots = self._gang.gather("ballots", own, SaveBallot)
         self._round, self._snapshot_after = self._round + 1, None
         self._is_over = any(ballot.parting for ballot in ballots)
         self._rounds.append((max(ballot.position for ballot in ballots), ballots))

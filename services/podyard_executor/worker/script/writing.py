@@ -21,8 +21,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from podyard_executor.common.protocol import WriteStep
-from podyard_executor.worker.script import fence, restoring
-from podyard_executor.worker.script.contents import Entry, Item, read_contents
+from podyard_executor.worker.script import commit_fence, restoring
+from podyard_executor.worker.script.snapshot_format import Item, LeafEntry, read_contents
 from podyard_executor.worker.snapshots.sharded_format import PartReader
 from podyard_executor.worker.state.arrays import ProgramState
 from podyard_executor.worker.state.lazy_arrays import LazyArray
@@ -86,11 +86,11 @@ def write_step(request: WriteStep) -> str:
     custom_metadata = json.loads(contents.custom_metadata)
     checkpointer.save(folder, args=ocp.args.Composite(**args), custom_metadata=custom_metadata)
     if outlines := {name: item.outline for name, item in contents.items.items() if item.outline}:
-        (folder / fence.OUTLINES_FILE).write_text(json.dumps(outlines))
+        (folder / commit_fence.OUTLINES_FILE).write_text(json.dumps(outlines))
     return str(folder)
 
 
-def _leaf(state: ProgramState, entry: Entry) -> object:
+def _leaf(state: ProgramState, entry: LeafEntry) -> object:
     if entry.kind == "plain":
         return json.loads(entry.value)
     array = restoring.stored_array(state, entry)

@@ -7,7 +7,7 @@ the slot is *pinned*, and nothing may overwrite it.
 
 Devices wait only while the arrays are copied off them (`body`), which is a snapshot's *stall*. The
 rest runs behind the next steps. Workers that hold the same arrays are *twins*, and each copies only
-its *portion* of them (`twins`). `interval` says when the next snapshot is due.
+its *portion* of them (`shared_portions`). `interval` says when the next snapshot is due.
 
 There are two formats:
 

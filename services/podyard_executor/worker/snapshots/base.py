@@ -13,7 +13,7 @@ import jax
 from podyard_executor.common.protocol import Context
 from podyard_executor.common.slots import WHOLE_SLOTS, Slot
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.snapshots import twins
+from podyard_executor.worker.snapshots import shared_portions
 from podyard_executor.worker.snapshots.body import Body, copy_pieces
 from podyard_executor.worker.snapshots.interval import SnapshotInterval
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
@@ -174,7 +174,7 @@ class Snapshotter(ABC):
         body = self._pack(state)
         # Choosing may take a word with the other workers, for which no accelerator should wait.
         chosen = functools.cache(self._choose_slot)
-        pieces = twins.portion(body, sharers, self._gang.rank) if sharers else body.pieces
+        pieces = shared_portions.portion(body, sharers, self._gang.rank) if sharers else body.pieces
         # The step that makes the arrays may still be running, and its time is no stall.
         jax.block_until_ready([piece.array for piece in pieces])
         computed.set()
@@ -187,7 +187,9 @@ class Snapshotter(ABC):
 
         buffer = copy_pieces(pieces, lambda: self._slots[chosen()].overwrite(body.size), on_copied)
         index = chosen()
-        if sharers and not twins.exchange(self._context, self._gang, sharers, index, body, buffer):
+        if sharers and not shared_portions.exchange(
+            self._context, self._gang, sharers, index, body, buffer
+        ):
             self._may_share = False  # This snapshot is dropped, and the next is due at once.
             return
         size = self._slots[index].write_end(body.size, [body.ending(buffer)])
@@ -201,4 +203,4 @@ def _set(event: threading.Event, _: Future[None]) -> None:
 
 
 def _is_large(state: ProgramState) -> bool:
-    return sum(leaf.nbytes for leaf in state.manifest.leaves) >= twins.LEAST_SHARED_BYTES
+    return sum(leaf.nbytes for leaf in state.manifest.leaves) >= shared_portions.LEAST_SHARED_BYTES

@@ -16,7 +16,7 @@ from podyard_executor.worker.state.arrays import StateArray, raw_bytes
 _BLOCK_BYTES = 2**26
 
 
-class Piece(NamedTuple):
+class PlacedArray(NamedTuple):
     """An array that is all on one device or in host memory, and where it goes in a body."""
 
     start: int
@@ -31,14 +31,16 @@ class Piece(NamedTuple):
 class Body:
     """What a format puts in a slot: pieces, one after another with no gap, and then an ending."""
 
-    pieces: list[Piece]
+    pieces: list[PlacedArray]
     #: Makes the ending from the bytes of all the pieces.
     ending: Callable[[memoryview], bytes] = lambda _: b""
 
     @classmethod
     def of(cls, arrays: Sequence[StateArray]) -> "Body":
         starts = itertools.accumulate((int(array.nbytes) for array in arrays), initial=0)
-        return cls([Piece(start, array) for start, array in zip(starts, arrays, strict=False)])
+        return cls(
+            [PlacedArray(start, array) for start, array in zip(starts, arrays, strict=False)]
+        )
 
     @property
     def size(self) -> int:
@@ -53,7 +55,7 @@ class Body:
 
 
 def copy_pieces(
-    pieces: Sequence[Piece], target: Callable[[], memoryview], on_copied: Callable[[], None]
+    pieces: Sequence[PlacedArray], target: Callable[[], memoryview], on_copied: Callable[[], None]
 ) -> memoryview:
     """Copy pieces to their places in the buffer that `target` gives, and return that buffer.
 
@@ -67,8 +69,8 @@ def copy_pieces(
         piece.array.copy_to_host_async()  # All devices send at once.
     if remote:
         # Beside an accelerator's arrays, the others are few and small.
-        arrived = [Piece(piece.start, np.array(piece.array)) for piece in local]
-        arrived += [Piece(piece.start, np.asarray(piece.array)) for piece in remote]
+        arrived = [PlacedArray(piece.start, np.array(piece.array)) for piece in local]
+        arrived += [PlacedArray(piece.start, np.asarray(piece.array)) for piece in remote]
         on_copied()
         _write(arrived, buffer := target())
     else:
@@ -81,7 +83,7 @@ def is_on_accelerator(array: StateArray) -> bool:
     return isinstance(array, jax.Array) and next(iter(array.devices())).platform != "cpu"
 
 
-def _write(pieces: Sequence[Piece], buffer: memoryview) -> None:
+def _write(pieces: Sequence[PlacedArray], buffer: memoryview) -> None:
     """No view of an array outlives this call, since JAX cannot donate an array that has one."""
     target = np.frombuffer(buffer, np.uint8)
     blocks: list[tuple[NDArray[np.uint8], NDArray[np.uint8]]] = []

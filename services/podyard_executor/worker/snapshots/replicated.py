@@ -9,7 +9,7 @@ import numpy as np
 from podyard_executor.common import peers, slots
 from podyard_executor.common.slots import Damaged
 from podyard_executor.common.threads import map_in_threads
-from podyard_executor.worker.snapshots import replicated_format, twins
+from podyard_executor.worker.snapshots import replicated_format, shared_portions
 from podyard_executor.worker.snapshots.base import Snapshotter
 from podyard_executor.worker.snapshots.body import Body
 from podyard_executor.worker.state.arrays import ProgramState, StateArray
@@ -87,10 +87,12 @@ class ReplicatedSnapshotter(Snapshotter):
         if not (source and storage.is_url(source.checkpoint or "") and gang.size > 1):
             return None
         state = from_storage()
-        is_large = sum(array.nbytes for array in state.arrays) >= twins.LEAST_SHARED_BYTES
+        is_large = sum(array.nbytes for array in state.arrays) >= shared_portions.LEAST_SHARED_BYTES
         if not (self._may_share and is_large) or replicated_format.has_frozen(state):
             return None
-        portion = twins.portion(replicated_format.pack(state), range(gang.size), gang.rank)
+        portion = shared_portions.portion(
+            replicated_format.pack(state), range(gang.size), gang.rank
+        )
         own = _having_read(state, [piece.array for piece in portion])
         self._begin(own, checkpoint=False, alone=False)
         self.wait_until_sealed()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from podyard_executor.worker.snapshots.body import Body, Piece
+from podyard_executor.worker.snapshots.body import Body, PlacedArray
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, StateArray
 from podyard_executor.worker.state.lazy_arrays import LazyArray
 
@@ -34,10 +34,10 @@ def pack(state: ProgramState, frozen_after: int | None = None) -> Body:
     pieces, at = [], 0
     for array, skip in zip((head, *map(_one_replica, state.arrays)), skips, strict=True):
         if not skip:
-            pieces.append(Piece(at, array))
+            pieces.append(PlacedArray(at, array))
         at += array.nbytes
         if (gap := -at % _PADDING) or skip:
-            pieces.append(Piece(at, np.zeros(gap, np.uint8)))
+            pieces.append(PlacedArray(at, np.zeros(gap, np.uint8)))
             at += gap
     return Body(pieces)
 

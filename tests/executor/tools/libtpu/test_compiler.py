@@ -17,7 +17,7 @@ from podyard_executor.hardware.tpu import coordinates, environment
 from podyard_executor.hardware.tpu.readings import Readings
 from podyard_executor.tools import tpu_compile
 from podyard_executor.worker.devices.sharding import MeshSpec
-from podyard_executor.worker.forms.loading import load_plan
+from podyard_executor.worker.forms.program_import import load_plan
 from podyard_proto.inventory import HostInfo
 from podyard_proto.job import JobSpec
 from podyard_proto.telemetry import ChipReading
@@ -152,7 +152,7 @@ def test_a_template_leaves_libtpu_unloaded_and_a_workers_variables_satisfy_it():
         import os, pathlib
         from jax.experimental import topologies
         from podyard_executor.worker import template
-        from podyard_executor.worker.forms.loading import load_plan
+        from podyard_executor.worker.forms.program_import import load_plan
         from podyard_proto.job import JobSpec
 
         def is_loaded():

@@ -10,7 +10,7 @@ import pytest
 
 import podyard
 from podyard_executor.worker.data.streams.batches import batches_of
-from podyard_executor.worker.forms.loading import fit_to_job
+from podyard_executor.worker.forms.program_import import fit_to_job
 from podyard_proto.job import Checkpointing, JobSpec
 from support.solo import Solo, plan_of
 

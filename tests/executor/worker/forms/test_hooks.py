@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import podyard
-from podyard_executor.worker.forms.loading import fit_to_job
+from podyard_executor.worker.forms.program_import import fit_to_job
 from podyard_proto.job import Checkpointing, JobSpec, KeepBest
 from support.solo import Solo, plan_of
 

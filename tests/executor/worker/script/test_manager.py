@@ -17,7 +17,7 @@ import podyard
 from podyard_executor.common import slots
 from podyard_executor.common.protocol import Attached, Context, Launch, Stop, WriteStep
 from podyard_executor.worker.reporting.channel import Channel
-from podyard_executor.worker.script import link, manager, writing
+from podyard_executor.worker.script import executor_link, manager, writing
 from podyard_proto.hosts import Cut, Generation, Member, Peer, Source
 from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec
@@ -51,11 +51,11 @@ class Job:
         ours, theirs = socket.socketpair()
         threading.Thread(target=lambda: theirs.makefile("rb").read(), daemon=True).start()
         attached = Attached(self.context, Launch(generation, 0, {}, (), 0))
-        self.link = link.Link(Channel(ours), attached, 0)
+        self.link = executor_link.Link(Channel(ours), attached, 0)
         self.link.orders.stop_only_by_vote()
         self.links.append((self.link, ours))
-        self._patch(link, "_link", self.link)
-        self._patch(link, "_has_tried", True)
+        self._patch(executor_link, "_link", self.executor_link)
+        self._patch(executor_link, "_has_tried", True)
         self._patch(manager, "_shared", None)
         self._patch(manager.signal, "signal", lambda *_: None)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_executor.worker.forms.map import aggregates, row_files
 from podyard_executor.worker.state.arrays import (
     HostArray,
@@ -135,7 +135,7 @@ class MapResult:
         elif used < len(self._skips):
             self._skips[used] = start, stop
         else:
-            raise Fault("fatal", f"more than {used:,} partitions failed; the log says why")
+            raise WorkerFault("fatal", f"more than {used:,} partitions failed; the log says why")
 
 
 def present(state: ProgramState, path: str) -> list[tuple[Leaf, StateArray]]:

@@ -10,7 +10,7 @@ import jax
 from podyard_executor.worker.devices import sharding
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_executor.worker.forms.base import Runner, StepResult
 from podyard_executor.worker.forms.map.device_pass import DevicePass
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
@@ -69,7 +69,7 @@ class MapRunner(Runner):
         outcome = self._result.add(exchanged.records)
         totals, traced = self._result.totals, self._plan.traced
         if totals.skipped == traced.length:
-            raise Fault("fatal", "every partition failed; the log says why")
+            raise WorkerFault("fatal", "every partition failed; the log says why")
         metrics = totals.metrics()
         if traced.program.tolerate_failures:
             metrics["failed_samples"] = float(totals.skipped)

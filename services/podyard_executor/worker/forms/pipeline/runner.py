@@ -228,7 +228,7 @@ class PipelineRunner(Runner):
             )
 
     def _skip(self, step: int, rows: jax.Array, loss: float, gradient_squares: float) -> None:
-        """Go on from a step that is not finite, or raise a `Fault` if it has diverged.
+        """Go on from a step that is not finite, or raise a `WorkerFault` if it has diverged.
 
         The state is still as it was before that step, so the later steps in flight are taken again.
         """

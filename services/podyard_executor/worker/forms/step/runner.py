@@ -125,7 +125,7 @@ class StepRunner(Runner):
         return dict(zip(self._plan.metric_names, summary.tolist(), strict=True))
 
     def _skip(self, step: int, loss: float) -> None:
-        """Go on from a step whose loss is not finite, or raise a `Fault` if it has diverged.
+        """Go on from a step whose loss is not finite, or raise a `WorkerFault` if it has diverged.
 
         The state is still as it was before that step, so all steps in flight are taken again.
         """

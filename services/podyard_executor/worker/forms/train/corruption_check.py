@@ -8,7 +8,7 @@ import xxhash
 
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.reduction import Buckets
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_executor.worker.state.arrays import raw_bytes
 
 
@@ -66,12 +66,12 @@ class CorruptionCheck:
         elif third.digest == first.digest and third.host != first.host:
             bad = second.host
         else:
-            raise Fault(
+            raise WorkerFault(
                 "fatal",
                 f"{what}, and a third run on {third.host} did not show which is wrong; "
                 "that takes three workers and a deterministic program",
             )
-        raise Fault(
+        raise WorkerFault(
             "corrupt", f"{what}; a third run on {third.host} shows {bad} to be wrong", (bad,)
         )
 

@@ -5,7 +5,7 @@ device. None has a class of the user's in its signature, so that its executable 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,12 +19,13 @@ from podyard_executor.worker.data.streams.batches import batches_of
 from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
-from podyard_executor.worker.forms import divergence, evaluation, flops, tracing
+from podyard_executor.worker.forms import evaluation, flops, tracing
 from podyard_executor.worker.forms.base import TIMED_VOTES, Plan
 from podyard_executor.worker.forms.initializer import Initializer
 from podyard_executor.worker.forms.train import mutable_state
 from podyard_executor.worker.forms.train.frozen import Frozen
 from podyard_executor.worker.forms.train.full_batch_fields import FullBatchFields
+from podyard_executor.worker.forms.train.optimizer_update import OptimizerUpdate
 from podyard_executor.worker.forms.train.packing import Packing
 from podyard_executor.worker.state import casts
 from podyard_executor.worker.state.arrays import (
@@ -41,10 +42,6 @@ from podyard_shared.programs import Train
 
 #: The attributes of a plan that hold a traced function.
 PROGRAMS = "gradient", "add", "update"
-#: Stands for the count of skipped steps once a step has diverged. No later step changes the state.
-_HALTED = -1
-
-_Divide = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class PartitionGradient(NamedTuple):
@@ -57,16 +54,6 @@ class PartitionGradient(NamedTuple):
     #: The keys are the metrics' names, "loss" first. A traced function can return text only as
     #: part of a pytree's structure.
     metric_names: OrderedDict[str, None]
-
-
-class Updated(NamedTuple):
-    """What the traced `update` returns."""
-
-    #: The next state, without frozen arrays. It is the old one unless the step is good.
-    state: list[jax.Array]
-    skips_in_a_row: jax.Array
-    #: All that the host reads: whether the step is good, whether it was skipped, and the metrics.
-    summary: jax.Array
 
 
 class _LossExtras(NamedTuple):
@@ -94,7 +81,6 @@ class TrainPlan(Plan):
         trained = self.frozen.split(self.param_leaves)[0]
         tracing.check_params(trained, ". Counters and keys belong in the state of mutable=True")
         opt_state = jax.eval_shape(self._optimizer.init, self._trained)
-        self._state_shapes = self._trained, self._mutable, opt_state
         self.trees = {"params": self._params, "opt_state": opt_state}
         self.trees |= {"state": self._mutable} if program.mutable else {}
         recipe = {"partitions": program.partitions, "batch_size": program.batch_size}
@@ -125,8 +111,17 @@ class TrainPlan(Plan):
         ).trace(self.buckets, *arguments)
         self.metric_names = list(self.gradient.out_info.metric_names)
         self.add = jax.jit(_add, donate_argnums=0).trace(self.buckets, self.buckets)
-        update = jax.jit(self._update, donate_argnums=0)
-        self.update = update.trace(arrays, self.buckets, np.int32(0))
+        update = OptimizerUpdate(
+            self._optimizer,
+            self._packing,
+            program.partitions,
+            shapes=(self._trained, self._mutable, opt_state),
+            leaves=self.frozen.split(leaves)[0],
+            trained_count=self._trained_count,
+            model_size=self.changing_model_size,
+        )
+        jitted = jax.jit(update.apply, donate_argnums=0)
+        self.update = jitted.trace(arrays, self.buckets, np.int32(0))
         self.evaluations = evaluation.trace(program, self._init.shapes, seed)
 
     def initial(self, params: Sequence[StateArray] | None = None) -> list[StateArray]:
@@ -230,89 +225,6 @@ class TrainPlan(Plan):
         for array, leaf in zip(new, leaves, strict=True):
             casts.check_fits(array, leaf)
         return result[:2], new
-
-    def _update(self, arrays: list[jax.Array], sums: Buckets, skips: jax.Array) -> Updated:
-        """Apply `sums`, the buckets of all of a step's partitions added up, if the result is good.
-
-        To hold the new state until that is known would be to hold the state twice. So the optimizer
-        runs twice: once into the verdict alone, and once into the old state's memory. Only a CPU
-        still holds the new state, to keep the first release's bits.
-        """
-        count, size = self._trained_count, self.changing_model_size
-        step = jax.jit(self._apply_optimizer, static_argnums=2, inline=True)
-        new, gradients, means = step(arrays, sums, jnp.divide)
-        is_finite = jnp.isfinite(means[0])
-        is_skipped = (
-            ~is_finite
-            & ~divergence.all_finite(gradients)
-            & (skips < divergence.MOST_SKIPS)
-            & divergence.stays_finite(arrays[size:], new[size:])
-        )
-        is_good = (is_finite | is_skipped) & divergence.stays_finite(arrays[:count], new[:count])
-        is_good &= skips != _HALTED
-        # The barrier keeps the compiler from sharing the two runs' work.
-        arrays, sums, is_good = jax.lax.optimization_barrier((arrays, sums, is_good))
-
-        def next_state(divide: _Divide) -> list[jax.Array]:
-            pairs = zip(step(arrays, sums, divide)[0], arrays, strict=True)
-            new = [jnp.asarray(after, before.dtype) for after, before in pairs]
-            # The optimizer knows nothing of mutable state, which a skipped step must not spoil.
-            new[count:size] = _select(is_finite, new[count:size], arrays[count:size])
-            return new
-
-        def as_released() -> tuple[list[jax.Array], jax.Array]:
-            """A CPU's rounding depends on what is fused, so this is the first release's update.
-
-            It checks its result again, and runs in a branch, where nothing else is fused with it.
-            """
-            new = next_state(_divide_flat)
-            is_kept = divergence.stays_finite(arrays[:count], new[:count])
-            return _select(is_kept, new, arrays), is_kept
-
-        # Other devices have less memory to spare, and a GPU's host would wait for a branch.
-        kept, is_good = jax.lax.platform_dependent(
-            cpu=lambda: jax.lax.cond(is_good, as_released, lambda: (arrays, is_good)),
-            default=lambda: (_select(is_good, next_state(jnp.divide), arrays), is_good),
-        )
-        skips = jnp.where(is_good, jnp.where(is_skipped, skips + 1, 0), _HALTED)
-        return Updated(kept, skips, jnp.hstack([is_good, is_skipped, means]))
-
-    def _apply_optimizer(
-        self, arrays: list[jax.Array], sums: Buckets, divide: _Divide
-    ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
-        """Returns the next state, the mean gradient and the metrics."""
-        parts, metric_sums = self._packing.unpack(sums)
-        totals, weights = metric_sums.reshape(-1, 2).T
-        weights = jnp.where(weights == 0, 1, weights)  # The batch may be nothing but padding.
-        means = totals / weights
-        pairs, count = list(zip(arrays, parts, strict=False)), self._trained_count
-        gradients = [divide(part, weights[0]).astype(old.dtype) for old, part in pairs[:count]]
-        state = [mutable_state.decode(*pair, self.program.partitions) for pair in pairs[count:]]
-        params, _, opt_state = from_arrays(self._state_shapes, arrays)
-        updates, opt_state = self._optimizer.update(
-            from_arrays(self._trained, gradients), opt_state, params, value=means[0]
-        )
-        new = to_arrays((optax.apply_updates(params, updates), state, opt_state))
-        if [np.shape(a) for a in new] != [a.shape for a in arrays]:
-            raise InvalidInput("the optimizer's update changes the shape of its state")
-        for array, leaf in zip(new, self.frozen.split(self.manifest.leaves)[0], strict=True):
-            casts.check_fits(array, leaf)
-        return new, gradients, means
-
-
-def _divide_flat(array: jax.Array, weight: jax.Array) -> jax.Array:
-    """Divide a gradient so that a CPU's optimizer rounds as it did in the first release.
-
-    In a moment's `a * gradient + b * old`, a CPU fuses one product with the sum and rounds the
-    other. Which one depends on the code around it, and that release divided flat arrays. The
-    barrier keeps the array flat, which is free on a CPU but would be a copy on a TPU.
-    """
-    flat: jax.Array = jax.lax.optimization_barrier(array.reshape(-1))
-    return (flat / weight).reshape(array.shape)
-
-
-def _select(is_new: jax.Array, new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
-    return [jnp.where(is_new, after, before) for after, before in zip(new, old, strict=True)]
 
 
 def _add(left: Buckets, right: Buckets) -> Buckets:

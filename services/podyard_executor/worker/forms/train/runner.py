@@ -13,7 +13,6 @@ from podyard_executor.worker.data.batches import PartitionData
 from podyard_executor.worker.data.dispatch import Computing, Dispatcher
 from podyard_executor.worker.data.prefetch import Priority, reader
 from podyard_executor.worker.data.streams.batches import StreamBatches
-from podyard_executor.worker.devices import sum_order
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.devices.reduction import Buckets, Reduction
@@ -27,9 +26,10 @@ from podyard_executor.worker.forms.base import (
 from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.device_pass import DevicePass
+from podyard_executor.worker.forms.train import accumulation
 from podyard_executor.worker.forms.train.corruption_check import CorruptionCheck
-from podyard_executor.worker.forms.train.device_state import Replica
 from podyard_executor.worker.forms.train.plan import TrainPlan
+from podyard_executor.worker.forms.train.replica import Replica
 from podyard_executor.worker.reporting.partitions import PartitionTracker
 from podyard_executor.worker.state.arrays import StateArray
 from podyard_proto.hosts import Phase
@@ -168,18 +168,17 @@ class TrainRunner(Runner):
         """Launch a device's run, and keep its sums. Returns an array that is ready when it ends."""
         replica = self._replicas[device]
 
-        def partition(node: range) -> Buckets:
-            self.tracker.processing(node.start)
-            result = replica.gradient(step, node.start, batches[node.start])
-            self._corruption_check.observe(step, node.start, result)
+        def gradient(partition: int) -> Buckets:
+            self.tracker.processing(partition)
+            result = replica.gradient(step, partition, batches[partition])
+            self._corruption_check.observe(step, partition, result)
             return result
 
-        if self._plan.exact:
-            nodes = sum_order.subtrees(range(self.partitions), run)
-            self._sums.append([sum_order.total(node, partition, replica.add) for node in nodes])
-        else:
-            each = (partition(range(number, number + 1)) for number in run)
-            self._sums.append([functools.reduce(replica.add, each)])
+        self._sums.append(
+            accumulation.in_fixed_order(run, self.partitions, gradient, replica.add)
+            if self._plan.exact
+            else accumulation.one_by_one(run, gradient, replica.add)
+        )
         return replica.marker
 
     def _wait_for_launched(self) -> None:

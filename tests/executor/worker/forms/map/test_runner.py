@@ -4,7 +4,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import podyard
-from podyard_executor.worker.exit_reasons import Fault
+from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_executor.worker.forms.map import result
 from podyard_executor.worker.forms.map.row_files import RowFiles
 from support.solo import Solo
@@ -105,7 +105,7 @@ def test_without_tolerance_a_bad_sample_ends_the_job(tmp_path):
 
 def test_a_pass_with_nothing_good_fails(tmp_path):
     job = Solo(program(Holes(*range(1, 53)), tolerate_failures=True), tmp_path)
-    with pytest.raises(Fault, match="every partition failed"):
+    with pytest.raises(WorkerFault, match="every partition failed"):
         job.run()
 
 

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import podyard
-from podyard_executor.worker.data import balance
+from podyard_executor.worker.data import straggler_balancing
 from support.solo import Solo
 
 X = np.random.default_rng(0).normal(size=(48, 4)).astype(np.float32) + 1
@@ -142,7 +142,7 @@ def test_evaluation_sees_the_live_parameters_and_changes_nothing(tmp_path):
 
 
 def test_a_slow_device_is_given_fewer_partitions_and_the_bits_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(balance, "_FIRST_PATIENCE_S", 0)
+    monkeypatch.setattr(straggler_balancing, "_FIRST_PATIENCE_S", 0)
     program = linear(partitions=6)
     job = Solo(program, tmp_path, steps=12, devices=2)
     slow = job.runner._replicas[1]
