@@ -46,7 +46,7 @@ def load_job(
         raise InvalidInput(f"{path}: {error}") from None
 
 
-def files_of(spec: JobSpec) -> tuple[bundles.File, ...]:
+def files_of(spec: JobSpec) -> tuple[bundles.ShippedFile, ...]:
     """What a loaded job ships: its `workdir`, less its own checkpoints."""
     saving = spec.checkpoint
     paths = filter(None, (saving.dir, saving.resume_from, saving.init_from))

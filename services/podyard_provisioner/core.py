@@ -24,7 +24,7 @@ class Provisioner:
         self._owner = owner
         self._demand: Demand | None = None
         self._future = scale_up.FutureMap()
-        self._plan = scale_up.Plan()
+        self._plan = scale_up.TrialResult()
         #: All that the last dry run depended on.
         self._planned_for: object = None
         self._heard_at = self._checked_at = self._forgot_at = -math.inf
@@ -96,10 +96,12 @@ class Provisioner:
             sum(context.now - want.since >= scale_up.STARVED_S for want in demand.wants),
         )
         if not demand.wants:
-            self._plan, self._planned_for = scale_up.Plan(), None
+            self._plan, self._planned_for = scale_up.TrialResult(), None
         elif inputs != self._planned_for:
             self._planned_for = inputs
-            self._plan = scale_up.DryRun(context, demand, self._future.fleet(context, demand)).run()
+            self._plan = scale_up.TrialPlacement(
+                context, demand, self._future.fleet(context, demand)
+            ).run()
 
     def _clear_the_way(self) -> None:
         """Replace a pod whose hosts have all been drained, if it keeps a job from a new one.

@@ -8,7 +8,7 @@ from podyard_proto.trimming import trim_text
 from podyard_provisioner import lifecycle, zones
 from podyard_provisioner.context import TurnContext
 from podyard_provisioner.expected_hosts import sample_host
-from podyard_provisioner.scale_up import Plan, room
+from podyard_provisioner.scale_up import TrialResult, room
 from podyard_provisioner.state import Pod, add_overhead
 
 #: The time that a pod is taken to need until its source has made one.
@@ -16,7 +16,7 @@ _CLOUD_START_S = 300.0
 _LOCAL_START_S = 5.0
 
 
-def supply(context: TurnContext, plan: Plan) -> Supply:
+def supply(context: TurnContext, plan: TrialResult) -> Supply:
     pods = tuple(_pod_status(context, pod) for pod in context.state.pods.values())
     sources = tuple(
         SourceStatus(name, context.count(name), settings.max_pods, _trouble(context, name))
@@ -59,7 +59,7 @@ def _progress(context: TurnContext, pod: Pod) -> str:
     return lifecycle.what_is_missing(pod, view)
 
 
-def _outlooks(context: TurnContext, plan: Plan) -> tuple[Outlook, ...]:
+def _outlooks(context: TurnContext, plan: TrialResult) -> tuple[Outlook, ...]:
     waiting, held_up = defaultdict(list), defaultdict(list)
     for job_id, names in plan.coming.items():
         waiting[tuple(name for name in names if name in context.state.pods)].append(job_id)

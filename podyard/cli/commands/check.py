@@ -75,7 +75,7 @@ def command(
         say(f"  warning: {warning}")
 
 
-def _check_as_submitted(spec: JobSpec, files: tuple[bundles.File, ...]) -> None:
+def _check_as_submitted(spec: JobSpec, files: tuple[bundles.ShippedFile, ...]) -> None:
     """Raise `InvalidInput` for whatever `submit` would refuse on any cluster."""
     for field in ("resume_from", "init_from"):
         source = getattr(spec.checkpoint, field)

@@ -43,10 +43,10 @@ async def command(
         )
     async with AsyncClient(url, timeout=_STALE_S) as client, AsyncClient(url) as patient:
         with _listen(port) as listener:
-            from podyard.cli.web.screen import Site
+            from podyard.cli.web.screen import WebContext
             from podyard.cli.web.server import serve
 
-            site = Site(client, patient, secrets.token_urlsafe(24))
+            site = WebContext(client, patient, secrets.token_urlsafe(24))
             address = f"http://127.0.0.1:{listener.getsockname()[1]}{site.url('/')}"
 
             def announce() -> None:

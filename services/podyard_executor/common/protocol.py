@@ -112,6 +112,9 @@ class Compile(Message, frozen=True):
 
     devices: int
     threads: int
+    #: For TPUs: the name of one slice, such as "v5e-4x4", and the number of slices.
+    slice: str = ""
+    slices: int = 1
 
 
 class Stop(Message, frozen=True):

@@ -31,7 +31,7 @@ _NETWORK = re.compile(
 _PROGRAMS_OWN = re.compile(r"RESOURCE_EXHAUSTED|out of memory|Traceback", re.IGNORECASE)
 
 
-class Fault(Exception):
+class WorkerFault(Exception):
     """An error whose cause the runtime has itself diagnosed, so that it needs no traceback."""
 
     def __init__(
@@ -51,7 +51,7 @@ def exit_for(error: BaseException) -> Exit:
     user's program. Its detail is a one-line summary, and then as much of the traceback's end as
     fits. Devices run behind the host, so XLA's errors may be raised wherever a result is read.
     """
-    if isinstance(error, Fault):
+    if isinstance(error, WorkerFault):
         return Exit(
             error.kind, str(error)[:REASON_CHARS], time.time(), error.hosts, error.is_passing
         )

@@ -34,6 +34,7 @@ from podyard_executor.common.protocol import (
 from podyard_executor.processes import forking
 from podyard_executor.worker import checkpoint_writer, loop
 from podyard_executor.worker.devices import jax_internals
+from podyard_executor.worker.devices.deviceless_tpu import DescribedGang
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_executor.worker.exit_reasons import exit_for
@@ -128,11 +129,12 @@ class Child:
         """Compile the program for a size that the job may soon have, on devices that stand in."""
         _lower_priority()
         os.environ.setdefault("PJRT_NPROC", str(order.threads))
-        jax.config.update("jax_num_cpu_devices", order.devices)
+        jax.config.update("jax_num_cpu_devices", 1 if order.slice else order.devices)
         jax.config.update("jax_enable_compilation_cache", False)
         context = self._context
         plan = self._plan or loop.load_program(context)
-        executables = Executables(context, SingleProcessGang(), ahead=True)
+        gang = DescribedGang(order.slice, order.slices) if order.slice else SingleProcessGang()
+        executables = Executables(context, gang, ahead=True)
         try:
             plan.compile_ahead(executables)
         finally:

@@ -14,12 +14,14 @@ import importlib.metadata
 import os
 import pickle
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jaxlib.version
+import numpy as np
 import xxhash
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
@@ -83,21 +85,45 @@ class Executables:
     def for_each_device(self, name: str, traced: jax.stages.Traced) -> list[Executable]:
         """A single-device program, loaded on each local device."""
         local = self.gang.local
+        if not _is_tpu(local[0]):
+            data = self._obtain(name, [], _compiling(traced, local[0]), shared=True)
+            return [_load(data, [d]) if data else _compiling(traced, d)() for d in local]
+        # A TPU's program may know of its slice, so each host compiles its own, all at once.
+        data = self._obtain(name, local[:1], _compiling(traced, local[0]), shared=False)
+        if not data:
+            return [_compiling(traced, device)() for device in local]
+        return [
+            _load(data, local[:1]),
+            *(self._on_other_chip(name, traced, data, d) for d in local[1:]),
+        ]
 
-        def compile_on(device: jax.Device) -> jax.stages.Compiled:
-            with jax.default_device(device):
-                lowered: jax.stages.Lowered = traced.lower()
-                return jax_internals.taking_small_types(lowered.compile())
+    def _on_other_chip(
+        self, name: str, traced: jax.stages.Traced, data: bytes, chip: jax.Device
+    ) -> Executable:
+        """The program that `data` has for this host's first TPU chip, loaded on another."""
+        if self._programs_can_move:
+            return _load_relocated(data, [chip])
+        return _load(self._obtain(name, [chip], _compiling(traced, chip), shared=False), [chip])
 
-        if local[0].platform == "tpu":
-            # A TPU executable is not known to work on another chip, so each chip gets its own.
-            built = [
-                (self._obtain(name, [d], functools.partial(compile_on, d), shared=False), d)
-                for d in local
-            ]
-            return [_load(data, [d]) if data else compile_on(d) for data, d in built]
-        data = self._obtain(name, [], functools.partial(compile_on, local[0]), shared=True)
-        return [_load(data, [d]) if data else compile_on(d) for d in local]
+    @functools.cached_property
+    def _programs_can_move(self) -> bool:
+        """Whether one chip's program runs on the others. PJRT offers that; libtpu may refuse."""
+        first, *others = self.gang.local
+        traced = jax.jit(lambda number: number + 1).trace(np.int32(0))
+        data = self._obtain("move-trial", [first], _compiling(traced, first), shared=False)
+        try:
+            for chip in others:
+                result = _load_relocated(data, [chip])(jax.device_put(np.int32(1), chip))
+                if result.devices() != {chip} or int(result) != 2:
+                    raise ValueError(f"the result on {chip} is wrong")
+        except (RuntimeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            print(
+                f"podyard: compiling for each chip, since no program moves: {cause}",
+                file=sys.stderr,
+            )
+            return False
+        return True
 
     @stopwatch.timing("compile")
     def for_mesh(
@@ -182,6 +208,19 @@ class Executables:
                 atomic.write(self._folder / key, data)
 
 
+def _is_tpu(device: jax.Device) -> bool:
+    return bool(device.platform == "tpu")
+
+
+def _compiling(traced: jax.stages.Traced, device: jax.Device) -> Callable[[], jax.stages.Compiled]:
+    def build() -> jax.stages.Compiled:
+        with jax.default_device(device):
+            lowered: jax.stages.Lowered = traced.lower()
+            return jax_internals.taking_small_types(lowered.compile())
+
+    return build
+
+
 def _not_loaded(*_: object) -> NoReturn:
     raise RuntimeError("a program that is compiled ahead cannot be called")
 
@@ -224,7 +263,7 @@ def _serialize(compiled: jax.stages.Compiled) -> bytes:
 
 def _load(data: bytes, devices: Sequence[jax.Device]) -> Executable:
     """Loads a program on the devices that it was compiled for, or on any one CPU or GPU."""
-    if len(devices) == 1 and devices[0].platform != "tpu":
+    if len(devices) == 1 and not _is_tpu(devices[0]):
         return _load_relocated(data, devices)
     stored = _Serialized(*pickle.loads(data))
     loaded: Executable = serialize_executable.deserialize_and_load(

@@ -6,6 +6,7 @@ import pytest
 
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
+from podyard_executor.worker.devices import executables as module
 from podyard_executor.worker.devices.executables import Executables
 from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_proto.hosts import Peer
@@ -41,6 +42,28 @@ def test_rank_0_takes_what_was_compiled_ahead_while_it_compiled(tmp_path):
 
     runs = executables.for_each_device("scale", SimpleNamespace(lower=lower_slowly))
     assert {float(run(1.0)) for run in runs} == {2}
+
+
+@pytest.mark.parametrize(("can_move", "compilations"), [(True, 1), (False, 4)])
+def test_a_tpu_host_compiles_once_unless_its_runtime_cannot_move_a_program(
+    tmp_path, monkeypatch, capsys, can_move, compilations
+):
+    """CPU devices stand in for the chips. One that cannot move it loads it on the first chip."""
+    monkeypatch.setattr(module, "_is_tpu", lambda device: True)
+    gang, lowered = SingleProcessGang(), []
+    gang.local = gang.local[:4]
+    if not can_move:
+        relocated = module._load_relocated
+        monkeypatch.setattr(module, "_load_relocated", lambda d, _: relocated(d, gang.local[:1]))
+    traced = jax.jit(lambda x: 2 * x).trace(np.float32(0))
+    counting = SimpleNamespace(lower=lambda: lowered.append(1) or traced.lower())
+    context = Context("j-1", None, "a", "", (), str(tmp_path))
+    runs = Executables(context, gang).for_each_device("scale", counting)
+    for number, (run, chip) in enumerate(zip(runs, gang.local, strict=True)):
+        result = run(jax.device_put(np.float32(number), chip))
+        assert (float(result), result.devices()) == (2 * number, {chip})
+    assert len(lowered) == compilations
+    assert ("compiling for each chip" in capsys.readouterr().err) != can_move
 
 
 @pytest.fixture

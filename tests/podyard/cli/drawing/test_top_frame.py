@@ -6,7 +6,7 @@ import pytest
 
 from podyard.cli import main
 from podyard.cli.drawing.top_frame import bars, frame, resample
-from podyard.cli.top_state import Curve, Overview
+from podyard.cli.top_state import LossCurve, Overview
 from podyard_layout.emulation import emulate
 from podyard_proto.job_verbs import JobStatus, QueueStatus
 from podyard_proto.layout_verbs import MappedHost, PodStatistics
@@ -24,7 +24,7 @@ def crowded():
         seen.events.append({"type": "HostChanged", "time": 0, "host": f"h{n}", "state": "lost",
                             "reason": text})  # fmt: skip
     for job, points in zip(seen.jobs, ([1.0], [1e30, -1e30, 0]), strict=False):
-        curve = seen.curves[job.job_id] = Curve()
+        curve = seen.curves[job.job_id] = LossCurve()
         for step, loss in enumerate(points):
             curve.add(step, loss)
     seen.hosts = [
@@ -53,7 +53,7 @@ def test_every_section_has_room_on_a_crowded_small_terminal():
 
 
 def test_a_long_curve_stays_small_and_keeps_its_shape():
-    curve = Curve()
+    curve = LossCurve()
     for step in range(20_000):
         curve.add(step, None if step % 7 == 0 else 20_000 - step)
     assert len(curve.points()) <= 400

@@ -67,11 +67,6 @@ class _StepArguments(NamedTuple):
     control: jax.ShapeDtypeStruct
 
 
-def ballot_gather(executables: Executables) -> AllGather:
-    """The collective for a vote. It is apart from the step, so that a step can go without."""
-    return AllGather(executables, VOTES, np.float32)
-
-
 class StepPlan(Plan):
     """A `Step` program, wrapped so that a step whose loss is not finite changes nothing."""
 
@@ -129,7 +124,7 @@ class StepPlan(Plan):
 
     def compile_ahead(self, executables: Executables) -> None:
         self.executable(self.mesh_spec.bind(executables.gang), executables)
-        ballot_gather(executables)
+        AllGather(executables, VOTES, np.float32, of_arrays=True)  # The runner's, for votes.
 
     def executable(self, layout: MeshLayout, executables: Executables) -> Executable:
         return executables.for_mesh("step", layout.mesh, lambda: self.lower(layout).compile())

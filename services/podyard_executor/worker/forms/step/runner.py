@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from podyard_executor.worker.data.prefetch import Prefetch
 from podyard_executor.worker.devices import sharding
-from podyard_executor.worker.devices.collectives import is_ready
+from podyard_executor.worker.devices.collectives import AllGather, is_ready
 from podyard_executor.worker.devices.executables import Executable, Executables
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms.base import VOTES, Metrics, Runner, StepResult, finite_metrics
 from podyard_executor.worker.forms.divergence import Skips
 from podyard_executor.worker.forms.evaluation import Evaluator
 from podyard_executor.worker.forms.map.mesh_pass import MeshPass
-from podyard_executor.worker.forms.step.plan import Guard, StepPlan, ballot_gather
+from podyard_executor.worker.forms.step.plan import Guard, StepOutputs, StepPlan
 from podyard_executor.worker.reporting.partitions import PartitionTracker, device_names
 from podyard_executor.worker.state.arrays import StateArray
 from podyard_proto.job import JobSpec
@@ -50,7 +50,8 @@ class StepRunner(Runner):
         self._layout = plan.mesh_spec.bind(gang)
         self._run = plan.executable(self._layout, executables)
         self._batch_shardings = plan.batch_shardings(self._layout)
-        self._gather_ballots = ballot_gather(executables)
+        # A vote is apart from the step, so that a step can go without one.
+        self._gather_ballots = AllGather(executables, VOTES, np.float32)
         self.tracker = PartitionTracker(plan.batches.indices)
         self._device = device_names(gang.devices, gang.peers)[gang.devices.index(gang.local[0])]
         self._evaluator = Evaluator(
@@ -115,9 +116,9 @@ class StepRunner(Runner):
 
     def _launch(self, batch: list[jax.Array]) -> jax.Array:
         """Launch the next step, and return its `StepOutputs.summary`."""
-        summary: jax.Array
-        self._state, self._control, summary, _ = self._run(self._state, batch, self._control)
-        return summary
+        outputs = StepOutputs._make(self._run(self._state, batch, self._control))
+        self._state, self._control = outputs.state, outputs.control
+        return outputs.summary
 
     def _metrics(self, step: int) -> dict[str, float]:
         """Wait for a step's metrics."""
