@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from podyard_executor.worker.exit_reasons import WorkerFault
 
@@ -31,6 +32,26 @@ def leaves_some_unchanged(before: Sequence[jax.Array], after: Sequence[jax.Array
 
 def all_finite(arrays: Iterable[jax.Array]) -> jax.Array:
     return _all(jnp.all(jnp.isfinite(array)) for array in arrays)
+
+
+def tests_any_of(jaxpr: core.Jaxpr, inputs: Iterable[core.Var]) -> bool:
+    """Whether a program makes a truth value out of these inputs, as it must to skip a step.
+
+    A test anywhere in a call that depends on them counts, so it errs only towards yes.
+    """
+    dependent = set(inputs)
+    for equation in jaxpr.eqns:
+        if any(isinstance(var, core.Var) and var in dependent for var in equation.invars):
+            if _has_test(equation):
+                return True
+            dependent.update(equation.outvars)
+    return False
+
+
+def _has_test(equation: core.JaxprEqn) -> bool:
+    inner = (each for jaxpr in core.jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    is_test = any(getattr(var.aval, "dtype", None) == jnp.bool_ for var in equation.outvars)
+    return is_test or any(map(_has_test, inner))
 
 
 class Skips:

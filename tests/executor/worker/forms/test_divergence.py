@@ -94,6 +94,22 @@ def test_a_job_goes_as_far_as_its_state_is_good(
     assert ("skipped steps" in job.report.warnings) == bool(skipped)
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "can_skip"),
+    [
+        (optax.adamw(optax.warmup_cosine_decay_schedule(0, 0.1, 2, 9)), False),
+        (optax.apply_if_finite(PLAIN, 2), True),
+        (optax.chain(optax.zero_nans(), PLAIN), True),
+        (optax.MultiSteps(PLAIN, 2, should_skip_update_fn=optax.skip_not_finite), True),
+    ],
+    ids=["adamw", "apply_if_finite", "zero_nans", "skip_not_finite"],
+)
+def test_only_an_optimizer_that_tests_its_gradients_can_skip(optimizer, can_skip):
+    params = init(None)
+    jaxpr = jax.make_jaxpr(optimizer.update)(params, optimizer.init(params), params).jaxpr
+    assert divergence.tests_any_of(jaxpr, jaxpr.invars[: len(params)]) == can_skip
+
+
 def test_a_step_that_goes_on_whatever_its_loss_has_diverged(tmp_path):
     program = podyard.Step(
         init=lambda key: jnp.zeros(2),

@@ -58,40 +58,57 @@ class OptimizerUpdate:
         step = jax.jit(self._apply_optimizer, static_argnums=2, inline=True)
         new, gradients, means = step(arrays, sums, jnp.divide)
         is_finite = jnp.isfinite(means[0])
-        is_skipped = (
-            ~is_finite
-            & ~divergence.all_finite(gradients)
-            & (skips < divergence.MOST_SKIPS)
-            & divergence.stays_finite(arrays[size:], new[size:])
-        )
-        is_good = (is_finite | is_skipped) & divergence.stays_finite(arrays[:count], new[:count])
-        is_good &= skips != _HALTED
-        # The barrier keeps the compiler from sharing the two runs' work.
-        arrays, sums, is_good = jax.lax.optimization_barrier((arrays, sums, is_good))
+        is_skipped = jnp.array(False)
+        if self._can_skip(gradients, means[0]):
+            is_skipped = (
+                ~is_finite
+                & ~divergence.all_finite(gradients)
+                & (skips < divergence.MOST_SKIPS)
+                & divergence.stays_finite(arrays[size:], new[size:])
+            )
+        may_apply = (is_finite | is_skipped) & (skips != _HALTED)
 
-        def next_state(divide: _Divide) -> list[jax.Array]:
-            pairs = zip(step(arrays, sums, divide)[0], arrays, strict=True)
+        def next_state(old: list[jax.Array], sums: Buckets, divide: _Divide) -> list[jax.Array]:
+            pairs = zip(step(old, sums, divide)[0], old, strict=True)
             new = [jnp.asarray(after, before.dtype) for after, before in pairs]
             # The optimizer knows nothing of mutable state, which a skipped step must not spoil.
-            new[count:size] = _select(is_finite, new[count:size], arrays[count:size])
+            new[count:size] = _select(is_finite, new[count:size], old[count:size])
             return new
+
+        def in_place() -> tuple[list[jax.Array], jax.Array]:
+            is_good = may_apply & divergence.stays_finite(arrays[:count], new[:count])
+            # The barrier keeps the compiler from sharing the two runs' work.
+            old, total, is_good = jax.lax.optimization_barrier((arrays, sums, is_good))
+            return _select(is_good, next_state(old, total, jnp.divide), old), is_good
 
         def as_released() -> tuple[list[jax.Array], jax.Array]:
             """A CPU's rounding depends on what is fused, so this is the first release's update.
 
-            It checks its result again, and runs in a branch, where nothing else is fused with it.
+            It runs in a branch, where nothing else is fused with it.
             """
-            new = next_state(_divide_flat)
-            is_kept = divergence.stays_finite(arrays[:count], new[:count])
-            return _select(is_kept, new, arrays), is_kept
+            new = next_state(arrays, sums, _divide_flat)
+            is_good = divergence.stays_finite(arrays[:count], new[:count])
+            return _select(is_good, new, arrays), is_good
 
         # Other devices have less memory to spare, and a GPU's host would wait for a branch.
         kept, is_good = jax.lax.platform_dependent(
-            cpu=lambda: jax.lax.cond(is_good, as_released, lambda: (arrays, is_good)),
-            default=lambda: (_select(is_good, next_state(jnp.divide), arrays), is_good),
+            cpu=lambda: jax.lax.cond(may_apply, as_released, lambda: (arrays, may_apply)),
+            default=in_place,
         )
         skips = jnp.where(is_good, jnp.where(is_skipped, skips + 1, 0), _HALTED)
         return Updated(kept, skips, jnp.hstack([is_good, is_skipped, means]))
+
+    def _can_skip(self, gradients: list[jax.Array], loss: jax.Array) -> bool:
+        """Whether the optimizer might drop a step. Looking for that doubles the update's code."""
+
+        def update(gradients: list[jax.Array], loss: jax.Array, state: list[jax.Array]) -> object:
+            params, _, opt_state = from_arrays(self.shapes, state)
+            tree = from_arrays(self.shapes[0], gradients)
+            return self.optimizer.update(tree, opt_state, params, value=loss)
+
+        state = [jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)) for leaf in self.leaves]
+        jaxpr = jax.make_jaxpr(update)(gradients, loss, state).jaxpr
+        return divergence.tests_any_of(jaxpr, jaxpr.invars[: len(gradients) + 1])
 
     def _apply_optimizer(
         self, arrays: list[jax.Array], sums: Buckets, divide: _Divide
