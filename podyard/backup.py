@@ -144,7 +144,7 @@ async def _end_of(client: Client, stream: str) -> int:
         raise
 
 
-async def _up_to(client: Client, stream: str, end: int) -> AsyncIterator[streams.Stored]:
+async def _up_to(client: Client, stream: str, end: int) -> AsyncIterator[streams.StoredMessage]:
     if not end:
         return
     async for batch in streams.scan(client, stream, 0):

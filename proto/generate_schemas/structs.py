@@ -11,12 +11,12 @@ from msgspec import inspect as types
 Schema = dict[str, Any]
 
 
-class Described(NamedTuple):
+class StructSchemas(NamedTuple):
     refs: dict[type, Schema]
     definitions: dict[str, Schema]
 
 
-def describe(roots: Iterable[type], template: str, *, written: bool = False) -> Described:
+def describe(roots: Iterable[type], template: str, *, written: bool = False) -> StructSchemas:
     """With `written`, as people may write them: quantities as text too, and no unknown field."""
     structs = _reachable(roots)
     refs, definitions = msgspec.json.schema_components(list(structs), ref_template=template)
@@ -34,7 +34,7 @@ def describe(roots: Iterable[type], template: str, *, written: bool = False) -> 
                 fields[field.encode_name]["description"] = comments[field.name]
         if written:
             definition["additionalProperties"] = False
-    return Described(dict(zip(structs, refs, strict=True)), _draft_7(definitions))
+    return StructSchemas(dict(zip(structs, refs, strict=True)), _draft_7(definitions))
 
 
 def _reachable(roots: Iterable[type]) -> dict[type, types.StructType]:

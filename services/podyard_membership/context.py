@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from podyard_membership.state import Job, State
+from podyard_membership.state import PlacedJob, State
 from podyard_proto import membership as events
 from podyard_proto.hosts import JobReport, WorkerReport
 from podyard_shared.settings import ClusterSettings
@@ -58,17 +58,17 @@ class TurnContext:
             self.observed.reached.pop(event.job_id, None)
             self.observed.keeping.pop(event.job_id, None)
 
-    def warn(self, job: Job, topic: str, text: str) -> None:
+    def warn(self, job: PlacedJob, topic: str, text: str) -> None:
         """Set the job's warning on a topic; empty text clears it."""
         if job.warnings.get(topic, "") != text:
             self.emit(events.Warned(job.job_id, topic, text))
 
-    def report(self, job: Job, host: str) -> JobReport | None:
+    def report(self, job: PlacedJob, host: str) -> JobReport | None:
         """What the host last said of the job."""
         heartbeat = self.observed.heartbeats.get(host)
         return heartbeat.reports.get(job.job_id) if heartbeat else None
 
-    def worker(self, job: Job, host: str) -> WorkerReport | None:
+    def worker(self, job: PlacedJob, host: str) -> WorkerReport | None:
         """What the host last said of its worker, if that is of the job's newest generation."""
         report = self.report(job, host)
         if report and report.worker and report.worker.generation == job.number:

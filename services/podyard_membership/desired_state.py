@@ -1,6 +1,6 @@
 """A host's whole desired state, as a function of membership's state."""
 
-from podyard_membership.state import Job, State
+from podyard_membership.state import PlacedJob, State
 from podyard_proto.hosts import Assignment, Desired
 
 
@@ -10,7 +10,7 @@ def desired(state: State, name: str, heartbeat_interval: float) -> Desired:
     return Desired(host.boot, host.version, heartbeat_interval, assignments, host.measurement)
 
 
-def _assignment(job: Job, host: str) -> Assignment:
+def _assignment(job: PlacedJob, host: str) -> Assignment:
     is_member = host in job.members and host not in job.gone
     stopping = job.stopping if is_member else None
     joined = job.generation if host in job.shares and not (is_member or job.is_program) else None

@@ -54,7 +54,7 @@ class Host:
 
 
 @dataclass(slots=True)
-class Job:
+class PlacedJob:
     """One placed job: its hosts, its live generation, its failures and its checkpoints."""
 
     #: Layout's newest grant. While the job is `withdrawn` it only describes the job.
@@ -171,7 +171,7 @@ class State:
     """All hosts and placed jobs. Only `apply` changes what is stored."""
 
     hosts: dict[str, Host] = field(default_factory=dict)
-    jobs: dict[str, Job] = field(default_factory=dict)
+    jobs: dict[str, PlacedJob] = field(default_factory=dict)
     #: Counts events, so that a later leader's word to a host always outranks an earlier one's.
     version: int = 0
     #: The hosts whose desired state has changed since the core last looked.
@@ -213,7 +213,7 @@ class State:
             case _:
                 self._apply_to_job(self.jobs[event.job_id], event)
 
-    def _apply_to_job(self, job: Job, event: events.Event) -> None:
+    def _apply_to_job(self, job: PlacedJob, event: events.Event) -> None:
         match event:
             case events.Described():
                 job.max_workers, job.sizes = event.max_workers, event.sizes
@@ -294,7 +294,9 @@ class State:
         job = self.jobs.get(placement.job_id)
         before = job.shares if job else {}
         if isinstance(placement, Placed):
-            job = self.jobs.setdefault(placement.job_id, Job(placement, event.folder, event.token))
+            job = self.jobs.setdefault(
+                placement.job_id, PlacedJob(placement, event.folder, event.token)
+            )
             job.placed, job.withdrawn = placement, None
             after = {share.host: share for share in placement.shares}
         else:
@@ -314,7 +316,7 @@ class State:
             self._assign(job, name, present=True)
         self._mark_changed(job.hosts)
 
-    def _end_generation(self, job: Job, event: GenerationEnded) -> None:
+    def _end_generation(self, job: PlacedJob, event: GenerationEnded) -> None:
         self._mark_changed(job.members)
         is_silent = not job.has_snapshots and event.cause != "hung"
         lasted = is_silent and event.time - job.started_at >= _COMMAND_PROGRESS_S
@@ -343,7 +345,7 @@ class State:
             else:
                 job.suspects.add(name)
 
-    def _judge_suspects(self, job: Job, event: GenerationEnded, *, lasted: bool) -> None:
+    def _judge_suspects(self, job: PlacedJob, event: GenerationEnded, *, lasted: bool) -> None:
         """Count a job's deaths against a host once the job has run well on another."""
         ran_well = event.cause == "finished" or (
             event.cause == "stopped" and (event.stepped or lasted or job.stalls <= 1)
@@ -354,11 +356,11 @@ class State:
                 self._note_failure(min(job.suspects), job)
             job.suspects.clear()
 
-    def _note_failure(self, name: str, job: Job) -> None:
+    def _note_failure(self, name: str, job: PlacedJob) -> None:
         if (host := self.hosts.get(name)) and job.job_id not in host.failed:
             host.failed.append(job.job_id)
 
-    def _commit(self, job: Job, event: events.CheckpointCommitted) -> None:
+    def _commit(self, job: PlacedJob, event: events.CheckpointCommitted) -> None:
         checkpoint = event.checkpoint
         job.checkpoints = retained([*job.checkpoints, checkpoint], job.placed.spec)
         job.committed = checkpoint.generation, checkpoint.step
@@ -367,7 +369,7 @@ class State:
         self._mark_changed(filter(None, (job.pruner, event.host)))
         job.pruner = event.host if job.is_program else None  # A script's manager prunes.
 
-    def _assign(self, job: Job, name: str, *, present: bool) -> None:
+    def _assign(self, job: PlacedJob, name: str, *, present: bool) -> None:
         if present:
             job.hosts.add(name)
             self.hosts[name].jobs.add(job.job_id)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from podyard_proto import provisioner as events
 from podyard_proto.layout import HostMapped
 from podyard_proto.provisioning import Demand
-from podyard_provisioner.orders import Found, Site
+from podyard_provisioner.orders import ListedPod, Site
 from podyard_provisioner.state import Pod, State, apply
-from podyard_shared.settings.provision import Source
+from podyard_shared.settings.provision import PodSource
 from podyard_shared.settings.topology import Topology
 from podyard_shared.shell.core import Turn
 
@@ -56,7 +56,7 @@ class Watch:
     """What this run of the service has seen and done about one pod."""
 
     #: Its entry in the newest list, and whether that list proves that it has none.
-    found: Found | None = None
+    found: ListedPod | None = None
     is_absent: bool = False
     is_revoked: bool = False
     #: When the call that is under way was ordered, and when the last one ended.
@@ -92,7 +92,7 @@ class TurnContext:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, PodSource] = {}
         self.topology = Topology()
         self.views: dict[str, PodView] = {}
         self.watches: dict[str, Watch] = defaultdict(Watch)

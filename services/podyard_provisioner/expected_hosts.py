@@ -8,7 +8,7 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.layout import HostMapped
 from podyard_provisioner.state import State
 from podyard_shared import software
-from podyard_shared.settings.provision import Source
+from podyard_shared.settings.provision import PodSource
 from podyard_shared.topology.accelerators import GPUS, canonical_kind
 from podyard_shared.topology.geometry import all_coordinates, host_grid
 
@@ -18,12 +18,12 @@ _PLENTY = 1e9
 _installed = cache(software.installed)
 
 
-def same_hardware(one: Source, other: Source) -> bool:
+def same_hardware(one: PodSource, other: PodSource) -> bool:
     fields = "provider", "accelerator", "hosts", "devices_per_host"
     return all(getattr(one, field) == getattr(other, field) for field in fields)
 
 
-def sample_host(state: State, source: str, settings: Source) -> HostMapped:
+def sample_host(state: State, source: str, settings: PodSource) -> HostMapped:
     """A host of the source's last pod; failing that, what its settings promise."""
     known = state.experience.get(source)
     if known and same_hardware(known.settings, settings):
@@ -31,7 +31,7 @@ def sample_host(state: State, source: str, settings: Source) -> HostMapped:
     return HostMapped(promised_host(settings), True, "")
 
 
-def promised_host(settings: Source) -> HostInfo:
+def promised_host(settings: PodSource) -> HostInfo:
     kind = canonical_kind(settings.accelerator or "")
     gpu = GPUS.get(kind)
     info = HostInfo(
@@ -61,7 +61,7 @@ def promised_host(settings: Source) -> HostInfo:
     )
 
 
-def hosts_like(sample: HostInfo, settings: Source, pod: str) -> list[HostInfo]:
+def hosts_like(sample: HostInfo, settings: PodSource, pod: str) -> list[HostInfo]:
     """A whole pod of such hosts. They are named POD-0, POD-1 and so on."""
     count, found = settings.host_count, settings.tpu
     grid = host_grid(found[1]) if found and count > 1 else (count, 1, 1)
@@ -73,7 +73,7 @@ def hosts_like(sample: HostInfo, settings: Source, pod: str) -> list[HostInfo]:
 
 @lru_cache(maxsize=4096)
 def blueprint(
-    sample: HostMapped, settings: Source, pod: str, whole_pod_only: bool
+    sample: HostMapped, settings: PodSource, pod: str, whole_pod_only: bool
 ) -> tuple[HostMapped, ...]:
     return tuple(
         HostMapped(info, True, "", aligned=sample.aligned, whole_pod_only=whole_pod_only)

@@ -16,7 +16,7 @@ _LONGEST_TOKEN_S = 30 * 86400.0
 
 
 @dataclass(frozen=True)
-class Ticket:
+class JoinDetails:
     """What a pod's hosts need in order to join."""
 
     #: For `podyard join`, on a secured cluster. Jobs can read it, but by then it is used up.
@@ -32,15 +32,15 @@ class Admission:
         self._url = url
         self._is_secured = bool(url) and "nkeys_seed_str" in Login.read(url).secrets
 
-    async def ticket(self, client: Client, order: Create) -> Ticket:
+    async def ticket(self, client: Client, order: Create) -> JoinDetails:
         if not self._is_secured:
-            return Ticket(url=self._url)
+            return JoinDetails(url=self._url)
         settings = order.site.settings
         # A pod may wait that long for capacity, and its hosts may then take as long again.
         valid_for_s = min(2 * settings.start_timeout, _LONGEST_TOKEN_S)
         with _as_provider_errors():
             token = await tokens.make_token(client, order.pod, settings.host_count, valid_for_s)
-        return Ticket(token.text)
+        return JoinDetails(token.text)
 
     async def revoke(self, client: Client, pod: str) -> None:
         if self._is_secured:

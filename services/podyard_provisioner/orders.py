@@ -3,7 +3,7 @@
 from typing import Literal
 
 from podyard_proto.base import Message, Value
-from podyard_shared.settings.provision import Source
+from podyard_shared.settings.provision import PodSource
 
 #: After a `passing` fault, nobody knows whether the call took effect.
 Failure = Literal["stock_out", "quota", "regional_quota", "refused", "passing"]
@@ -26,7 +26,7 @@ class Site(Value, frozen=True, cache_hash=True):
     """One zone of one source. A source with no zones has one site, whose zone is empty."""
 
     source: str
-    settings: Source
+    settings: PodSource
     zone: str
 
     @property
@@ -37,7 +37,7 @@ class Site(Value, frozen=True, cache_hash=True):
         return f"{self.source} in {self.zone}" if self.zone else self.source
 
 
-class Found(Value, frozen=True):
+class ListedPod(Value, frozen=True):
     """One pod in a provider's list."""
 
     name: str
@@ -86,6 +86,6 @@ class Answer(Message, frozen=True):
     """What came of an order."""
 
     order: Order
-    found: tuple[Found, ...] = ()
+    found: tuple[ListedPod, ...] = ()
     failure: Failure | None = None
     detail: str = ""

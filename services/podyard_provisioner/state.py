@@ -10,7 +10,7 @@ from podyard_proto.states import POD, PodState, move
 from podyard_proto.trimming import trim_text
 from podyard_provisioner.orders import Site
 from podyard_shared.days import DAYS, seconds_by_day
-from podyard_shared.settings.provision import Source
+from podyard_shared.settings.provision import PodSource
 
 #: A zone is judged by what happened there within this time.
 WINDOW_S = 1800.0
@@ -60,7 +60,7 @@ class ZoneRecord(Struct):
 class Experience(Struct):
     """What a source's last ready pod was like."""
 
-    settings: Source
+    settings: PodSource
     sample: HostMapped
     #: The typical time from request to ready.
     start_s: float | None
@@ -88,7 +88,7 @@ def apply(state: State, event: events.Event) -> None:
             zone = state.zones.setdefault(f"{event.source}/{event.zone}", ZoneRecord())
             zone.blocked_until, zone.trouble, zone.failed_at = event.until, event.reason, event.time
         case events.PodRequested(pod=name, time=time):
-            site = Site(event.source, msgspec.convert(event.settings, Source), event.zone)
+            site = Site(event.source, msgspec.convert(event.settings, PodSource), event.zone)
             pod = state.pods[name] = Pod(name, site, event.reason, time, time, time)
             state.requests += 1
             if event.found:

@@ -11,7 +11,7 @@ from podyard_proto.parsing import parse
 from podyard_proto.provisioning import Demand, Pods, Supply
 from podyard_provisioner.core import Provisioner
 from podyard_provisioner.expected_hosts import hosts_like, promised_host
-from podyard_provisioner.orders import Answer, Create, Delete, Found, Site, Survey
+from podyard_provisioner.orders import Answer, Create, Delete, ListedPod, Site, Survey
 from podyard_shared.settings import ClusterSettings
 from podyard_shared.shell.core import Configured, Report
 from support.yard import Yard
@@ -66,7 +66,7 @@ class Cloud:
                 machine.gone_at = self._clock() + self.delete_s
         elif isinstance(order, Survey):
             here = (m for m in self.machines.values() if m.site.zone == order.site.zone)
-            found = tuple(Found(m.name, m.owner, m.site.source, m.state) for m in here)
+            found = tuple(ListedPod(m.name, m.owner, m.site.source, m.state) for m in here)
         if isinstance(order, self.timing_out):
             return Answer(order, failure="passing", detail="the call timed out")
         return Answer(order, found)

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from podyard import doctor, pod_doctor
-from podyard.cli.commands.executor import Flags
+from podyard.cli.commands.executor import ExecutorFlags
 from podyard.cli.options import Json
 from podyard.cli.output import FAILED, note, print_json, say
 from podyard.client.address import find_url
@@ -27,7 +27,7 @@ _ASK_S, _COLLECTIVE_S, _POD_WAIT_S = 5.0, 120.0, 600.0
 
 async def command(
     *,
-    flags: Annotated[Flags | None, Parameter(name="*")] = None,
+    flags: Annotated[ExecutorFlags | None, Parameter(name="*")] = None,
     storage: str | None = None,
     timeout: str | None = None,
     jobs: bool | None = None,
@@ -46,7 +46,7 @@ async def command(
         Whether --pod names a pod to test with jobs, or this host's pod. By default the first,
         unless this machine is a host or another flag of the executor is given.
     """
-    flags = flags or Flags()
+    flags = flags or ExecutorFlags()
     seconds = None if timeout is None else parse_duration(timeout)
     if jobs and flags.pod is None:
         raise InvalidInput("--jobs tests a pod; name it with --pod")
@@ -55,9 +55,13 @@ async def command(
     return await _examine_host(flags, storage, _COLLECTIVE_S if seconds is None else seconds, json)
 
 
-async def _means_a_pod(flags: Flags) -> bool:
+async def _means_a_pod(flags: ExecutorFlags) -> bool:
     """Whether --pod asks for a test of that pod. On a host it only names the host's pod."""
-    if flags.pod is None or flags != Flags(url=flags.url, pod=flags.pod) or not find_url(flags.url):
+    if (
+        flags.pod is None
+        or flags != ExecutorFlags(url=flags.url, pod=flags.pod)
+        or not find_url(flags.url)
+    ):
         return False
     try:
         async with AsyncClient(flags.url, timeout=_ASK_S) as client:
@@ -74,7 +78,9 @@ async def _means_a_pod(flags: Flags) -> bool:
     return True
 
 
-async def _examine_pod(flags: Flags, storage: str | None, seconds: float, json: bool) -> int:
+async def _examine_pod(
+    flags: ExecutorFlags, storage: str | None, seconds: float, json: bool
+) -> int:
     async with AsyncClient(flags.url) as client:
         pods = await pod_doctor.pods_on_map(client)
         if not (hosts := pods.get(flags.pod or "")):
@@ -98,7 +104,9 @@ async def _examine_pod(flags: Flags, storage: str | None, seconds: float, json: 
     return 0 if ok else FAILED
 
 
-async def _examine_host(flags: Flags, storage: str | None, seconds: float, json: bool) -> int:
+async def _examine_host(
+    flags: ExecutorFlags, storage: str | None, seconds: float, json: bool
+) -> int:
     if find_url(flags.url) is None:
         _log_in_as_the_executor(flags.sysroot / _UNIT_SETTINGS)
     host = _discover(flags)
@@ -110,7 +118,7 @@ async def _examine_host(flags: Flags, storage: str | None, seconds: float, json:
     return 0 if _passed(findings) else FAILED
 
 
-def _discover(flags: Flags) -> hardware.Hardware:
+def _discover(flags: ExecutorFlags) -> hardware.Hardware:
     folder = flags.dir or data_home() / "hosts" / subjects.token(flags.name, "host name")
     return hardware.discover(dataclasses.replace(flags, dir=folder))
 

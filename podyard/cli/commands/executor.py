@@ -17,7 +17,7 @@ from podyard_proto import subjects
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(ExecutorSettings):
+class ExecutorFlags(ExecutorSettings):
     url: Url = dataclasses.field(default=None, repr=False)  # type: ignore[assignment]
     name: str = re.sub(r"[^A-Za-z0-9_-]", "-", socket.gethostname().partition(".")[0])[:63]
     """The host's name in the cluster."""
@@ -26,10 +26,10 @@ class Flags(ExecutorSettings):
 
 
 def command(
-    *, flags: Annotated[Flags | None, Parameter(name="*")] = None, json: Json = False
+    *, flags: Annotated[ExecutorFlags | None, Parameter(name="*")] = None, json: Json = False
 ) -> int:
     """Offer this host's devices to a cluster. SIGTERM drains it; SIGINT stops it at once."""
-    flags = flags or Flags()
+    flags = flags or ExecutorFlags()
     folder = flags.dir or data_home() / "hosts" / subjects.token(flags.name, "host name")
     os.environ.update(proxies.exemptions(os.environ))
     return agent.run(dataclasses.replace(flags, url=require_url(flags.url), dir=folder))

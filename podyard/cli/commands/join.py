@@ -20,7 +20,7 @@ _TOKEN_VARIABLE = "PODYARD_TOKEN"
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(executor.Flags):
+class JoinFlags(executor.ExecutorFlags):
     url: Annotated[str | None, Parameter(parse=False)] = None
     name: str | None = None  # type: ignore[assignment]
     """The host's name, which starts with its pod's and a dash; by default POD-0, POD-1, ..."""
@@ -36,7 +36,7 @@ def command(
     *,
     foreground: bool = False,
     key_dir: Path | None = None,
-    flags: Annotated[Flags | None, Parameter(name="*")] = None,
+    flags: Annotated[JoinFlags | None, Parameter(name="*")] = None,
     json: Json = False,
 ) -> None:
     """Make this machine a host of a secured cluster, and install its executor as a service.
@@ -53,10 +53,10 @@ def command(
         Where the host's key is kept; by default /etc/podyard/key, or with --foreground
         ~/.local/share/podyard/key.
     """
-    flags, parsed = flags or Flags(), Token.parse(token) if token else None
+    flags, parsed = flags or JoinFlags(), Token.parse(token) if token else None
     if not foreground:
         systemd.require()
-        if flags.dir or flags.worker_user or flags.http != Flags.http:
+        if flags.dir or flags.worker_user or flags.http != JoinFlags.http:
             raise InvalidInput(
                 "the service sets --dir, --worker-user and --http itself; they need --foreground"
             )

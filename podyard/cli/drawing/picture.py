@@ -14,7 +14,7 @@ from podyard_shared.wording import counted
 By = Literal["job", "health", "temperature"]
 
 
-class Mark(NamedTuple):
+class ChipStyle(NamedTuple):
     """How one chip is drawn. Each colour has a symbol, so the map reads the same without colour."""
 
     symbol: str
@@ -22,22 +22,22 @@ class Mark(NamedTuple):
     meaning: str
 
 
-FREE = Mark(".", "#e3e7ec", "free")
-ABSENT = Mark(" ", "#ffffff", "no host has reported this place")
-UNUSABLE = Mark("#", "#7b8491", "not usable")
-RELEASING = Mark("~", "#bcc4cf", "being released")
-SHARED = Mark("+", "#d9c7a3", "shared by several jobs")
+FREE = ChipStyle(".", "#e3e7ec", "free")
+ABSENT = ChipStyle(" ", "#ffffff", "no host has reported this place")
+UNUSABLE = ChipStyle("#", "#7b8491", "not usable")
+RELEASING = ChipStyle("~", "#bcc4cf", "being released")
+SHARED = ChipStyle("+", "#d9c7a3", "shared by several jobs")
 HEALTH = {
-    "ready": Mark(".", "#8fd3a8", "ready"),
-    "draining": Mark("d", "#f2cf6b", "draining"),
-    "quarantined": Mark("q", "#c9a0dc", "quarantined"),
-    "lost": Mark("x", "#ef7c72", "lost"),
+    "ready": ChipStyle(".", "#8fd3a8", "ready"),
+    "draining": ChipStyle("d", "#f2cf6b", "draining"),
+    "quarantined": ChipStyle("q", "#c9a0dc", "quarantined"),
+    "lost": ChipStyle("x", "#ef7c72", "lost"),
 }
 HEAT = {
-    "cool": Mark(".", "#8ec5ee", "cool"),
-    "warm": Mark("w", "#f5b65a", "warm"),
-    "critical": Mark("!", "#ef6a5e", "critical"),
-    "unknown": Mark("?", "#e3e7ec", "no fresh reading"),
+    "cool": ChipStyle(".", "#8ec5ee", "cool"),
+    "warm": ChipStyle("w", "#f5b65a", "warm"),
+    "critical": ChipStyle("!", "#ef6a5e", "critical"),
+    "unknown": ChipStyle("?", "#e3e7ec", "no fresh reading"),
 }
 _JOB_COLOURS = (
     "#7db4e6", "#f5a962", "#7fcf9a", "#e98ca5", "#b9a0e8", "#e8d560",
@@ -49,7 +49,7 @@ _JOB_SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits
 class Tile(NamedTuple):
     """How one host is drawn. Its chips are in index order, which on a TPU need not be physical."""
 
-    chips: tuple[Mark, ...]
+    chips: tuple[ChipStyle, ...]
     name: str = ""
     about: str = ""
 
@@ -68,7 +68,7 @@ class Picture(NamedTuple):
     """All that is drawn of the map: its pods, a legend and notes."""
 
     pods: list[PodPicture]
-    legend: list[Mark]
+    legend: list[ChipStyle]
     #: What is the matter with hosts, a line for each cause.
     notes: list[str]
 
@@ -85,7 +85,9 @@ def compose(pods: Sequence[PodStatistics], hosts: Sequence[MappedHost], by: By) 
     return Picture(drawn, [*(jobs.values() if by == "job" else ()), *legend], _notes(hosts, by))
 
 
-def _pod(pod: PodStatistics, hosts: list[MappedHost], by: By, jobs: dict[str, Mark]) -> PodPicture:
+def _pod(
+    pod: PodStatistics, hosts: list[MappedHost], by: By, jobs: dict[str, ChipStyle]
+) -> PodPicture:
     grid = host_grid(parse_shape(pod.topology)) if pod.topology else (1, 1, 1)
     layers: list[list[list[Tile]]] = []
     loose = []
@@ -110,14 +112,14 @@ def _pod(pod: PodStatistics, hosts: list[MappedHost], by: By, jobs: dict[str, Ma
     return PodPicture(title, summary, layers, loose)
 
 
-def _chips(host: MappedHost, by: By, jobs: dict[str, Mark]) -> tuple[Mark, ...]:
+def _chips(host: MappedHost, by: By, jobs: dict[str, ChipStyle]) -> tuple[ChipStyle, ...]:
     if by == "temperature":
         return (HEAT[host.heat],) * host.info.chips
     if by == "health":
         barred = host.state == "ready" and not host.usable
         return (UNUSABLE if barred else HEALTH[host.state],) * host.info.chips
 
-    def mark(holders: list[Holder]) -> Mark:
+    def mark(holders: list[Holder]) -> ChipStyle:
         if active := [holder for holder in holders if not holder.releasing]:
             return SHARED if active[1:] else jobs[active[0].job_id]
         return RELEASING if holders else FREE if host.usable else UNUSABLE
@@ -125,7 +127,7 @@ def _chips(host: MappedHost, by: By, jobs: dict[str, Mark]) -> tuple[Mark, ...]:
     return tuple(mark([h for h in host.holders if n in h.chips]) for n in range(host.info.chips))
 
 
-def _job_marks(hosts: Sequence[MappedHost]) -> dict[str, Mark]:
+def _job_marks(hosts: Sequence[MappedHost]) -> dict[str, ChipStyle]:
     held: dict[str, list[tuple[MappedHost, Holder]]] = {}
     for host in hosts:
         for holder in host.holders:
@@ -139,7 +141,7 @@ def _job_marks(hosts: Sequence[MappedHost]) -> dict[str, Mark]:
     for number, job_id in enumerate(sorted(held, key=lambda job_id: (-devices[job_id], job_id))):
         holder, size = held[job_id][0][1], devices[job_id]
         joined = next((_mesh(h.geometry) for _, h in held[job_id] if h.geometry), "")
-        marks[job_id] = Mark(
+        marks[job_id] = ChipStyle(
             _JOB_SYMBOLS[number % len(_JOB_SYMBOLS)],
             _JOB_COLOURS[number % len(_JOB_COLOURS)],
             f"{job_id} {holder.name} ({holder.user}), {counted(size, 'device')}{joined}",

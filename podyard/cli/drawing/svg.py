@@ -3,7 +3,7 @@
 import textwrap
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from podyard.cli.drawing.picture import Mark, Picture, PodPicture, Tile
+from podyard.cli.drawing.picture import ChipStyle, Picture, PodPicture, Tile
 from podyard.cli.output import printable
 
 _WIDTH = 760
@@ -54,7 +54,7 @@ class _Canvas:
         self._label(words, _MARGIN + indent, self.y, **style)
         self.y += _LINE
 
-    def chip(self, parent: Element, mark: Mark, x: int, y: int, side: int) -> None:
+    def chip(self, parent: Element, mark: ChipStyle, x: int, y: int, side: int) -> None:
         box = _text(x=x, y=y, width=side - 1, height=side - 1, rx=side // 8, fill=mark.colour)
         SubElement(parent, "rect", box, **({} if mark.symbol.strip() else {"stroke": "#d5dae1"}))
         if side >= 12 and mark.symbol not in ". ":

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from rich.text import Text
 
-from podyard.cli.drawing.picture import Mark, Picture, Tile
+from podyard.cli.drawing.picture import ChipStyle, Picture, Tile
 from podyard.cli.output import printable
 
 #: A pod of more hosts is drawn with a cell for each host, not for each chip.
@@ -46,7 +46,7 @@ def _layer(rows: list[list[Tile]], by_chip: bool) -> list[Text]:
     ]
 
 
-def _cells(marks: tuple[Mark, ...]) -> Text:
+def _cells(marks: tuple[ChipStyle, ...]) -> Text:
     return Text.assemble(*((f"{mark.symbol} ", f"#1d2430 on {mark.colour}") for mark in marks))
 
 

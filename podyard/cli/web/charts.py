@@ -30,7 +30,7 @@ class Trace(NamedTuple):
     curve: Curve
 
 
-class Mark(NamedTuple):
+class StepMark(NamedTuple):
     """Something that happened at a step. Its kind is one of `MARKS`."""
 
     kind: str
@@ -59,7 +59,9 @@ def controls(screen: Screen, metrics: Iterable[str], default: str) -> Child:
     )
 
 
-def chart(screen: Screen, metric: str, traces: Sequence[Trace], marks: Sequence[Mark] = ()) -> Node:
+def chart(
+    screen: Screen, metric: str, traces: Sequence[Trace], marks: Sequence[StepMark] = ()
+) -> Node:
     def zoom(brushed: dict[str, Any]) -> None:
         first, last = (max(0, round(step)) for step in brushed["steps"])
         if last > first:
@@ -77,7 +79,7 @@ def chart(screen: Screen, metric: str, traces: Sequence[Trace], marks: Sequence[
     )
 
 
-def _options(traces: Sequence[Trace], marks: Sequence[Mark], is_log: bool) -> dict[str, Any]:
+def _options(traces: Sequence[Trace], marks: Sequence[StepMark], is_log: bool) -> dict[str, Any]:
     axis = {"axisLine": {"show": False}, "axisTick": {"show": False}}
     series = [_series(trace, is_log) for trace in traces]
     if series:
@@ -132,7 +134,7 @@ def _series(trace: Trace, is_log: bool) -> dict[str, Any]:
     }
 
 
-def _mark_line(mark: Mark) -> dict[str, Any]:
+def _mark_line(mark: StepMark) -> dict[str, Any]:
     colour, is_minor = MARKS[mark.kind], mark.kind == "checkpoint"
     label = {"formatter": "{b}", "color": colour, "fontSize": 11}
     return {

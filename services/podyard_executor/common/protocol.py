@@ -140,7 +140,7 @@ class WriteStacks(Message, frozen=True):
     """Orders a worker to write its threads' stacks, as `processes.stack_dumps` says."""
 
 
-class Record(Message, frozen=True):
+class RecordProfile(Message, frozen=True):
     """Orders a worker to record a profile in `folder`, and then to write `RECORDED_FILE` there."""
 
     steps: int
@@ -195,7 +195,7 @@ class Role(Message, frozen=True):
     saves: bool = False
 
 
-class Stored(Message, frozen=True):
+class StepStored(Message, frozen=True):
     """A script's manager has finished writing a step."""
 
     step: int
@@ -279,12 +279,21 @@ class Exited(Message, frozen=True):
 
 
 Order = (
-    LoadProgram | Launch | Attached | Write | Compile | Stop | Pin | Unpin | WriteStacks | Record
+    LoadProgram
+    | Launch
+    | Attached
+    | Write
+    | Compile
+    | Stop
+    | Pin
+    | Unpin
+    | WriteStacks
+    | RecordProfile
 )
 ChildMessage = (
     Attach
     | Role
-    | Stored
+    | StepStored
     | Loaded
     | Started
     | WorkerProgress

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from podyard_executor.common.protocol import RECORDED_FILE, Record, Recorded
+from podyard_executor.common.protocol import RECORDED_FILE, Recorded, RecordProfile
 from podyard_executor.job.program_worker import ProgramWorker
 from podyard_executor.job.worker_handle import WorkerHandle
 from podyard_proto.debug_verbs import Profile, RankProfile
@@ -58,7 +58,7 @@ class Profiles:
         folder = self._folder / request.job_id / request.request_id
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         run = f"{request.job_id}-{request.request_id}"
-        if not worker.tell(Record(request.steps, str(folder), run, f"rank-{worker.rank}")):
+        if not worker.tell(RecordProfile(request.steps, str(folder), run, f"rank-{worker.rank}")):
             await asyncio.to_thread(_remove, folder)
             if isinstance(worker, ProgramWorker):
                 return Refused("unavailable", f"the worker on {self._host} has not started yet")

@@ -30,7 +30,7 @@ from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.exit_reasons import WorkerFault, exit_for
 from podyard_executor.worker.forms.base import MOST_STEPS, Ballot, Metrics, Plan, StepResult
 from podyard_executor.worker.forms.best import BestTracker
-from podyard_executor.worker.forms.hooks import History, Hooks
+from podyard_executor.worker.forms.hooks import Hooks, PendingRows
 from podyard_executor.worker.forms.program_import import load_plan
 from podyard_executor.worker.forms.registry import datasets_of, evaluated_metrics, make_runner
 from podyard_executor.worker.forms.voting import Agenda
@@ -361,7 +361,7 @@ class WorkerLoop:
     def _start_from(self, state: ProgramState) -> None:
         self._step = self._restored_step = state.step
         bookmark = state.manifest.bookmark
-        self._hooks.history, self._best.score = History(bookmark.history), bookmark.score
+        self._hooks.history, self._best.score = PendingRows(bookmark.history), bookmark.score
         if bookmark.is_stopped:
             self._is_stopped_by_hook, self._agenda.final_step = True, state.step
         if self._stream:

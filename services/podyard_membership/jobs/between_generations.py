@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from podyard_membership.context import TurnContext
 from podyard_membership.jobs import outputs, running_generation, saved_state
 from podyard_membership.jobs.restart_backoff import MAX_STALLS, backoff_s
-from podyard_membership.state import Job
+from podyard_membership.state import PlacedJob
 from podyard_proto import features
 from podyard_proto import membership as events
 from podyard_proto.hosts import Generation, JobReport, Member, Source
@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def advance(context: TurnContext, job: Job) -> None:
+def advance(context: TurnContext, job: PlacedJob) -> None:
     """Make whatever decisions are due for a job. Calling it again changes nothing."""
     _read_reports(context, job)
     if job.generation:
@@ -39,12 +39,12 @@ def advance(context: TurnContext, job: Job) -> None:
         _settle(context, job)
 
 
-def is_dormant(job: Job) -> bool:
+def is_dormant(job: PlacedJob) -> bool:
     """Whether only a new placement can change anything for the job."""
     return job.settled == job.allocation and not job.hosts and not job.is_over
 
 
-def _read_reports(context: TurnContext, job: Job) -> None:
+def _read_reports(context: TurnContext, job: PlacedJob) -> None:
     """Record what the job's hosts report of checkpoints, usable sizes and warnings."""
     errors, marks = [], {}
     warnings: dict[str, str] = {}
@@ -79,7 +79,7 @@ def _read_reports(context: TurnContext, job: Job) -> None:
         )
 
 
-def _accept_late_result(context: TurnContext, job: Job, lost: tuple[str, ...]) -> None:
+def _accept_late_result(context: TurnContext, job: PlacedJob, lost: tuple[str, ...]) -> None:
     """Complete the job if lost hosts come back with it done, before it has run elsewhere."""
     done = {
         host: worker
@@ -95,7 +95,7 @@ def _accept_late_result(context: TurnContext, job: Job, lost: tuple[str, ...]) -
 
 
 def _record_usable_sizes(
-    context: TurnContext, job: Job, report: JobReport, devices_per_worker: int
+    context: TurnContext, job: PlacedJob, report: JobReport, devices_per_worker: int
 ) -> None:
     """Turn the numbers of devices that the program can use into numbers of workers.
 
@@ -119,16 +119,16 @@ def _record_usable_sizes(
         context.emit(events.Described(job.job_id, most))
 
 
-def _is_writer(job: Job, host: str) -> bool:
+def _is_writer(job: PlacedJob, host: str) -> bool:
     """Whether this is the host that writes the job's checkpoints at present."""
     return host == (job.order.host if job.order else next(iter(job.members), None))
 
 
-def _devices_per_worker(context: TurnContext, job: Job, host: str) -> int:
+def _devices_per_worker(context: TurnContext, job: PlacedJob, host: str) -> int:
     return len(job.shares[host].chips) * context.state.hosts[host].info.devices_per_chip
 
 
-def _between_generations(context: TurnContext, job: Job) -> bool:
+def _between_generations(context: TurnContext, job: PlacedJob) -> bool:
     """Save the job if it must be saved; then finish it, or start its next generation if possible.
 
     Returns whether the job is waiting for its outputs, or for a checkpoint to be written or pruned.
@@ -168,18 +168,18 @@ def _between_generations(context: TurnContext, job: Job) -> bool:
     return False
 
 
-def _holders_are_leaving(context: TurnContext, job: Job) -> bool:
+def _holders_are_leaving(context: TurnContext, job: PlacedJob) -> bool:
     """Whether all holders of some part of the state may exit before their successors are ready."""
     parts, beats = saved_state.newest_snapshot(context, job).parts, context.observed.heartbeats
     return any(all(beats[host].leaving for host in holders) for holders in parts)
 
 
-def _has_newcomer(context: TurnContext, job: Job) -> bool:
+def _has_newcomer(context: TurnContext, job: PlacedJob) -> bool:
     """Whether a host of the next generation holds nothing of the newest snapshot."""
     return not job.shares.keys() <= set(saved_state.newest_snapshot(context, job).hosts)
 
 
-def _verdict(context: TurnContext, job: Job) -> Verdict | None:
+def _verdict(context: TurnContext, job: PlacedJob) -> Verdict | None:
     """How the job is to end; `None` if it is to run again."""
     last, spec = job.last, job.placed.spec
     if trouble := _cannot_start(context, job):
@@ -204,7 +204,7 @@ def _verdict(context: TurnContext, job: Job) -> Verdict | None:
     return None
 
 
-def _cannot_start(context: TurnContext, job: Job) -> str:
+def _cannot_start(context: TurnContext, job: PlacedJob) -> str:
     """Why the job's hosts will never start it; empty if they may."""
     timeout = context.settings.startup_timeout
     waited_s = context.elapsed(max(job.placed_at, job.last.time if job.last else 0))
@@ -224,7 +224,7 @@ def _cannot_start(context: TurnContext, job: Job) -> str:
     return ""
 
 
-def _next_members(context: TurnContext, job: Job) -> list[str]:
+def _next_members(context: TurnContext, job: PlacedJob) -> list[str]:
     """The hosts of the next generation, if it can start now."""
     if job.last and context.now < job.last.time + backoff_s(context, job):
         return []
@@ -247,7 +247,7 @@ def _next_members(context: TurnContext, job: Job) -> list[str]:
     return prepared if is_legal and len(prepared) >= job.placed.min_workers else []
 
 
-def _start(context: TurnContext, job: Job, members: list[str]) -> None:
+def _start(context: TurnContext, job: PlacedJob, members: list[str]) -> None:
     """Start the next generation on these hosts, from the newest state that there is."""
     last, elastic = job.last, job.placed.spec.elastic
     hosts = context.state.hosts
@@ -284,7 +284,7 @@ def _threads(host: HostInfo) -> int:
     return max(math.ceil(host.cpu_cores), host.chips * host.devices_per_chip)
 
 
-def _start_reason(job: Job, source: Source | None) -> str:
+def _start_reason(job: PlacedJob, source: Source | None) -> str:
     if job.last is None:
         return job.placed.reason
     reason = job.placed.reason if job.placed_at > job.started_at else ""
@@ -293,7 +293,7 @@ def _start_reason(job: Job, source: Source | None) -> str:
     return f"{reason}; going on from step {source.step}" if source and job.is_program else reason
 
 
-def _release(context: TurnContext, job: Job) -> None:
+def _release(context: TurnContext, job: PlacedJob) -> None:
     """Free the chips that the job has given up, once their host confirms it or is lost."""
     for host, allocation in list(job.releasing.items()):
         if host in job.members and job.members[host] != job.shares.get(host):
@@ -305,7 +305,7 @@ def _release(context: TurnContext, job: Job) -> None:
             context.emit(events.Freed(job.job_id, host, allocation))
 
 
-def _settle(context: TurnContext, job: Job) -> None:
+def _settle(context: TurnContext, job: PlacedJob) -> None:
     """Once nothing of a withdrawn job is left on any host, say so; forget it if it is over."""
     if job.hosts or any(
         job.job_id in context.observed.heartbeats[h].reports for h in _former_hosts(context, job)
@@ -318,6 +318,6 @@ def _settle(context: TurnContext, job: Job) -> None:
         context.emit(events.Forgotten(job.job_id))
 
 
-def _former_hosts(context: TurnContext, job: Job) -> list[str]:
+def _former_hosts(context: TurnContext, job: PlacedJob) -> list[str]:
     """The live hosts that the job last had, which report it until its last process is gone."""
     return [share.host for share in job.placed.shares if share.host in context.observed.heartbeats]

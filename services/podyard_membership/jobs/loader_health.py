@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from podyard_membership.state import Job
+from podyard_membership.state import PlacedJob
 from podyard_proto.hosts import WorkerReport
 from podyard_proto.parsing import format_duration
 from podyard_shared.settings import ClusterSettings
@@ -23,7 +23,7 @@ class HungLoader(NamedTuple):
 
 
 def find_hung_loader(
-    job: Job, workers: Mapping[str, WorkerReport], settings: ClusterSettings
+    job: PlacedJob, workers: Mapping[str, WorkerReport], settings: ClusterSettings
 ) -> HungLoader | None:
     """Whether a worker has waited too long for its data."""
     for host, worker in workers.items():
@@ -42,7 +42,7 @@ def find_hung_loader(
     return None
 
 
-def _deadline(job: Job, worker: WorkerReport, settings: ClusterSettings) -> float:
+def _deadline(job: PlacedJob, worker: WorkerReport, settings: ClusterSettings) -> float:
     own = job.placed.spec.progress_timeout
     timeout = max(own or settings.progress_timeout, _STEPS_OF_PATIENCE * worker.step_s)
     if worker.steps_taken and worker.phase != "evaluating":

@@ -7,7 +7,7 @@ does not wait for that. The job's end does, and so does a host's release, which 
 from msgspec.structs import replace
 
 from podyard_membership.context import TurnContext
-from podyard_membership.state import Job
+from podyard_membership.state import PlacedJob
 from podyard_proto import limits
 from podyard_proto import membership as events
 from podyard_shared import outputs
@@ -16,7 +16,7 @@ from podyard_shared import outputs
 _PATIENCE_S = limits.KEEPING_S + 60
 
 
-def is_keeping(context: TurnContext, job: Job, host: str) -> bool:
+def is_keeping(context: TurnContext, job: PlacedJob, host: str) -> bool:
     """Whether the host is still copying the job's outputs, and is worth waiting for."""
     report = context.report(job, host)
     if not (report and report.keeping) or context.is_lost_or_faulty(host):
@@ -24,7 +24,7 @@ def is_keeping(context: TurnContext, job: Job, host: str) -> bool:
     return job.last is None or context.elapsed(job.last.time) < _PATIENCE_S
 
 
-def record(context: TurnContext, job: Job) -> None:
+def record(context: TurnContext, job: PlacedJob) -> None:
     """Log what is new in the hosts' reports, and warn of a host that never finished copying."""
     before, news = context.observed.keeping.pop(job.job_id, set()), False
     for host in sorted(job.hosts):
@@ -42,7 +42,7 @@ def record(context: TurnContext, job: Job) -> None:
         _list(context, job)
 
 
-def _list(context: TurnContext, job: Job) -> None:
+def _list(context: TurnContext, job: PlacedJob) -> None:
     """Tell the scheduler what the status is to show."""
     lists = {name: event.kept for name, event in job.outputs.items()}
     # Past the end of a list that was cut, it is not known whether the workers agree.

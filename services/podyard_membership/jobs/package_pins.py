@@ -6,11 +6,11 @@ They are logged, and every other host, however late it joins, installs those.
 """
 
 from podyard_membership.context import TurnContext
-from podyard_membership.state import Job
+from podyard_membership.state import PlacedJob
 from podyard_proto import membership as events
 
 
-def record(context: TurnContext, job: Job) -> None:
+def record(context: TurnContext, job: PlacedJob) -> None:
     """Log the pins that the job's resolver has reported, or fail the job if it can choose none."""
     report = context.report(job, job.resolver) if job.resolver else None
     if job.resolver is None or report is None or job.is_over:

@@ -1,7 +1,7 @@
 """How long a job that keeps dying waits before its next generation, and when it is given up."""
 
 from podyard_membership.context import TurnContext
-from podyard_membership.state import Job
+from podyard_membership.state import PlacedJob
 
 #: Deaths in a row, with no new step, that fail a job.
 MAX_STALLS = 6
@@ -11,7 +11,7 @@ _MAX_BACKOFF_S = 30.0
 _FIRST_TPU_BACKOFF_S = 15.0
 
 
-def backoff_s(context: TurnContext, job: Job) -> float:
+def backoff_s(context: TurnContext, job: PlacedJob) -> float:
     """The exponential backoff before the next generation. The first retry has none.
 
     The exception is a TPU that has failed to start, for as long as the job still has that host.

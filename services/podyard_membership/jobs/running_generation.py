@@ -8,7 +8,7 @@ from podyard_membership import liveness, quarantine
 from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
 from podyard_membership.jobs import loader_health, worker_health
-from podyard_membership.state import DEATHS, Job
+from podyard_membership.state import DEATHS, PlacedJob
 from podyard_proto import membership as events
 from podyard_proto import states
 from podyard_proto.hosts import OUTCOMES, Ending, Exit, ExitKind, WorkerReport
@@ -37,7 +37,7 @@ class _Diagnosis(NamedTuple):
     hosts: tuple[str, ...] = ()
 
 
-def supervise(context: TurnContext, job: Job) -> None:
+def supervise(context: TurnContext, job: PlacedJob) -> None:
     """Watch the live generation: order it to end if it must, and end it once all have exited."""
     gone = [host for host in job.members if _is_gone(context, job, host)]
     present = {host: context.worker(job, host) for host in job.members if host not in gone}
@@ -64,7 +64,7 @@ def supervise(context: TurnContext, job: Job) -> None:
         set_worker(context, job, host, rank, _worker_state(job, host, workers.get(host), gone))
 
 
-def _is_gone(context: TurnContext, job: Job, host: str) -> bool:
+def _is_gone(context: TurnContext, job: PlacedJob, host: str) -> bool:
     """Whether to stop waiting for a member's exit.
 
     An executor that has restarted has no worker, but may still report how its last one ended.
@@ -76,13 +76,15 @@ def _is_gone(context: TurnContext, job: Job, host: str) -> bool:
     return not (knows or context.is_not_yet_heard(host))
 
 
-def is_prepared(context: TurnContext, job: Job, host: str) -> bool:
+def is_prepared(context: TurnContext, job: PlacedJob, host: str) -> bool:
     """Whether the host could start a worker of the job at once."""
     report = context.report(job, host)
     return context.state.hosts[host].state == "ready" and bool(report and report.port)
 
 
-def set_worker(context: TurnContext, job: Job, host: str, rank: int, state: WorkerState) -> None:
+def set_worker(
+    context: TurnContext, job: PlacedJob, host: str, rank: int, state: WorkerState
+) -> None:
     """Record a worker's state and pid, if they have changed and the change is a legal one."""
     before, report = job.workers.get(host), context.worker(job, host)
     pid = report.pid if report and not report.exit else None
@@ -95,7 +97,9 @@ def set_worker(context: TurnContext, job: Job, host: str, rank: int, state: Work
         context.emit(event)
 
 
-def _worker_state(job: Job, host: str, worker: WorkerReport | None, gone: list[str]) -> WorkerState:
+def _worker_state(
+    job: PlacedJob, host: str, worker: WorkerReport | None, gone: list[str]
+) -> WorkerState:
     if host in gone or (worker and worker.exit and worker.exit.kind in _OWN_FAULTS):
         return "failed"
     if job.stopping:
@@ -104,13 +108,13 @@ def _worker_state(job: Job, host: str, worker: WorkerReport | None, gone: list[s
     return "active" if started else "initializing"
 
 
-def _strands_peers(job: Job, worker: WorkerReport, exit: Exit) -> bool:
+def _strands_peers(job: PlacedJob, worker: WorkerReport, exit: Exit) -> bool:
     """Whether an exit leaves the other workers waiting in a collective for ever."""
     stopped_early = job.has_snapshots and exit.kind == "stopped" and not worker.steps_taken
     return stopped_early or exit.kind not in _ORDERLY
 
 
-def _reason_to_stop(context: TurnContext, job: Job, exits: dict[str, Exit]) -> str:
+def _reason_to_stop(context: TurnContext, job: PlacedJob, exits: dict[str, Exit]) -> str:
     """Why the generation should end though nothing has failed; empty if it should go on."""
     if job.withdrawn:
         return job.withdrawn.reason
@@ -127,7 +131,7 @@ def _reason_to_stop(context: TurnContext, job: Job, exits: dict[str, Exit]) -> s
     return f"the worker on {stopped[0]} was asked to stop" if stopped else ""
 
 
-def _check_health(context: TurnContext, job: Job, workers: dict[str, WorkerReport]) -> None:
+def _check_health(context: TurnContext, job: PlacedJob, workers: dict[str, WorkerReport]) -> None:
     """Kill a generation that has hung, and stop one that has a straggler."""
     settings = context.settings
     # A silent executor's last report says nothing of now; `failure_timeout` deals with that.
@@ -161,7 +165,7 @@ def _check_health(context: TurnContext, job: Job, workers: dict[str, WorkerRepor
 
 def _stop(
     context: TurnContext,
-    job: Job,
+    job: PlacedJob,
     ending: Ending,
     reason: str,
     cause: Cause | None = None,
@@ -180,7 +184,7 @@ def _loss_reason(context: TurnContext, gone: list[str]) -> str:
 
 
 def _diagnose(
-    context: TurnContext, job: Job, exits: dict[str, Exit], gone: list[str]
+    context: TurnContext, job: PlacedJob, exits: dict[str, Exit], gone: list[str]
 ) -> _Diagnosis:
     """Find the root cause among the exits of all the workers, and the hosts that are gone."""
     finished = [exit.kind == "finished" for exit in exits.values()]
@@ -211,7 +215,7 @@ def _diagnose(
     return _Diagnosis(first.kind, f"{who}{'' if starts_with_verb else ':'} {first.detail}", blamed)
 
 
-def _is_caused_by_stop(job: Job, exits: dict[str, Exit], fault: Exit) -> bool:
+def _is_caused_by_stop(job: PlacedJob, exits: dict[str, Exit], fault: Exit) -> bool:
     """Whether a fault is only what happens to the other workers when one is stopped."""
     stopped_at = min(exit.time for exit in exits.values() if exit.kind == "stopped")
     side_effects = ("collective", "crashed") if job.is_program else ("collective", "error")
@@ -220,7 +224,7 @@ def _is_caused_by_stop(job: Job, exits: dict[str, Exit], fault: Exit) -> bool:
 
 def _end(
     context: TurnContext,
-    job: Job,
+    job: PlacedJob,
     workers: dict[str, WorkerReport],
     exits: dict[str, Exit],
     gone: list[str],

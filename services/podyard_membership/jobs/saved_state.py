@@ -7,7 +7,7 @@ from operator import attrgetter
 from podyard_membership.checkpoint_retention import best_path
 from podyard_membership.context import TurnContext
 from podyard_membership.jobs import outputs
-from podyard_membership.state import Job
+from podyard_membership.state import PlacedJob
 from podyard_proto import membership as events
 from podyard_proto.hosts import Cut, JobReport, Save, Source
 
@@ -15,7 +15,7 @@ from podyard_proto.hosts import Cut, JobReport, Save, Source
 _PEERS_NAMED = 8
 
 
-def checkpointed_step(job: Job) -> int:
+def checkpointed_step(job: PlacedJob) -> int:
     """The step of the newest committed checkpoint; -1 if there is none."""
     return job.checkpoints[-1].step if job.checkpoints else -1
 
@@ -33,7 +33,7 @@ class HeldSnapshot:
     hosts: dict[str, None] = field(default_factory=dict)
 
 
-def _snapshots(context: TurnContext, job: Job, hosts: Iterable[str]) -> list[HeldSnapshot]:
+def _snapshots(context: TurnContext, job: PlacedJob, hosts: Iterable[str]) -> list[HeldSnapshot]:
     """The snapshots of which these hosts hold any part, except those found unreadable."""
     unreadable = {discarded.step for discarded in job.unreadable}
     found: dict[tuple[int, int], HeldSnapshot] = {}
@@ -53,7 +53,7 @@ def _snapshots(context: TurnContext, job: Job, hosts: Iterable[str]) -> list[Hel
     return [snapshot for snapshot in found.values() if snapshot.step not in unreadable]
 
 
-def newest_snapshot(context: TurnContext, job: Job) -> HeldSnapshot:
+def newest_snapshot(context: TurnContext, job: PlacedJob) -> HeldSnapshot:
     """The newest snapshot of which every part is held; its step is -1 if there is none."""
     corrupt = job.last.hosts if job.last and job.last.cause == "corrupt" else ()
     # Rank 0 comes first, since it may already be writing that step as a checkpoint.
@@ -78,11 +78,11 @@ def _steps_held(report: JobReport) -> set[int]:
     return {*report.snapshots, *(part.step for part in report.parts)}
 
 
-def _by_rank(job: Job) -> list[str]:
+def _by_rank(job: PlacedJob) -> list[str]:
     return sorted(job.workers, key=lambda host: job.workers[host].rank)
 
 
-def choose_source(context: TurnContext, job: Job) -> Source | None:
+def choose_source(context: TurnContext, job: PlacedJob) -> Source | None:
     """The newest state for the next generation to start from; `None` to start afresh."""
     snapshot = newest_snapshot(context, job)
     step, saved = snapshot.step, checkpointed_step(job)
@@ -101,7 +101,7 @@ def choose_source(context: TurnContext, job: Job) -> Source | None:
     return Source(step, peers, checkpoint)
 
 
-def commit_checkpoints(context: TurnContext, job: Job, host: str) -> None:
+def commit_checkpoints(context: TurnContext, job: PlacedJob, host: str) -> None:
     """Log the new checkpoints that a host reports, which makes them count."""
     report = context.report(job, host)
     if report is None or job.is_over:
@@ -118,7 +118,7 @@ def commit_checkpoints(context: TurnContext, job: Job, host: str) -> None:
             context.emit(events.CheckpointCommitted(job.job_id, written, host, best))
 
 
-def adopt_found(context: TurnContext, job: Job, host: str) -> None:
+def adopt_found(context: TurnContext, job: PlacedJob, host: str) -> None:
     """Log the checkpoints that a host found in storage, if they are newer than any that is logged.
 
     They were written after the backup that the cluster was restored from, or by a host that was
@@ -135,7 +135,7 @@ def adopt_found(context: TurnContext, job: Job, host: str) -> None:
             context.emit(events.CheckpointCommitted(job.job_id, found, host, best))
 
 
-def order_save(context: TurnContext, job: Job, *, least_step: int = 1) -> bool:
+def order_save(context: TurnContext, job: PlacedJob, *, least_step: int = 1) -> bool:
     """Order the newest snapshot to be written as a checkpoint. Returns whether that is pending."""
     snapshot = newest_snapshot(context, job)
     step, holders, cut = snapshot.step, list(snapshot.hosts), _cut_of(context, snapshot)
@@ -153,7 +153,7 @@ def order_save(context: TurnContext, job: Job, *, least_step: int = 1) -> bool:
     return True
 
 
-def save_failure(context: TurnContext, job: Job) -> str:
+def save_failure(context: TurnContext, job: PlacedJob) -> str:
     """Why the job should wait no longer for the checkpoint that it ordered."""
     if job.order is None:
         return ""
@@ -166,13 +166,13 @@ def save_failure(context: TurnContext, job: Job) -> str:
     return ""
 
 
-def is_pruned(context: TurnContext, job: Job) -> bool:
+def is_pruned(context: TurnContext, job: PlacedJob) -> bool:
     """Whether the pruner has caught up with the newest checkpoint, or there is none to wait for."""
     report = context.report(job, job.pruner) if job.pruner and job.pruner in job.hosts else None
     return not (report and job.checkpoints) or report.pruned == job.checkpoints[-1].path
 
 
-def drop_unneeded(context: TurnContext, job: Job) -> None:
+def drop_unneeded(context: TurnContext, job: PlacedJob) -> None:
     """Withdraw an order to save that is done or hopeless, and release keepers not needed."""
     if (order := job.order) and order.save and not context.is_not_yet_heard(order.host):
         report = context.report(job, order.host)
@@ -195,13 +195,13 @@ def drop_unneeded(context: TurnContext, job: Job) -> None:
             context.emit(events.KeeperChanged(job.job_id, host, keeps=False))
 
 
-def is_stepping(context: TurnContext, job: Job) -> bool:
+def is_stepping(context: TurnContext, job: PlacedJob) -> bool:
     """Whether every worker of the live generation has finished a step."""
     workers = (context.worker(job, host) for host in job.members)
     return bool(job.members) and all(worker and worker.steps_taken for worker in workers)
 
 
-def _is_safe_with_members(context: TurnContext, job: Job) -> bool:
+def _is_safe_with_members(context: TurnContext, job: PlacedJob) -> bool:
     """Whether the live generation could recover with no keeper.
 
     One that started from a sharded snapshot cannot, until it has taken and copied one of its own.
@@ -218,7 +218,9 @@ def _is_safe_with_members(context: TurnContext, job: Job) -> bool:
     )
 
 
-def _is_keeper_needed(context: TurnContext, job: Job, host: str, members_suffice: bool) -> bool:
+def _is_keeper_needed(
+    context: TurnContext, job: PlacedJob, host: str, members_suffice: bool
+) -> bool:
     if job.is_over or context.is_lost_or_faulty(host):
         return False
     if host == job.pruner and not is_pruned(context, job):
@@ -242,7 +244,7 @@ def _is_keeper_needed(context: TurnContext, job: Job, host: str, members_suffice
     return is_source or max(_steps_held(report), default=0) > max(checkpointed_step(job), 0)
 
 
-def assign_mirror(context: TurnContext, job: Job) -> None:
+def assign_mirror(context: TurnContext, job: PlacedJob) -> None:
     """Give a job with one worker a keeper that copies its snapshots.
 
     A job with several workers needs none, since they hold copies for each other.

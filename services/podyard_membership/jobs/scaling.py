@@ -4,7 +4,7 @@ import statistics
 
 from podyard_membership.context import TurnContext
 from podyard_membership.jobs import size_search
-from podyard_membership.state import Job
+from podyard_membership.state import PlacedJob
 from podyard_proto import membership as events
 from podyard_proto.job import Elastic
 
@@ -15,7 +15,7 @@ _SAMPLE_S = 1.0
 _DRIFT = 1.3
 
 
-def consider(context: TurnContext, job: Job) -> None:
+def consider(context: TurnContext, job: PlacedJob) -> None:
     """Request another size for a running elastic job, if its policy calls for one."""
     elastic = job.placed.spec.elastic
     if elastic is None or job.generation is None or job.stopping or job.shares != job.members:
@@ -28,7 +28,7 @@ def consider(context: TurnContext, job: Job) -> None:
         _search(context, job, elastic)
 
 
-def _legal_sizes(job: Job, elastic: Elastic) -> list[int]:
+def _legal_sizes(job: PlacedJob, elastic: Elastic) -> list[int]:
     """The numbers of workers that the job file, the placement and the program all allow."""
     most = min(elastic.max_workers, job.max_workers or elastic.max_workers, 2**16)
     sizes = job.placed.sizes or range(1, most + 1)
@@ -36,7 +36,7 @@ def _legal_sizes(job: Job, elastic: Elastic) -> list[int]:
     return [size for size in sizes if job.placed.min_workers <= size <= most and size in usable]
 
 
-def _search(context: TurnContext, job: Job, elastic: Elastic) -> None:
+def _search(context: TurnContext, job: PlacedJob, elastic: Elastic) -> None:
     """Once a cooldown, record the current size's speed and request the size that is next."""
     request, current = job.request, len(job.members)
     since = max(job.started_at, request.time if request else 0)

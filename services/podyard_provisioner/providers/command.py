@@ -10,8 +10,8 @@ import tempfile
 import msgspec
 
 from podyard_proto import limits
-from podyard_provisioner.joining import Ticket
-from podyard_provisioner.orders import Create, Delete, Failure, Found, ProviderError, Site
+from podyard_provisioner.joining import JoinDetails
+from podyard_provisioner.orders import Create, Delete, Failure, ListedPod, ProviderError, Site
 from podyard_provisioner.providers.base import price_flags
 from podyard_shared.topology.accelerators import canonical_kind
 
@@ -24,7 +24,7 @@ _ERROR_BYTES = 2 * limits.KIB
 class CommandProvider:
     """Runs `create`, `delete` and `list`, with the particulars in their environment."""
 
-    async def create(self, order: Create, ticket: Ticket) -> None:
+    async def create(self, order: Create, ticket: JoinDetails) -> None:
         settings = order.site.settings
         if any(found.name == order.pod for found in await self.survey(order.site)):
             return
@@ -45,10 +45,10 @@ class CommandProvider:
     async def delete(self, order: Delete) -> None:
         await _run(order.site.settings.delete, order.site, {"POD": order.pod})
 
-    async def survey(self, site: Site) -> list[Found]:
+    async def survey(self, site: Site) -> list[ListedPod]:
         output = await _run(site.settings.list, site, {})
         try:
-            return msgspec.json.decode(output, type=list[Found])
+            return msgspec.json.decode(output, type=list[ListedPod])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             why = f"{site.settings.list[0]} must print a JSON list of pods: {error}"
             raise ProviderError("refused", why) from None

@@ -21,8 +21,8 @@ import psutil
 from podyard_proto.base import Value
 from podyard_proto.inventory import HostInfo
 from podyard_provisioner.expected_hosts import hosts_like, promised_host
-from podyard_provisioner.joining import Ticket
-from podyard_provisioner.orders import Create, Delete, Found, ProviderError, Site
+from podyard_provisioner.joining import JoinDetails
+from podyard_provisioner.orders import Create, Delete, ListedPod, ProviderError, Site
 from podyard_provisioner.providers.base import price_flags
 from podyard_shared import atomic
 
@@ -67,7 +67,7 @@ class LocalProvider:
         self._folder = Path(os.environ.get(FOLDER_VARIABLE) or data / "podyard/pods").absolute()
         self._children: list[subprocess.Popen[bytes]] = []
 
-    async def create(self, order: Create, ticket: Ticket) -> None:
+    async def create(self, order: Create, ticket: JoinDetails) -> None:
         try:
             await asyncio.to_thread(self._create, order, ticket)
         except OSError as error:
@@ -76,12 +76,12 @@ class LocalProvider:
     async def delete(self, order: Delete) -> None:
         await asyncio.to_thread(self._delete, order.pod)
 
-    async def survey(self, site: Site) -> list[Found]:
+    async def survey(self, site: Site) -> list[ListedPod]:
         for child in [child for child in self._children if child.poll() is not None]:
             self._children.remove(child)
         return await asyncio.to_thread(self._survey, site)
 
-    def _create(self, order: Create, ticket: Ticket) -> None:
+    def _create(self, order: Create, ticket: JoinDetails) -> None:
         site, folder = order.site, self._folder / order.pod
         labels = _Labels(order.owner, site.source, site.zone)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -123,7 +123,7 @@ class LocalProvider:
             shutil.rmtree(path, ignore_errors=True)
         shutil.rmtree(folder, ignore_errors=True)
 
-    def _survey(self, site: Site) -> list[Found]:
+    def _survey(self, site: Site) -> list[ListedPod]:
         # Labels are read first, so that each executor that they count has been started.
         pods = {}
         for path in self._folder.glob(f"*/{_LABELS}"):
@@ -141,9 +141,9 @@ class LocalProvider:
         ]
 
 
-def _found(folder: Path, labels: _Labels, running: dict[str, psutil.Process]) -> Found:
+def _found(folder: Path, labels: _Labels, running: dict[str, psutil.Process]) -> ListedPod:
     pids = tuple(running[host].pid for host in sorted(running))
-    found = Found(folder.name, labels.owner, labels.source, "running", pids=pids)
+    found = ListedPod(folder.name, labels.owner, labels.source, "running", pids=pids)
     if len(pids) < labels.hosts:
         detail = f"{labels.hosts - len(pids)} of its {labels.hosts} executors ended"
         if complaint := _complaint(folder):

@@ -10,8 +10,8 @@ from importlib import resources
 
 from msgspec import structs
 
-from podyard_provisioner.joining import Ticket
-from podyard_provisioner.orders import Condition, Create, Delete, Found, ProviderError, Site
+from podyard_provisioner.joining import JoinDetails
+from podyard_provisioner.orders import Condition, Create, Delete, ListedPod, ProviderError, Site
 from podyard_provisioner.providers.base import price_flags
 from podyard_provisioner.providers.tpu_api import (
     ENDPOINT,
@@ -21,7 +21,7 @@ from podyard_provisioner.providers.tpu_api import (
     TpuApi,
     failure_of,
 )
-from podyard_shared.settings.provision import Source
+from podyard_shared.settings.provision import PodSource
 from podyard_shared.topology.accelerators import parse_slice
 
 OWNER_LABEL = "podyard-owner"
@@ -56,13 +56,13 @@ class TpuProvider:
         #: The operations that are making pods. A stock-out shows only there, and only later.
         self._operations: dict[Create, str] = {}
 
-    async def create(self, order: Create, ticket: Ticket) -> None:
+    async def create(self, order: Create, ticket: JoinDetails) -> None:
         await asyncio.to_thread(self._create, order, ticket)
 
     async def delete(self, order: Delete) -> None:
         await asyncio.to_thread(self._delete, order)
 
-    async def survey(self, site: Site) -> list[Found]:
+    async def survey(self, site: Site) -> list[ListedPod]:
         return await asyncio.to_thread(self._survey, site)
 
     def _open(self, site: Site) -> tuple[TpuApi, str]:
@@ -72,7 +72,7 @@ class TpuProvider:
         project = site.settings.project or api.default_project()
         return api, f"projects/{project}/locations/{site.zone}"
 
-    def _create(self, order: Create, ticket: Ticket) -> None:
+    def _create(self, order: Create, ticket: JoinDetails) -> None:
         settings = order.site.settings
         if not settings.release:
             raise ProviderError("refused", "the source needs release and release_sha256")
@@ -112,9 +112,9 @@ class TpuProvider:
         for made in [made for made in list(self._operations) if made.pod == order.pod]:
             self._operations.pop(made, None)
 
-    def _survey(self, site: Site) -> list[Found]:
+    def _survey(self, site: Site) -> list[ListedPod]:
         api, parent = self._open(site)
-        pods: dict[str, Found] = {}
+        pods: dict[str, ListedPod] = {}
         for queued in api.list(parent, "queuedResources"):
             node = (queued.get("tpu", {}).get("nodeSpec") or [{}])[0].get("node", {})
             state = queued.get("state", {})
@@ -135,7 +135,7 @@ class TpuProvider:
                 pods |= {} if is_deleting else {order.pod: failed}
         return [found for found in pods.values() if found.owner]
 
-    def _outcome(self, api: TpuApi, order: Create, name: str) -> Found | None:
+    def _outcome(self, api: TpuApi, order: Create, name: str) -> ListedPod | None:
         """The pod as a dead one, if the operation that was making it has failed."""
         try:
             operation = api.call("GET", name)
@@ -144,14 +144,14 @@ class TpuProvider:
                 raise
             operation = {"done": True}
         if "error" in operation:
-            return _failed(Found(order.pod, order.owner, order.site.source), operation["error"])
+            return _failed(ListedPod(order.pod, order.owner, order.site.source), operation["error"])
         if operation.get("done"):
             self._operations.pop(order, None)
         return None
 
 
-def _found(resource: Json, node: Json, condition: Condition, state: Json) -> Found:
-    return Found(
+def _found(resource: Json, node: Json, condition: Condition, state: Json) -> ListedPod:
+    return ListedPod(
         name=resource["name"].rpartition("/")[2],
         owner=node.get("labels", {}).get(OWNER_LABEL, ""),
         source=node.get("metadata", {}).get(_SOURCE_KEY, ""),
@@ -160,7 +160,7 @@ def _found(resource: Json, node: Json, condition: Condition, state: Json) -> Fou
     )
 
 
-def _failed(found: Found, error: Json) -> Found:
+def _failed(found: ListedPod, error: Json) -> ListedPod:
     detail = str(error.get("message") or f"error code {error.get('code')}")[:300]
     return structs.replace(found, state="dead", failure=failure_of(error), detail=detail)
 
@@ -170,7 +170,7 @@ def _request_id(pod: str) -> str:
     return str(uuid.UUID(bytes=uuid.uuid5(uuid.NAMESPACE_DNS, pod).bytes, version=4))
 
 
-def _tier(settings: Source) -> Json:
+def _tier(settings: PodSource) -> Json:
     if settings.reservation:
         return {"guaranteed": {}, "reservationName": settings.reservation}
     if settings.reserved:
@@ -178,7 +178,7 @@ def _tier(settings: Source) -> Json:
     return {"spot": {}} if settings.spot else {}
 
 
-def _node(order: Create, ticket: Ticket) -> Json:
+def _node(order: Create, ticket: JoinDetails) -> Json:
     settings = order.site.settings
     tpu, shape = parse_slice(settings.accelerator or "")
     network = {"network": settings.network, "subnetwork": settings.subnetwork}

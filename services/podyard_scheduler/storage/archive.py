@@ -144,7 +144,7 @@ def _subject(user: str, job_id: str) -> str:
     return subjects.archived(subjects.ANY if user == subjects.ADMIN else user, job_id)
 
 
-def decode(stored: streams.Stored) -> ArchivedJob:
+def decode(stored: streams.StoredMessage) -> ArchivedJob:
     return records.decode_stored(stored.data, ArchivedJob, f"job {stored.sequence} of the archive")
 
 

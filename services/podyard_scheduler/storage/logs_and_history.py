@@ -14,7 +14,7 @@ from podyard_proto.storage_verbs import History, HistoryPage, LogPage, Logs, Tai
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.model import EndedJob
 from podyard_scheduler.storage.archive import Archive
-from podyard_shared.bus.streams import Stored, last_stored, next_stored, scan_back
+from podyard_shared.bus.streams import StoredMessage, last_stored, next_stored, scan_back
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", Lines, Rows)
@@ -95,7 +95,7 @@ def _subject(user: str, job_id: str, kind: Literal["lines", "metrics"]) -> str:
     return subjects.output(subjects.ANY, owner, job_id, kind)
 
 
-def _batch(stored: Stored, job: Job | EndedJob | None, batch_type: type[T]) -> T | None:
+def _batch(stored: StoredMessage, job: Job | EndedJob | None, batch_type: type[T]) -> T | None:
     """What a message holds; `None` if it is unreadable, or not from one of the job's hosts."""
     # The server vouches for the host in the subject, and for nothing else.
     host = stored.subject.split(".")[3]

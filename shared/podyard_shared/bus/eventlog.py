@@ -21,7 +21,7 @@ from podyard_proto.base import Message
 from podyard_proto.records import Record, UnreadableLog
 from podyard_shared.bus import streams
 from podyard_shared.bus.connection import BUS_ERRORS, describe, encode
-from podyard_shared.bus.streams import Stored
+from podyard_shared.bus.streams import StoredMessage
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class LogEntry:
     time: float = field(default=0, compare=False)
 
 
-def is_stray(stored: Stored) -> bool:
+def is_stray(stored: StoredMessage) -> bool:
     """Whether a message in a log's stream is no record at all.
 
     The server checks no reply subject, so a client can have the reply to a request stored in a log.
@@ -74,10 +74,12 @@ class LogReader:
         self._client, self._service = client, service
         self._stream = subjects.log_stream(service)
         self._decode = records.EventDecoder(service)
-        self._live: collections.deque[Stored] = collections.deque()
+        self._live: collections.deque[StoredMessage] = collections.deque()
         self._live_bytes = 0
         self._arrived = asyncio.Event()
-        self._scan: AsyncIterator[list[Stored]] | None = streams.scan(client, self._stream, after)
+        self._scan: AsyncIterator[list[StoredMessage]] | None = streams.scan(
+            client, self._stream, after
+        )
         self._turn: list[Message] = []
         self._ahead_since = math.inf
         #: The sequence and the writer of the last record read, which may be in mid-turn.
@@ -112,13 +114,13 @@ class LogReader:
         headers = message.headers or {}
         sequence = headers.get("Nats-Sequence", "")
         if WRITER_HEADER in headers and sequence.isdecimal() and self._live_bytes < _LIVE_BYTES:
-            self._live.append(Stored(int(sequence), data=message.data, headers=b"yes"))
+            self._live.append(StoredMessage(int(sequence), data=message.data, headers=b"yes"))
             self._live_bytes += len(message.data)
         self._arrived.set()
 
-    def _take_live(self) -> list[Stored]:
+    def _take_live(self) -> list[StoredMessage]:
         """The records heard that follow on without a gap. After a gap, a scan is started."""
-        heard: list[Stored] = []
+        heard: list[StoredMessage] = []
         for stored in self._live:
             if stored.sequence == self.sequence + len(heard) + 1:
                 heard.append(stored)
@@ -132,7 +134,7 @@ class LogReader:
         self._live_bytes = 0
         return heard
 
-    async def _ask(self) -> list[Stored]:
+    async def _ask(self) -> list[StoredMessage]:
         scan, self._scan = self._scan, None
         if scan is None or (batch := await anext(scan, None)) is None:
             scan = streams.scan(self._client, self._stream, self.sequence)
@@ -153,7 +155,7 @@ class LogReader:
             )
         return []
 
-    def _next(self, stored: Stored) -> LogEntry | None:
+    def _next(self, stored: StoredMessage) -> LogEntry | None:
         where = f"record {self.sequence + 1} of the {self._service} log"
         if stored.sequence != self.sequence + 1:
             raise Missing(f"{where} is missing")

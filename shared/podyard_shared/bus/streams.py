@@ -40,7 +40,7 @@ _WINDOW_BYTES = 2 * limits.MIB
 _DUPLICATE_WINDOW_S = 120.0
 
 
-class Stored(msgspec.Struct, frozen=True):
+class StoredMessage(msgspec.Struct, frozen=True):
     """One message of a stream, as JetStream's API returns it."""
 
     sequence: int = msgspec.field(name="seq")
@@ -61,7 +61,7 @@ class _Error(msgspec.Struct):
 class _Answer(msgspec.Struct):
     """JetStream's reply to a request for one message."""
 
-    message: Stored | None = None
+    message: StoredMessage | None = None
     error: _Error = msgspec.field(default_factory=_Error)
 
 
@@ -185,16 +185,18 @@ def _explained(error: APIError, config: StreamConfig) -> Exception:
     return error
 
 
-async def next_stored(client: Client, stream: str, after: int, subject: str = ">") -> Stored | None:
+async def next_stored(
+    client: Client, stream: str, after: int, subject: str = ">"
+) -> StoredMessage | None:
     """The first message on `subject` whose sequence is above `after`."""
     return await _ask(client, stream, {"seq": after + 1, "next_by_subj": subject})
 
 
-async def last_stored(client: Client, stream: str, subject: str) -> Stored | None:
+async def last_stored(client: Client, stream: str, subject: str) -> StoredMessage | None:
     return await _ask(client, stream, {"last_by_subj": subject})
 
 
-async def scan(client: Client, stream: str, after: int) -> AsyncIterator[list[Stored]]:
+async def scan(client: Client, stream: str, after: int) -> AsyncIterator[list[StoredMessage]]:
     """What the stream holds after a sequence, in order and in batches, up to its end."""
     window = 1
     while True:
@@ -217,7 +219,7 @@ async def scan(client: Client, stream: str, after: int) -> AsyncIterator[list[St
 
 async def scan_back(
     client: Client, stream: str, subject: str, after: int, before: int
-) -> AsyncGenerator[Stored]:
+) -> AsyncGenerator[StoredMessage]:
     """The messages on `subject` between two sequences, newest first.
 
     JetStream only reads forwards. So this reads a span of sequences at a time, each before the
@@ -226,7 +228,7 @@ async def scan_back(
     first, span = await next_stored(client, stream, after, subject), 1
     while first and first.sequence < before:
         start = at = max(before - 1 - span, first.sequence - 1)
-        found: list[Stored] = []
+        found: list[StoredMessage] = []
         while at < before - 1 and len(found) <= _BACK_MESSAGES:
             stored = await next_stored(client, stream, at, subject)
             if stored is None or stored.sequence >= before:
@@ -257,7 +259,7 @@ async def purge_subject(client: Client, stream: str, subject: str, below: int = 
         await asyncio.sleep(time.monotonic() - began)  # Others get at least half of the time.
 
 
-async def _ask(client: Client, stream: str, request: dict[str, object]) -> Stored | None:
+async def _ask(client: Client, stream: str, request: dict[str, object]) -> StoredMessage | None:
     subject = f"$JS.API.STREAM.MSG.GET.{stream}"
     reply = await client.request(subject, msgspec.json.encode(request), timeout=TIMEOUT_S)
     answer = _decode_answer(reply.data)

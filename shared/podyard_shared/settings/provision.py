@@ -33,7 +33,7 @@ def _tpu_named(name: str) -> tuple[Tpu, Sides] | None:
     return None if canonical_kind(name) in _NO_GRID else parse_slice(name)
 
 
-class Source(Value, frozen=True, omit_defaults=True):
+class PodSource(Value, frozen=True, omit_defaults=True):
     """One `[provision.NAME]` table: a kind of pod, where to get it, and how many to keep."""
 
     provider: Literal["tpu", "command", "local"] | None = None

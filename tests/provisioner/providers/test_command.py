@@ -8,8 +8,8 @@ import pytest
 from podyard_proto.parsing import parse
 from podyard_provisioner.joining import Admission
 from podyard_provisioner.order_runner import OrderRunner
-from podyard_provisioner.orders import Create, Delete, Found, Site, Survey
-from podyard_shared.settings.provision import Source
+from podyard_provisioner.orders import Create, Delete, ListedPod, Site, Survey
+from podyard_shared.settings.provision import PodSource
 
 CREATE = """
 import json, os, sys
@@ -29,7 +29,7 @@ def site(folder, **changes):
         "delete": ["sh", "-c", 'rm -f "$0/$PODYARD_POD"', str(folder)],
         "list": ["sh", "-c", LIST, str(folder)],
     }
-    return Site("gpus", parse(Source, fields | changes), "north")
+    return Site("gpus", parse(PodSource, fields | changes), "north")
 
 
 async def answer(order):
@@ -45,7 +45,7 @@ async def test_a_pod_is_made_once_listed_and_deleted(tmp_path, monkeypatch):
     assert (given["zone"], given["hosts"], given["accelerator"]) == ("north", "2", "h100")
     assert given["executor_flags"] == "--pod pod-1"
     assert "creds" not in given and "secret" not in str(given)
-    assert (await answer(Survey(here))).found == (Found("pod-1", "ours", "gpus"),)
+    assert (await answer(Survey(here))).found == (ListedPod("pod-1", "ours", "gpus"),)
     await answer(Delete(here, "pod-1"))
     assert (await answer(Survey(here))).found == () and not list(tmp_path.iterdir())
 

@@ -13,10 +13,10 @@ import pytest
 
 from podyard.cli import build_app
 from podyard_proto.parsing import parse
-from podyard_provisioner.joining import Admission, Ticket
+from podyard_provisioner.joining import Admission, JoinDetails
 from podyard_provisioner.order_runner import OrderRunner
 from podyard_provisioner.orders import Create, Delete, Site, Survey
-from podyard_shared.settings.provision import Source
+from podyard_shared.settings.provision import PodSource
 from support import write_files
 from support.provisioning import ProvisionedYard
 from support.tools import tool
@@ -27,7 +27,7 @@ ZONES = ["us-west4-a", "us-east5-b"]
 
 class Gatekeeper(Admission):
     async def ticket(self, _, order):
-        return Ticket(f"token-for-{order.pod}")
+        return JoinDetails(f"token-for-{order.pod}")
 
 
 class Provider:
@@ -48,7 +48,7 @@ class Provider:
         } | changes
 
     def site(self, **changes):
-        return Site("Spot", parse(Source, self.fields(**changes)), ZONES[0])
+        return Site("Spot", parse(PodSource, self.fields(**changes)), ZONES[0])
 
     def answer(self, order):
         return asyncio.run(self._runner.answer(None, order))

@@ -5,7 +5,7 @@ from typing import Any
 
 from podyard.cli.event_summaries import headline, is_trouble
 from podyard.cli.web import parts
-from podyard.cli.web.charts import Mark
+from podyard.cli.web.charts import StepMark
 from podyard.cli.web.nodes import Node, h
 from podyard.client import AsyncClient
 from podyard_proto.storage_verbs import EventPage, Events
@@ -22,13 +22,13 @@ class Story:
         self._cursor: dict[Any, int] = {}
         self._lines: deque[Node] = deque(maxlen=_EVENTS)
         self._is_read = self._has_start = False
-        self._restarts: deque[Mark] = deque(maxlen=_MARKS)
-        self._checkpoints: deque[Mark] = deque(maxlen=_MARKS)
+        self._restarts: deque[StepMark] = deque(maxlen=_MARKS)
+        self._checkpoints: deque[StepMark] = deque(maxlen=_MARKS)
         #: The size of the last generation, and whether it ended in a fault.
         self._workers, self._was_interrupted = 0, False
 
     @property
-    def marks(self) -> list[Mark]:
+    def marks(self) -> list[StepMark]:
         return [*self._checkpoints, *self._restarts]
 
     async def read(self, client: AsyncClient, job_id: str) -> bool:
@@ -46,13 +46,15 @@ class Story:
             case {"type": "GenerationEnded"}:
                 self._was_interrupted = is_trouble(event)
             case {"type": "CheckpointCommitted", "checkpoint": {"step": step}}:
-                self._checkpoints.append(Mark("checkpoint", step, f"checkpoint {step:,}"))
+                self._checkpoints.append(StepMark("checkpoint", step, f"checkpoint {step:,}"))
             case {"type": "GenerationStarted", "generation": generation}:
                 size, step = len(generation["members"]), generation.get("source", {}).get("step", 0)
                 if generation["number"] > 1:
                     is_resize = size != self._workers and not self._was_interrupted
                     kind = "resize" if is_resize else "restart"
-                    self._restarts.append(Mark(kind, step, f"{kind}: {counted(size, 'worker')}"))
+                    self._restarts.append(
+                        StepMark(kind, step, f"{kind}: {counted(size, 'worker')}")
+                    )
                 self._workers = size
         if text := headline(event):
             what, _, why = text.partition(" ")[2].partition(": ")

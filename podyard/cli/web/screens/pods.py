@@ -3,7 +3,7 @@
 from typing import cast
 
 from podyard.cli.drawing import picture
-from podyard.cli.drawing.picture import By, Mark, PodPicture, Tile
+from podyard.cli.drawing.picture import By, ChipStyle, PodPicture, Tile
 from podyard.cli.top_state import read_map
 from podyard.cli.web import parts
 from podyard.cli.web.nodes import Child, Node, h
@@ -111,7 +111,7 @@ class PodsScreen(Screen):
             key=tile.name,
         )
 
-    def _legend(self, mark: Mark) -> Node:
+    def _legend(self, mark: ChipStyle) -> Node:
         job_id, _, rest = mark.meaning.partition(" ")
         holders = (holder for host in self._hosts.values() for holder in host.holders)
         holder = next((holder for holder in holders if holder.job_id == job_id), None)
@@ -227,7 +227,7 @@ class PodsScreen(Screen):
         )
 
 
-def _colour(mark: Mark) -> str:
+def _colour(mark: ChipStyle) -> str:
     return _THEMED.get(mark.colour, mark.colour)
 
 

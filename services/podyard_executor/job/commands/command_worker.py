@@ -20,8 +20,8 @@ from podyard_executor.common.protocol import (
     Role,
     Started,
     Stepped,
+    StepStored,
     Stop,
-    Stored,
     Unpin,
     WorkerEnded,
     WorkerProgress,
@@ -52,7 +52,7 @@ class ScriptServices:
     context: Callable[[], Context]
     launch: Callable[[], Launch]
     on_progress: Callable[[WorkerProgress], None]
-    on_stored: Callable[[Stored], None]
+    on_stored: Callable[[StepStored], None]
 
 
 class CommandWorker(WorkerHandle):
@@ -186,7 +186,7 @@ class CommandWorker(WorkerHandle):
                 match message:
                     case Stepped():
                         self._output.rows(message.rows, place)
-                    case Stored():
+                    case StepStored():
                         self._output.hurry()
                         services.on_stored(message)
                     case Role():

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Mapping
 
 from podyard_executor.common import script_files
-from podyard_executor.common.protocol import Context, Launch, Stored, WorkerProgress
+from podyard_executor.common.protocol import Context, Launch, StepStored, WorkerProgress
 from podyard_executor.job.commands.command_worker import CommandWorker, ScriptServices
 from podyard_executor.job.commands.fast_restart import ScriptTemplate, cache_folder
 from podyard_executor.job.commands.script_saver import write_step
@@ -67,7 +67,7 @@ class CommandHosting:
             if update.steps_taken:
                 self.template.warm(self._context, setup)
 
-        def on_stored(stored: Stored) -> None:
+        def on_stored(stored: StepStored) -> None:
             saver.written.append(Checkpoint(stored.step, generation.number, stored.path))
             self._changed()
 

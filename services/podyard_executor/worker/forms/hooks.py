@@ -33,7 +33,7 @@ _MOST_HISTORY_BYTES = 2**22
 _KEPT_REQUESTS = 10_000
 
 
-class History:
+class PendingRows:
     """The rows that some hook has yet to be given.
 
     Every worker keeps them, for its snapshots. They are in MessagePack, whose floats have one
@@ -104,7 +104,7 @@ class Hooks:
         """`arrays` gives the live state. `alive` says that the time to come is no step's."""
         self._alive = alive
         self._plan, self._gang, self._job_id, self._arrays = plan, gang, job_id, arrays
-        self.history = History()
+        self.history = PendingRows()
         #: Requests are numbered through the generation.
         self._requests = 0
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from podyard_executor.common.protocol import (
     Order,
     Pin,
-    Record,
+    RecordProfile,
     Stop,
     Unpin,
     WorkerEnded,
@@ -67,7 +67,7 @@ class OrderListener:
                 self._unpin(order.slot)
             case WriteStacks():
                 stack_dumps.write()
-            case Record():
+            case RecordProfile():
                 profiler.record(order)
             case Stop():
                 with self._lock:

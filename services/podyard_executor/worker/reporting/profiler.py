@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from podyard_executor.common.protocol import RECORDED_FILE, Record, Recorded
+from podyard_executor.common.protocol import RECORDED_FILE, Recorded, RecordProfile
 
 #: A trace grows in memory, so a recording ends after this long, with the steps that it has.
 _LONGEST_S = 600.0
@@ -23,7 +23,7 @@ class Profiler:
         #: A script's steps are counted late, once their metrics are read. This is where it is.
         self.reported_step = 0
         #: The newest order. A recording whose order this no longer is gives up.
-        self._order: Record | None = None
+        self._order: RecordProfile | None = None
         self._thread: threading.Thread | None = None
 
     def note_step(self, step: int) -> None:
@@ -32,7 +32,7 @@ class Profiler:
             with self._changed:
                 self._changed.notify_all()
 
-    def record(self, order: Record) -> None:
+    def record(self, order: RecordProfile) -> None:
         if self._thread is None:
             # A thread that is inside JAX as Python shuts down would abort the process.
             atexit.register(self._close)
@@ -42,7 +42,7 @@ class Profiler:
         )
         self._thread.start()
 
-    def _replace(self, order: Record | None) -> None:
+    def _replace(self, order: RecordProfile | None) -> None:
         with self._changed:
             self._order = order
             self._changed.notify_all()
@@ -52,7 +52,7 @@ class Profiler:
         if self._thread:
             self._thread.join()
 
-    def _run(self, order: Record, before: threading.Thread | None) -> None:
+    def _run(self, order: RecordProfile, before: threading.Thread | None) -> None:
         if before:
             before.join()
         try:
@@ -67,7 +67,7 @@ class Profiler:
         except OSError as error:
             print(f"podyard: cannot keep a profile: {error}", file=sys.stderr)
 
-    def _record(self, order: Record) -> Recorded:
+    def _record(self, order: RecordProfile) -> Recorded:
         # Starting the profiler opens the devices, which is for the job's own code to do first.
         if self._wait_for(order, 0) is None:
             return Recorded(error="it has not finished a step")
@@ -98,7 +98,7 @@ class Profiler:
         shutil.rmtree(raw, ignore_errors=True)
         return Recorded(partial + 1, last)
 
-    def _wait_for(self, order: Record, step: int) -> int | None:
+    def _wait_for(self, order: RecordProfile, step: int) -> int | None:
         """The newest step, once that is at least `step`. `None` if the recording must end first."""
 
         def has_come() -> bool:

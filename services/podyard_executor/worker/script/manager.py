@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from podyard_executor.common.checkpoint_paths import COMMIT_FILE
-from podyard_executor.common.protocol import Stored
+from podyard_executor.common.protocol import StepStored
 from podyard_executor.worker.script import executor_link, iterators, orbax_internals, restoring
 from podyard_executor.worker.script.commit_fence import OUTLINES_FILE, Fence
 from podyard_executor.worker.script.script_snapshots import Recovery
@@ -310,7 +310,7 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         if self._link.place == 0 and step is not None and step in self.all_steps():
             folder = orbax_internals.step_folder(self, step)
             if folder.exists() and ocp.utils.is_checkpoint_finalized(folder):
-                self._link.channel.send(Stored(step, str(folder)))
+                self._link.channel.send(StepStored(step, str(folder)))
 
     def _leave(self, write: Any, step: int, by_item: Any, *, store: bool) -> NoReturn:
         """Finish with storage, wait for the other workers, and end the script."""
