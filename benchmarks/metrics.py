@@ -28,7 +28,7 @@ from podyard_proto.job_verbs import Submit
 from podyard_proto.output import Progress
 from podyard_scheduler import service as scheduler
 from podyard_shared.daemon import monitoring
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Command, Configured, Report
 
 POD = "v5p-17920"

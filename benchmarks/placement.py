@@ -23,7 +23,7 @@ from podyard_layout.emulation import emulate, round_up
 from podyard_proto import layout, membership, scheduler
 from podyard_proto.job import JobSpec
 from podyard_shared.fleet import Need
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.settings.layout import LayoutSettings, Policy
 
 MOVE_S = 60.0

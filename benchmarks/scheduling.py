@@ -24,7 +24,7 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.job import JobSpec, Resources
 from podyard_proto.job_verbs import Submit
 from podyard_scheduler.core import Scheduler
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Command, Configured
 
 POLICIES = {

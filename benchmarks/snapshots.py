@@ -18,7 +18,7 @@ from elastic import FOR_EVER, new_cluster, wait_until
 
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import HEADER_BYTES, Slot
+from podyard_executor.common.snapshot_slots import HEADER_BYTES, Slot
 from podyard_proto.hosts import Peer
 from podyard_proto.job import JobSpec
 

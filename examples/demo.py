@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 import podyard
-from podyard.cli.follow import follow
+from podyard.cli.progress_display import follow
 from podyard.job_file import load_job
 from podyard.local import processes
 from podyard.local.cluster import LocalCluster

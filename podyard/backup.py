@@ -28,7 +28,7 @@ from podyard_shared import atomic
 from podyard_shared.bus import bundle_store, eventlog, statestore, streams
 from podyard_shared.bus.connection import encode
 from podyard_shared.bus.statestore import StateSnapshot
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 
 #: The errors that come only from the bus. `BUS_ERRORS` has `OSError`, which a file raises too.
 BUS_FAILURES = (NatsError,)

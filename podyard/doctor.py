@@ -20,7 +20,7 @@ from podyard_executor.common.tool_messages import SelftestReport
 from podyard_executor.hardware import Hardware
 from podyard_executor.processes.process_tree import job_environment
 from podyard_executor.processes.tool_process import NoAnswer, ToolProcess
-from podyard_executor.workspace.preparation import gang_variables
+from podyard_executor.workspace.job_variables import gang_variables
 from podyard_proto import subjects
 from podyard_proto.base import Value
 from podyard_proto.bundle_reads import ReadBundle

@@ -5,8 +5,8 @@ coroutine, and returns the exit code or `None`. Only the module that is asked fo
 `help_groups` says under which heading of `--help` each command stands.
 
 The modules beside it are what commands share. `options` has common flags, and `output` prints.
-`describe` and `event_summaries` put statuses and events into words, `follow` shows a running job,
-`top_state` gathers what `top` shows, and `drawing` draws it.
+`describe` and `event_summaries` put statuses and events into words, `progress_display` shows a
+running job, `top_state` gathers what `top` shows, and `drawing` draws it.
 """
 
 import asyncio

@@ -15,10 +15,11 @@ import msgspec
 
 from podyard.cli.output import note, print_json
 from podyard.cli.packages import install
-from podyard.job_environment import with_secrets
 from podyard.local.folder import data_home
+from podyard.submission_checks import with_secrets
 from podyard_executor.common.tool_messages import RunHere
 from podyard_executor.processes.process_tree import job_environment
+from podyard_executor.workspace import job_variables
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import current_job, job_ids
@@ -71,17 +72,12 @@ def _environment(job_id: str, spec: JobSpec, workdir: Path) -> dict[str, str]:
     (folder := data_home().absolute() / "checkpoints" / job_id).mkdir(parents=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
-    own = current_job.variables(job_id, spec, workdir) | {
-        "PODYARD_CHECKPOINT_DIR": str(folder),
-        "PODYARD_HOST": "here",
-        "PODYARD_ADDRESS": "127.0.0.1",
-        "PODYARD_GENERATION": "1",
-        "PODYARD_RANK": "0",
-        "PODYARD_WORLD_SIZE": "1",
-        "JAX_COORDINATOR_ADDRESS": coordinator,
-        "JAX_COORDINATOR_BIND_ADDRESS": coordinator,
-    }
-    return job_environment(os.environ, {"PYTHONHASHSEED": "0"} | spec.env | own)
+    own = (
+        current_job.variables(job_id, spec, workdir)
+        | job_variables.of_host("here", "127.0.0.1", str(folder))
+        | job_variables.of_rank(generation=1, rank=0, workers=1, coordinator=coordinator)
+    )
+    return job_environment(os.environ, job_variables.FIXED_HASH_SEED | spec.env | own)
 
 
 def _devices(spec: JobSpec) -> int:

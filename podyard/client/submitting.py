@@ -75,7 +75,7 @@ class Submitter(Finder):
         The result has `sweep` and `job_ids`. If one job is refused, the others are cancelled.
         """
         from podyard import sweeps
-        from podyard.job_environment import with_secrets
+        from podyard.submission_checks import with_secrets
         from podyard_shared.job_checks import check_spec
 
         sweep = job_ids.sweep_from_seed(f"{self.user} {request_id or uuid.uuid4().hex}")
@@ -146,7 +146,7 @@ class Submitter(Finder):
 
     async def _prepare(self, specs: list[JobSpec], ship: bool) -> list[dict[str, Any]]:
         """Jobs as they are sent: with their secrets, and with each folder shipped once."""
-        from podyard.job_environment import with_secrets
+        from podyard.submission_checks import with_secrets
 
         specs = [with_secrets(spec) for spec in specs]
         for spec in {spec.checkpoint: spec for spec in specs}.values():

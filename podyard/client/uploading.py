@@ -6,8 +6,8 @@ from pathlib import Path
 from podyard import bundles
 from podyard.client.connection import Connection
 from podyard.errors import PodyardError
-from podyard.job_environment import check_package_files
 from podyard.job_file import files_of
+from podyard.submission_checks import check_package_files
 from podyard_proto import limits
 from podyard_proto.job import JobSpec
 from podyard_proto.storage_verbs import Upload, Uploaded

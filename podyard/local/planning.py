@@ -20,7 +20,7 @@ from podyard.local.folder import (
 from podyard.local.nats_server import find_nats_server
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.subjects import ALL_SERVICES, SERVICES
-from podyard_shared.settings import load_settings
+from podyard_shared.settings.cluster import load_settings
 
 #: Each host is a process, and each of its workers another.
 MAX_HOSTS = 64

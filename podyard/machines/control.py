@@ -19,7 +19,7 @@ from podyard.machines import ADMIN_URL_FILE
 from podyard_proto import subjects
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import atomic, storage
-from podyard_shared.settings import load_settings
+from podyard_shared.settings.cluster import load_settings
 
 #: Where each process serves /metrics, counted from `metrics_port`.
 _PORT_OFFSETS = {"scheduler": 0, "layout": 1, "membership": 2, "provisioner": 3, "gatekeeper": 4}

@@ -22,7 +22,7 @@ from podyard_proto.parsing import InvalidInput
 from podyard_proto.states import ENDED
 from podyard_scheduler.core import Scheduler
 from podyard_scheduler.forecaster import ReplayForecaster
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.settings.scheduling import QueueSettings
 from podyard_shared.shell.core import Configured, Input
 

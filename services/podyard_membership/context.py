@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from podyard_membership.state import PlacedJob, State
 from podyard_proto import membership as events
 from podyard_proto.hosts import JobReport, WorkerReport
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Turn
 
 

@@ -14,7 +14,7 @@ import podyard
 from podyard.cli import build_app
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput, parse
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.settings.topology import Topology
 from support import Cluster
 from support.paths import ROOT

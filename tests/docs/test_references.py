@@ -11,7 +11,7 @@ from msgspec import inspect
 from podyard.cli import command_names
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import parse
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from support.paths import ROOT
 
 

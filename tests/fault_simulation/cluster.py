@@ -13,7 +13,7 @@ from podyard_proto.hosts import Desired
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import parse
 from podyard_proto.replies import Refused
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Absent, Command, Report
 
 STORM_S = 25.0

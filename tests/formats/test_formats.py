@@ -19,7 +19,7 @@ from podyard_scheduler import service as scheduler
 from podyard_shared import bus
 from podyard_shared.bus import statestore
 from podyard_shared.bus.eventlog import LogReader
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 
 HERE = Path(__file__).parent
 NEWEST = max(records.FORMAT, metadata.FORMAT)

@@ -6,7 +6,7 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.membership import HostChanged
 from podyard_proto.parsing import InvalidInput, parse
 from podyard_shared.fleet import Need
-from podyard_shared.settings import ClusterSettings, load_settings
+from podyard_shared.settings.cluster import ClusterSettings, load_settings
 from podyard_shared.shell.core import Configured
 from support.layout import Layout, names
 

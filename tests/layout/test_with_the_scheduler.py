@@ -1,7 +1,7 @@
 """Both real cores together, in the simulator."""
 
 from podyard.simulator import Pool, TraceJob, simulate
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.settings.layout import LayoutSettings
 
 

@@ -7,7 +7,7 @@ from podyard_proto.inventory import HostInfo, Share
 from podyard_proto.job import JobSpec
 from podyard_proto.layout import Placed
 from podyard_proto.parsing import parse
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Configured, Report
 
 COMMAND, PROGRAM = JobSpec(command=("true",)), JobSpec(program="a:b", steps=9)

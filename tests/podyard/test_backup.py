@@ -16,7 +16,7 @@ from podyard_shared import bus
 from podyard_shared.bus import statestore, streams
 from podyard_shared.bus.eventlog import LogReader, LogWriter
 from podyard_shared.bus.statestore import StateSnapshot
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from support import Cluster, NatsServer, eventually, podyard
 
 

@@ -8,7 +8,7 @@ from podyard_proto.parsing import InvalidInput, parse
 from podyard_proto.provisioning import Pods
 from podyard_provisioner.metrics import unaccounted
 from podyard_provisioner.orders import Create, Delete, Revoke, Survey
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from support.provisioning import Machine, ProvisionedYard, source
 
 

@@ -15,7 +15,7 @@ from podyard_proto.job_verbs import Cancel, Pause, Resume, Scale
 from podyard_scheduler.core import Scheduler
 from podyard_scheduler.forecast.predictions import finish, forecast
 from podyard_scheduler.state.model import State
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from support.yard import Yard
 
 thorough = settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from podyard.job_file import load_job
 from podyard_proto.parsing import InvalidInput, parse_duration, parse_gigabytes
 from podyard_shared.documents import read_document
-from podyard_shared.settings import load_settings
+from podyard_shared.settings.cluster import load_settings
 from podyard_shared.settings.layout import load_topology
 
 properties = settings(

@@ -10,7 +10,7 @@ from podyard_proto.job import JobSpec, Resources
 from podyard_proto.layout_verbs import GetMap
 from podyard_proto.parsing import parse
 from podyard_shared.fleet import Fleet, Need
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Command, Configured, Reconnected
 
 

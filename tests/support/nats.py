@@ -9,7 +9,7 @@ from functools import cache
 from podyard.local.nats_server import find_nats_server
 from podyard_shared import bus
 from podyard_shared.bus import streams
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from support.waiting import free_port, wait_until
 
 program = cache(find_nats_server)

@@ -12,7 +12,7 @@ from podyard_proto.provisioning import Demand, Pods, Supply
 from podyard_provisioner.core import Provisioner
 from podyard_provisioner.expected_hosts import hosts_like, promised_host
 from podyard_provisioner.orders import Answer, Create, Delete, ListedPod, Site, Survey
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Configured, Report
 from support.yard import Yard
 

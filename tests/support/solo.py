@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from podyard_executor.common.protocol import Context, Launch, Pinned, Unpin, WorkerProgress
-from podyard_executor.common.slots import SLOTS, Slot, holding
+from podyard_executor.common.snapshot_slots import SLOTS, Slot, holding
 from podyard_executor.worker.checkpoints.writing import write_checkpoint
 from podyard_executor.worker.devices.gang import SingleProcessGang
 from podyard_executor.worker.forms import registry

@@ -8,7 +8,7 @@ from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import parse
 from podyard_scheduler.core import Scheduler
 from podyard_scheduler.forecast.estimator import Estimator
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Command, Configured
 
 

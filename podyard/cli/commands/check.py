@@ -13,8 +13,8 @@ from podyard.cli import compiling
 from podyard.cli.options import JobFile, Json, Overrides
 from podyard.cli.output import print_json, say
 from podyard.cli.packages import install
-from podyard.job_environment import check_package_files, remarks
 from podyard.job_file import files_of, is_bare_name, load_job
+from podyard.submission_checks import check_package_files, remarks
 from podyard_executor.common.tool_messages import CompileFor, ProgramRefused, ProgramReport
 from podyard_executor.processes.tool_process import NoAnswer, TimedOut, ToolProcess
 from podyard_proto.job import JobSpec

@@ -13,7 +13,7 @@ from podyard.local.folder import ClusterFolder, ClusterShape
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.records import UnreadableLog
 from podyard_shared import atomic, bus
-from podyard_shared.settings import load_settings
+from podyard_shared.settings.cluster import load_settings
 
 
 async def command(

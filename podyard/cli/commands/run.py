@@ -8,11 +8,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from podyard.cli.describe import exit_code, print_outputs
-from podyard.cli.follow import follow, print_outcome
 from podyard.cli.job_source import job_source, with_workers
 from podyard.cli.missing_files import note_left_out
 from podyard.cli.options import AfterDashes, JobWords, Json, Overrides, Ship, Url, Workers
 from podyard.cli.output import INTERRUPTED, note
+from podyard.cli.progress_display import follow, print_outcome
 from podyard.client import AsyncClient
 from podyard.client.address import find_url
 from podyard.errors import PodyardError

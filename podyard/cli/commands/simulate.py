@@ -13,7 +13,7 @@ from podyard.cli.options import Json, Url
 from podyard.cli.output import console, note, print_json, print_table
 from podyard_proto.job_verbs import JobStatus
 from podyard_proto.parsing import InvalidInput, parse, parse_duration
-from podyard_shared.settings import load_settings
+from podyard_shared.settings.cluster import load_settings
 from podyard_shared.settings.scheduling import SchedulingSettings, Strategy
 from podyard_shared.wording import counted
 

@@ -13,7 +13,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_proto.hosts import Checkpoint, Save
 from podyard_shared import storage
 from podyard_shared.storage import Location

@@ -25,7 +25,13 @@ import psutil
 from msgspec.structs import replace
 
 from podyard_executor.common.protocol import Context, ShareRequest
-from podyard_executor.common.slots import HEADER_BYTES, Damaged, Slot, SnapshotHeader, checksum_of
+from podyard_executor.common.snapshot_slots import (
+    HEADER_BYTES,
+    Damaged,
+    Slot,
+    SnapshotHeader,
+    checksum_of,
+)
 from podyard_executor.common.threads import map_in_threads
 from podyard_proto.base import Count, Name, Value
 from podyard_proto.hosts import Part, Peer

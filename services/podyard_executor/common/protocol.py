@@ -13,7 +13,7 @@ from typing import Annotated
 
 import msgspec
 
-from podyard_executor.common.slots import SnapshotHeader
+from podyard_executor.common.snapshot_slots import SnapshotHeader
 from podyard_proto.accounting import Spent
 from podyard_proto.base import Message, Value
 from podyard_proto.hosts import Cut, Exit, Generation, Peer, Phase

@@ -25,7 +25,7 @@ from typing import NamedTuple
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from podyard_executor.common.slots import anonymous_file
+from podyard_executor.common.snapshot_slots import anonymous_file
 from podyard_proto.job import Cache
 
 # The header's four numbers, by their position.

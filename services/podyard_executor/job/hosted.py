@@ -13,9 +13,9 @@ from pathlib import Path
 from msgspec.structs import replace
 from nats.aio.client import Client
 
-from podyard_executor.common import sample_cache, slots
+from podyard_executor.common import sample_cache, snapshot_slots
 from podyard_executor.common.protocol import Context, Launch, Loaded, WorkerProgress
-from podyard_executor.common.slots import Slot
+from podyard_executor.common.snapshot_slots import Slot
 from podyard_executor.hardware import Hardware
 from podyard_executor.job import snapshot_mirror
 from podyard_executor.job.commands.command_worker import CommandWorker
@@ -31,7 +31,8 @@ from podyard_executor.job.worker_handle import WorkerHandle
 from podyard_executor.processes import proxies
 from podyard_executor.processes.process_tree import UNKILLABLE_S, ProcessSetup
 from podyard_executor.processes.templates import Template
-from podyard_executor.workspace.preparation import Workspace, gang_variables, override_warning
+from podyard_executor.workspace.job_variables import gang_variables, override_warning
+from podyard_executor.workspace.preparation import Workspace
 from podyard_proto.hosts import OUTCOMES, Assignment, Exit, Generation, JobReport, Peer
 from podyard_proto.output import Progress
 from podyard_proto.parsing import InvalidInput
@@ -72,7 +73,7 @@ class HostedJob:
         self._host, self.assignment = host, assignment
         name, spec = host.hardware.info.name, assignment.spec
         self._workspace = Workspace(host.root, host.hardware.info, assignment)
-        self._slots = [Slot.create() for _ in range(slots.SLOTS if spec.program else 0)]
+        self._slots = [Slot.create() for _ in range(snapshot_slots.SLOTS if spec.program else 0)]
         self.cache_fd = sample_cache.create(spec.cache) if spec.program else None
         self.context = Context(
             assignment.job_id,
@@ -445,7 +446,7 @@ class HostedJob:
 
     def _open_slots(self) -> Context:
         if not self._slots:
-            self._slots += [Slot.create() for _ in range(slots.SLOTS)]
+            self._slots += [Slot.create() for _ in range(snapshot_slots.SLOTS)]
             self.context = replace(self.context, slots=tuple(slot.fd for slot in self._slots))
         return self.context
 

@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from podyard_executor.common import checkpoint_paths, share_requests
 from podyard_executor.common.protocol import Scored, ShareRequest, Transferring, Write
-from podyard_executor.common.slots import Slot, holding
+from podyard_executor.common.snapshot_slots import Slot, holding
 from podyard_executor.processes.pipes import OnLine, Pipes
 from podyard_executor.processes.process_tree import exit_by_code
 from podyard_executor.processes.templates import ForkedChild, Template

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Damaged, Slot, spare
+from podyard_executor.common.snapshot_slots import Damaged, Slot, spare
 from podyard_proto.hosts import Peer
 
 #: A keeper spends at most this share of its time copying snapshots, and pauses at least this long.

@@ -1,6 +1,6 @@
 """Asking a question of a tool: a child process that loads what the asker must not.
 
-The other end is `podyard_executor.tools.serving`.
+The other end is `podyard_executor.tools.request_loop`.
 """
 
 import asyncio

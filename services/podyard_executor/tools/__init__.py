@@ -11,7 +11,7 @@ and libtpu can crash its process. They start a tool instead.
     tpu_telemetry  how busy and how healthy are they?              for `hardware.tpu.readings`
 
 All are asked in one way. The asker makes a `processes.tool_process.ToolProcess`, the tool passes
-one function to `serving.serve`, and `common.tool_messages` has the types that go between them.
+one function to `request_loop.serve`, and `common.tool_messages` has the types that go between them.
 The exception is `here`, which runs a whole program on the terminal, for `podyard run --here`.
 `slice_traffic` is a part of `tpu_compile`, and `pod_trial` is the job of `podyard doctor --pod`.
 """

@@ -5,7 +5,7 @@ import math
 import jax
 
 from podyard_executor.common.tool_messages import ProgramRefused, ProgramReport
-from podyard_executor.tools import serving
+from podyard_executor.tools import request_loop
 from podyard_executor.worker.devices.sharding import listing_device_counts
 from podyard_executor.worker.exit_reasons import exit_for
 from podyard_executor.worker.forms.base import Plan
@@ -52,4 +52,4 @@ def _require_a_usable_size(plan: Plan, spec: JobSpec) -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    serving.serve(JobSpec, check)
+    request_loop.serve(JobSpec, check)

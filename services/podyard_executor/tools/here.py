@@ -20,7 +20,7 @@ import msgspec
 
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.protocol import Context, Launch, Pinned, Stepped
-from podyard_executor.common.slots import SLOTS, Slot
+from podyard_executor.common.snapshot_slots import SLOTS, Slot
 from podyard_executor.common.tool_messages import RunHere
 from podyard_executor.hardware.gpu import EXACT_FLAGS, PROGRAM_FLAG
 from podyard_executor.worker.checkpoints.writing import write_checkpoint

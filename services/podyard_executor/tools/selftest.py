@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from podyard_executor.common.tool_messages import SelftestReport
-from podyard_executor.tools import serving
+from podyard_executor.tools import request_loop
 from podyard_executor.worker.devices import reduction, sum_order
 from podyard_executor.worker.devices.gang import Gang
 from podyard_proto.hosts import Generation
@@ -51,4 +51,4 @@ def run_reduction(generation: Generation) -> SelftestReport:
 
 
 if __name__ == "__main__":
-    serving.serve(Generation, run_reduction)
+    request_loop.serve(Generation, run_reduction)

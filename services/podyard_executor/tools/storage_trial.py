@@ -1,7 +1,7 @@
 """For `podyard doctor`: tries a folder with a small checkpoint, as a job does at its start."""
 
-from podyard_executor.common.slots import Damaged
-from podyard_executor.tools import serving
+from podyard_executor.common.snapshot_slots import Damaged
+from podyard_executor.tools import request_loop
 from podyard_executor.worker.checkpoints.trial import try_storage
 from podyard_proto.parsing import InvalidInput
 
@@ -16,4 +16,4 @@ def failure_in(folder: str) -> str:
 
 
 if __name__ == "__main__":
-    serving.serve(str, failure_in)
+    request_loop.serve(str, failure_in)

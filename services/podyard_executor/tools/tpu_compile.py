@@ -16,7 +16,7 @@ from podyard_executor.common.tool_messages import (
     ProgramRefused,
     ProgramReport,
 )
-from podyard_executor.tools import serving
+from podyard_executor.tools import request_loop
 from podyard_executor.tools.check import count_parameters
 from podyard_executor.tools.slice_traffic import bytes_between_slices
 from podyard_executor.worker.devices import reduction, sum_order
@@ -198,4 +198,4 @@ def _sums_waiting(node: range) -> int:
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    serving.serve(CompileFor, answer)
+    request_loop.serve(CompileFor, answer)

@@ -3,7 +3,7 @@
 import jax
 
 from podyard_executor.common.tool_messages import ChipCoordinates
-from podyard_executor.tools import serving
+from podyard_executor.tools import request_loop
 
 
 def chip_coordinates(_: None) -> ChipCoordinates:
@@ -16,4 +16,4 @@ def chip_coordinates(_: None) -> ChipCoordinates:
 
 
 if __name__ == "__main__":
-    serving.serve(None, chip_coordinates)
+    request_loop.serve(None, chip_coordinates)

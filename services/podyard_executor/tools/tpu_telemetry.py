@@ -7,7 +7,7 @@ can crash as it loads.
 import contextlib
 
 from podyard_executor.common.tool_messages import HostHealth, ReadHealth, ReadUsage, WorkerUsage
-from podyard_executor.tools import serving
+from podyard_executor.tools import request_loop
 
 _TIMEOUT_S = 1.0
 #: libtpu's metric for each field of `WorkerUsage`.
@@ -58,4 +58,4 @@ def answer(question: ReadUsage | ReadHealth) -> list[WorkerUsage] | HostHealth:
 
 
 if __name__ == "__main__":
-    serving.serve(ReadUsage | ReadHealth, answer)
+    request_loop.serve(ReadUsage | ReadHealth, answer)

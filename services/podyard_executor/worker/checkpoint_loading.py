@@ -7,10 +7,10 @@ import jax
 import msgspec
 import numpy as np
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.checkpoints.reading import matching_arrays, read_checkpoint
 from podyard_executor.worker.forms.map import result
-from podyard_executor.worker.state import constants
+from podyard_executor.worker.state import equinox_static
 from podyard_executor.worker.state.arrays import (
     ProgramState,
     PyTree,
@@ -72,7 +72,7 @@ def _with_types_of(like: PyTree, name: str, state: ProgramState, path: str) -> P
     stored = [(leaf, array) for leaf, array in everything if leaf.path[0] == name]
     dtypes = {leaf.name: array.dtype for leaf, array in stored}
     if len(jax.tree.leaves(like)) != len(stored):
-        like = constants.hide(like, traced=())
+        like = equinox_static.hide(like, traced=())
     leaves = []
     for leaf, given in zip(describe({name: like}), jax.tree.leaves(like), strict=True):
         # `describe` gives JAX's types, of 32 bits by default, but the result is NumPy's arrays.
@@ -81,4 +81,4 @@ def _with_types_of(like: PyTree, name: str, state: ProgramState, path: str) -> P
             if own_dtype == dtypes[leaf.name]:
                 leaf = msgspec.structs.replace(leaf, dtype=own_dtype.name)
         leaves.append(leaf)
-    return constants.reveal(from_arrays(like, matching_arrays(leaves, stored, path)))
+    return equinox_static.reveal(from_arrays(like, matching_arrays(leaves, stored, path)))

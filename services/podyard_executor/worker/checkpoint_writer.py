@@ -10,7 +10,7 @@ import time
 
 from podyard_executor.common.protocol import Context, Scored, ShareRequest, Transferring, Write
 from podyard_executor.common.share_requests import Helper
-from podyard_executor.common.slots import Damaged, Slot
+from podyard_executor.common.snapshot_slots import Damaged, Slot
 from podyard_executor.worker.checkpoints import frozen
 from podyard_executor.worker.checkpoints.writing import CheckpointWriter, store_frozen
 from podyard_executor.worker.reporting.channel import Channel

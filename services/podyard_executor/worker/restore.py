@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.checkpoints.databases import StorageError, patiently
 from podyard_executor.worker.checkpoints.reading import (
     matching_arrays,

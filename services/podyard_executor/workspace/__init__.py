@@ -1,7 +1,8 @@
 """What a job needs on a host before any process of it starts.
 
 - A job's *workspace* is its own folder on the host, with a copy of its code and its compiled
-  executables (`preparation`). It is removed when the job leaves the host.
+  executables (`preparation`). It is removed when the job leaves the host. `job_variables` has the
+  environment variables of its processes.
 - A *bundle* is the archive of the user's code that `submit` uploaded, named by its SHA-256 *digest*
   (`bundle_cache`, `unpacking`).
 - An *environment* is a virtual environment (`environments`) with a job's `requirements`, or with

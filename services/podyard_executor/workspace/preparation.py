@@ -3,14 +3,10 @@
 import asyncio
 import collections
 import contextlib
-import functools
-import importlib.util
 import itertools
 import os
-import re
 import shutil
 import socket
-from collections.abc import Mapping
 from pathlib import Path
 
 from nats.aio.client import Client
@@ -19,14 +15,13 @@ from nats.errors import Error as NatsError
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.processes import stack_dumps
 from podyard_executor.processes.pipes import OnLine, Pipes, Stream
-from podyard_executor.processes.process_tree import ProcessSetup, ProcessTree, job_environment
-from podyard_executor.workspace import bundle_cache
+from podyard_executor.processes.process_tree import ProcessSetup, ProcessTree
+from podyard_executor.workspace import bundle_cache, job_variables
 from podyard_executor.workspace.environments import Environment
-from podyard_proto.hosts import Assignment, Checkpoint, Generation
+from podyard_proto.hosts import Assignment, Checkpoint
 from podyard_proto.inventory import HostInfo
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import current_job, storage
-from podyard_shared.addresses import host_and_port
 
 #: How many of a failed installer's last lines go into the job's reason.
 _INSTALLER_LINES = 30
@@ -53,25 +48,7 @@ class Workspace:
     @property
     def environment(self) -> dict[str, str]:
         """The environment variables of the job's processes."""
-        job = self._job
-        own = {
-            "PODYARD_JOB_ID": job.job_id,
-            "PODYARD_HOST": self._host.name,
-            "PODYARD_ADDRESS": self._host.address,
-            "PODYARD_CHECKPOINT_DIR": job.folder
-            if storage.is_url(job.folder)
-            else str(storage.locate(job.folder)),
-        }
-        if job.spec.command:
-            own["PODYARD_PATH"] = _podyard_path()
-        # JAX 0.12's collectives hang on CPU if the paths in the ranks' programs differ.
-        local = f"^(.*/site-packages|{re.escape(os.path.realpath(self._root))})/"
-        usual = {"JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": local}
-        # With a random seed, each process would go through a set of strings in another order.
-        usual["PYTHONHASHSEED"] = "0"
-        # Arrow's allocator would start a thread as it is imported, and a template must have none.
-        usual["JE_ARROW_MALLOC_CONF"] = "background_thread:false"
-        return job_environment(os.environ, usual | job.spec.env | own)
+        return job_variables.of_job(self._job, self._host, self._root)
 
     async def resolve(self, client: Client, on_line: OnLine) -> tuple[str, ...]:
         """Install the job's packages in versions of this host's choice, and return their pins."""
@@ -215,44 +192,3 @@ class Workspace:
             )
             break
         return copy
-
-
-@functools.cache
-def _podyard_path() -> str:
-    """Where a command whose Python lacks Podyard finds the host's; see `boot/sitecustomize.py`."""
-    names = "podyard", "podyard_executor", "podyard_shared", "podyard_proto", "msgspec"
-    specs = filter(None, map(importlib.util.find_spec, names))
-    return os.pathsep.join(dict.fromkeys(str(Path(spec.origin or "").parents[1]) for spec in specs))
-
-
-def gang_variables(generation: Generation, rank: int) -> dict[str, str | None]:
-    """The environment variables that tell a worker its rank, and where to meet the others."""
-    coordinator = host_and_port(generation.members[0].peer.address, generation.coordinator_port)
-    return {
-        "PODYARD_GENERATION": str(generation.number),
-        "PODYARD_RANK": str(rank),
-        "PODYARD_WORLD_SIZE": str(len(generation.members)),
-        "JAX_COORDINATOR_ADDRESS": coordinator,
-        # JAX would listen on every interface.
-        "JAX_COORDINATOR_BIND_ADDRESS": coordinator,
-    }
-
-
-def override_warning(given: Mapping[str, str], actual: Mapping[str, str | None]) -> str:
-    """Names the variables of a job's `env` that its worker does not get; empty if it gets all.
-
-    A list that Podyard has only added to, such as PATH, does not count.
-    """
-
-    def items(value: str | None) -> set[str]:
-        return set(re.split(r"[:,\s]+", value or "")) - {""}
-
-    def is_kept(name: str) -> bool:
-        is_list = name.upper().endswith(("PATH", "_PROXY", "_FLAGS", "_ARGS"))
-        value = actual.get(name)
-        return value == given[name] or (is_list and items(given[name]) <= items(value))
-
-    lost = ", ".join(name for name in sorted(given) if not is_kept(name))
-    return lost and (
-        f"Podyard overrides {lost} of [env], since it sets each worker's devices, rank and folders"
-    )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from podyard_membership.state import PlacedJob
 from podyard_proto.hosts import WorkerReport
 from podyard_proto.parsing import format_duration
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 
 #: A job fails at the hang that follows this many deaths with no new step.
 _STALLS = 2

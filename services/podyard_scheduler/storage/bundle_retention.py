@@ -10,7 +10,7 @@ from nats.aio.client import Client
 from podyard_proto.subjects import BUNDLE_STREAM
 from podyard_shared.bus import streams
 from podyard_shared.bus.bundle_store import CHUNKS, META
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.settings.retention import in_bytes
 
 #: A client that was told "it is stored" has this long to submit its jobs.

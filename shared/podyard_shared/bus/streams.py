@@ -19,7 +19,7 @@ from podyard_proto import limits, subjects
 from podyard_proto.parsing import InvalidInput
 from podyard_proto.subjects import ANY, ROOT
 from podyard_shared.bus import bundle_store
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.settings.retention import in_bytes
 
 log = logging.getLogger(__name__)

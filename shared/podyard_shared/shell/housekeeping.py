@@ -15,7 +15,7 @@ from podyard_shared import bus
 from podyard_shared.bus import statestore, streams
 from podyard_shared.bus.eventlog import LogWriter
 from podyard_shared.bus.statestore import StateSnapshot
-from podyard_shared.settings import SettingsFile
+from podyard_shared.settings.cluster import SettingsFile
 from podyard_shared.settings.retention import in_bytes
 from podyard_shared.shell.service import Service
 

@@ -15,7 +15,7 @@ from podyard_shared import bus
 from podyard_shared.bus import statestore, streams
 from podyard_shared.bus.eventlog import Fenced, LogEntry, LogReader, LogWriter, Missing
 from podyard_shared.daemon import monitoring, process
-from podyard_shared.settings import SettingsFile
+from podyard_shared.settings.cluster import SettingsFile
 from podyard_shared.shell import lease
 from podyard_shared.shell.housekeeping import Housekeeper
 from podyard_shared.shell.lease import patiently

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 
 from podyard_proto import limits, subjects
 from podyard_proto.base import Message
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Core, Input
 
 

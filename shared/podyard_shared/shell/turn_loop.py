@@ -15,7 +15,7 @@ from podyard_proto.parsing import InvalidInput
 from podyard_shared import bus
 from podyard_shared.bus.eventlog import LogEntry, LogReader, LogWriter
 from podyard_shared.daemon import process
-from podyard_shared.settings import SettingsFile
+from podyard_shared.settings.cluster import SettingsFile
 from podyard_shared.shell import lease
 from podyard_shared.shell.core import Absent, Configured, Input, Reconnected
 from podyard_shared.shell.housekeeping import Housekeeper

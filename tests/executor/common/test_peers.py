@@ -9,7 +9,13 @@ from msgspec import structs
 
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import HEADER_BYTES, Damaged, Slot, SnapshotHeader, hash_of
+from podyard_executor.common.snapshot_slots import (
+    HEADER_BYTES,
+    Damaged,
+    Slot,
+    SnapshotHeader,
+    hash_of,
+)
 from podyard_proto.hosts import Peer
 from podyard_proto.job import JobSpec
 

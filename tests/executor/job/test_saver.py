@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Slot
+from podyard_executor.common.snapshot_slots import Slot
 from podyard_executor.job import saver as saver_module
 from podyard_executor.job.saver import Saver
 from podyard_executor.processes.process_tree import ProcessSetup

@@ -10,7 +10,7 @@ import pytest
 import podyard
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import SLOTS, Slot
+from podyard_executor.common.snapshot_slots import SLOTS, Slot
 from podyard_proto.hosts import Peer
 from podyard_proto.job import JobSpec
 

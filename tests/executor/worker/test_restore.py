@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import podyard
-from podyard_executor.common.slots import HEADER_BYTES, holding
+from podyard_executor.common.snapshot_slots import HEADER_BYTES, holding
 from podyard_executor.worker.exit_reasons import WorkerFault
 from podyard_proto.hosts import Cut, Source
 from podyard_proto.job import Checkpointing

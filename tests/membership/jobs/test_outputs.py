@@ -9,7 +9,7 @@ from podyard_proto.hosts import Exit, JobReport, WorkerReport
 from podyard_proto.inventory import HostInfo, Share
 from podyard_proto.job import JobSpec
 from podyard_proto.layout import Placed, Withdrawn
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.shell.core import Turn
 
 KEPT = KeptOutputs("rank-0", 0, 1, (OutputFile("model", 3, "0" * 64),))

@@ -9,7 +9,7 @@ import pytest
 from podyard.cli import main
 from podyard.simulator import Fault, Pool, TraceJob, simulate
 from podyard_proto.job_verbs import Jobs
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from support.yard import Yard
 
 TRACE = """job_id,submit_s,runtime_s,devices,user,queue,priority,estimate_s

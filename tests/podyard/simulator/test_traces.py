@@ -6,7 +6,7 @@ import pytest
 
 from podyard.simulator import Pool, TraceJob, engine, read_trace, simulate
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 
 PLAIN = "job_id,submit_s,runtime_s,devices,user\n1,0,1200.5,8,zoë\n2,3000,60,1,\n"
 

@@ -12,7 +12,7 @@ from podyard_scheduler.state import apply
 from podyard_scheduler.storage import archive
 from podyard_shared import bus
 from podyard_shared.bus.eventlog import LogWriter
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from support import NatsServer, eventually
 from support.shells import running
 

@@ -7,7 +7,7 @@ from podyard_proto.parsing import parse
 from podyard_scheduler.storage import bundle_retention
 from podyard_shared import bus
 from podyard_shared.bus import streams
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from podyard_proto import subjects
 from podyard_proto.limits import MIB
 from podyard_shared import bus
 from podyard_shared.bus import streams
-from podyard_shared.settings import ClusterSettings
+from podyard_shared.settings.cluster import ClusterSettings
 from podyard_shared.settings.retention import Retention
 from support.nats import NatsServer
 

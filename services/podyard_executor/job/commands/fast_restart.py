@@ -11,7 +11,7 @@ from pathlib import Path
 
 from podyard_executor.common import peers, script_files
 from podyard_executor.common.protocol import Context, LoadProgram
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.processes.process_tree import ProcessSetup
 from podyard_executor.processes.templates import Template
 from podyard_proto.hosts import Generation, Peer

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import tensorstore
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.storage import Location
 

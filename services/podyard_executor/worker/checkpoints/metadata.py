@@ -6,7 +6,7 @@ import jax
 import msgspec
 import numpy as np
 
-from podyard_executor.common.slots import Damaged, hash_of
+from podyard_executor.common.snapshot_slots import Damaged, hash_of
 from podyard_executor.worker.state.arrays import HostArray, Manifest, raw_bytes
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput

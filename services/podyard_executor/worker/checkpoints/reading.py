@@ -16,7 +16,7 @@ import numpy as np
 import tensorstore
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.checkpoints import databases, foreign, frozen, metadata, orbax_files
 from podyard_executor.worker.checkpoints.metadata import Metadata
 from podyard_executor.worker.state import boxes

@@ -10,7 +10,7 @@ import psutil
 import tensorstore
 
 from podyard_executor.common import checkpoint_paths
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.common.threads import map_in_threads
 from podyard_executor.worker.checkpoints import (
     databases,

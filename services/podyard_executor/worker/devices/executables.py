@@ -29,7 +29,7 @@ from jax.tree_util import PyTreeDef
 
 from podyard_executor.common import peers, tpu_wiring
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.devices import jax_internals
 from podyard_executor.worker.devices.executable_store import ExecutableStore
 from podyard_executor.worker.devices.gang import Gang

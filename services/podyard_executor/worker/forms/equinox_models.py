@@ -1,4 +1,4 @@
-"""Letting a program's functions take and return whole Equinox models; see `state.constants`."""
+"""Letting a program take and return whole Equinox models; see `state.equinox_static`."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from podyard_executor.worker.state import constants
+from podyard_executor.worker.state import equinox_static
 from podyard_executor.worker.state.arrays import PyTree
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.programs import Map, Pipeline, Step, Train
@@ -21,7 +21,7 @@ def adapt(program: Program) -> Program:
         return program
     # Parameters are floats, so a whole number among them can only be a constant.
     traced = (float,) if isinstance(program, Train | Pipeline) else (float, int)
-    hide = functools.partial(constants.hide, traced=traced)
+    hide = functools.partial(equinox_static.hide, traced=traced)
     changes: dict[str, Any] = {}
     if init := program.init:
         changes["init"] = lambda *arguments: hide(init(*arguments))
@@ -43,7 +43,7 @@ def adapt(program: Program) -> Program:
 
 def _revealing(function: Function) -> Function:
     """For a function whose first argument is a model."""
-    return lambda model, *others: function(constants.reveal(model), *others)
+    return lambda model, *others: function(equinox_static.reveal(model), *others)
 
 
 def _advancing(function: Function, hide: Function, *, takes: int, returns: int) -> Function:
@@ -51,12 +51,12 @@ def _advancing(function: Function, hide: Function, *, takes: int, returns: int) 
 
     def advance(*arguments: PyTree) -> PyTree:
         state = arguments[takes]
-        result = function(*arguments[:takes], constants.reveal(state), *arguments[takes + 1 :])
+        result = function(*arguments[:takes], equinox_static.reveal(state), *arguments[takes + 1 :])
         if not (isinstance(result, tuple | list) and len(result) > returns):
             return result  # The form says what is wrong with it.
         after = hide(result[returns])
-        now = constants.hidden_in(after)
-        for path, value in constants.hidden_in(state).items():
+        now = equinox_static.hidden_in(after)
+        for path, value in equinox_static.hidden_in(state).items():
             if path in now and now[path] != value:
                 raise InvalidInput(
                     f"state{path} changes from {value!r:.40} to {now[path]!r:.40}, but what is not "

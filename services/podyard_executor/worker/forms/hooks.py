@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.forms.base import Metrics, Plan
-from podyard_executor.worker.state import constants
+from podyard_executor.worker.state import equinox_static
 from podyard_executor.worker.state.arrays import (
     HostArray,
     PyTree,
@@ -210,7 +210,7 @@ class Hooks:
         trees = nest((x, fetched[x.name]) for x in plan.manifest.leaves if x.name in fetched) or {}
         for name in plan.trees.keys() & names:
             arrays = [fetched[leaf.name] for leaf in describe({name: plan.trees[name]})]
-            trees[name] = constants.reveal(from_arrays(plan.trees[name], arrays))
+            trees[name] = equinox_static.reveal(from_arrays(plan.trees[name], arrays))
         return {name: trees[name] for name in names}
 
     def _fetch(self, names: Sequence[str]) -> dict[str, HostArray]:

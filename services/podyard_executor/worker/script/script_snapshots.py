@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 from podyard_executor.common import script_files
 from podyard_executor.common.protocol import WriteStep
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.script import (
     iterators,
     orbax_internals,

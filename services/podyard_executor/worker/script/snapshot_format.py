@@ -19,7 +19,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from podyard_executor.common.slots import hash_of
+from podyard_executor.common.snapshot_slots import hash_of
 from podyard_executor.worker.script import iterators, orbax_internals
 from podyard_executor.worker.script.votes import ScriptGang
 from podyard_executor.worker.state.arrays import (

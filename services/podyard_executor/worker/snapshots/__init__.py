@@ -1,9 +1,9 @@
 """Snapshots: a program's state in host memory, from which the next generation starts.
 
 A snapshot is kept in a *slot*, an anonymous file that the executor holds open, so it outlives its
-worker (see `common.slots`). A slot is first *filled* with the arrays, and then *sealed* with a
-header and a checksum; only a sealed slot counts. While a checkpoint is being written from a slot,
-the slot is *pinned*, and nothing may overwrite it.
+worker (see `common.snapshot_slots`). A slot is first *filled* with the arrays, and then *sealed*
+with a header and a checksum; only a sealed slot counts. While a checkpoint is being written from a
+slot, the slot is *pinned*, and nothing may overwrite it.
 
 Devices wait only while the arrays are copied off them (`body`), which is a snapshot's *stall*. The
 rest runs behind the next steps. Workers that hold the same arrays are *twins*, and each copies only

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import jax
 
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import WHOLE_SLOTS, Slot
+from podyard_executor.common.snapshot_slots import WHOLE_SLOTS, Slot
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.snapshots import shared_portions
 from podyard_executor.worker.snapshots.body import Body, copy_pieces

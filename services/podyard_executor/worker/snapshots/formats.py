@@ -1,7 +1,7 @@
 """The one place that chooses between the two formats of snapshot."""
 
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Slot
+from podyard_executor.common.snapshot_slots import Slot
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.snapshots import replicated_format, sharded_format
 from podyard_executor.worker.snapshots.base import Snapshotter

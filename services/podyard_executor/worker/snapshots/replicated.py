@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from podyard_executor.common import peers, slots
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common import peers, snapshot_slots
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.common.threads import map_in_threads
 from podyard_executor.worker.snapshots import replicated_format, shared_portions
 from podyard_executor.worker.snapshots.base import Snapshotter
@@ -32,7 +32,7 @@ class ReplicatedSnapshotter(Snapshotter):
     _filled: frozenset[int] = frozenset()
 
     def _pack(self, state: ProgramState) -> Body:
-        all_filled = len(self._filled) == slots.WHOLE_SLOTS
+        all_filled = len(self._filled) == snapshot_slots.WHOLE_SLOTS
         body = replicated_format.pack(state, self._head_bytes if all_filled else None)
         if body.pieces[0].stop != self._head_bytes:
             self._head_bytes, self._filled = body.pieces[0].stop, frozenset()
@@ -50,12 +50,12 @@ class ReplicatedSnapshotter(Snapshotter):
             self._pinned.pin(index)
 
     def _has_snapshot(self, step: int) -> bool:
-        return slots.holding(self._slots, step) is not None
+        return snapshot_slots.holding(self._slots, step) is not None
 
     def _choose_slot(self) -> int:
         """The slot to overwrite next. Waits if all are pinned."""
-        self._pinned.wait_until_at_most(slots.WHOLE_SLOTS - 1)
-        index = slots.spare(self._slots, self._pinned.indices)
+        self._pinned.wait_until_at_most(snapshot_slots.WHOLE_SLOTS - 1)
+        index = snapshot_slots.spare(self._slots, self._pinned.indices)
         assert index is not None
         return index
 
@@ -96,7 +96,7 @@ class ReplicatedSnapshotter(Snapshotter):
         own = _having_read(state, [piece.array for piece in portion])
         self._begin(own, checkpoint=False, alone=False)
         self.wait_until_sealed()
-        if (index := slots.holding(self._slots, state.step)) is None:
+        if (index := snapshot_slots.holding(self._slots, state.step)) is None:
             return None
         return replicated_format.unpack(state.step, self._slots[index].body())
 
@@ -127,7 +127,7 @@ class ReplicatedSnapshotter(Snapshotter):
             if peer and peer.host != self._context.host:
                 spare = self._slots[self._choose_slot()]
                 peers.fetch_snapshot(self._context, peer, spare, step, step)
-            if (index := slots.holding(self._slots, step)) is None:
+            if (index := snapshot_slots.holding(self._slots, step)) is None:
                 return None
             state = replicated_format.unpack(step, self._slots[index].body())
         except Damaged as error:

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from podyard_executor.common import peers, slots
+from podyard_executor.common import peers, snapshot_slots
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Damaged, Slot
+from podyard_executor.common.snapshot_slots import Damaged, Slot
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.snapshots import sharded_copies, sharded_format
 from podyard_executor.worker.snapshots.base import Snapshotter
@@ -112,7 +112,7 @@ class ShardedSnapshotter(Snapshotter):
         pinned = {
             SnapshotId(*pin) for pins in gang.values_under("pinned") for pin in json.loads(pins)
         }
-        return sorted(pinned)[-slots.MOST_PINNED :]
+        return sorted(pinned)[-snapshot_slots.MOST_PINNED :]
 
     def _seal(self, index: int, step: int, size: int, *, checkpoint: bool) -> None:
         """Seal this host's part, copy its peers', and wait until every worker has done so."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from podyard_executor.common.slots import MOST_COPIES
+from podyard_executor.common.snapshot_slots import MOST_COPIES
 from podyard_proto.hosts import Member
 
 

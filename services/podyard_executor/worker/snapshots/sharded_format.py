@@ -19,9 +19,9 @@ import msgspec
 import numpy as np
 import psutil
 
-from podyard_executor.common import peers, slots
+from podyard_executor.common import peers, snapshot_slots
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Damaged, Slot, hash_of
+from podyard_executor.common.snapshot_slots import Damaged, Slot, hash_of
 from podyard_executor.common.threads import map_in_threads
 from podyard_executor.worker.snapshots.body import Body
 from podyard_executor.worker.state import boxes
@@ -124,7 +124,7 @@ class PartReader:
         self._local = {
             part.index: own_slots[found]
             for part in self._parts
-            if (found := slots.holding_part(own_slots, part)) is not None
+            if (found := snapshot_slots.holding_part(own_slots, part)) is not None
         }
         self._search_order = sorted(
             range(count), key=lambda index: (index not in self._local, (index - nearest) % count)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import Damaged, checksum_of
+from podyard_executor.common.snapshot_slots import Damaged, checksum_of
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.snapshots.body import Body, PlacedArray
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.common.threads import map_in_threads
 from podyard_executor.worker.state import boxes
 from podyard_executor.worker.state.arrays import HostArray, Leaf, raw_bytes

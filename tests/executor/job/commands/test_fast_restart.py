@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from podyard_executor.common import slots
+from podyard_executor.common import snapshot_slots
 from podyard_executor.common.protocol import Context
 from podyard_executor.job.commands.command_worker import CommandWorker
 from podyard_executor.job.commands.fast_restart import split_python
@@ -31,7 +31,7 @@ OWN = "import os; generation = os.environ['PODYARD_GENERATION']"
 @pytest.fixture
 async def start_thrice(tmp_path):
     """Runs a script in three generations. Gives the words that each printed, and the warning."""
-    slot = slots.Slot.create()
+    slot = snapshot_slots.Slot.create()
 
     async def run(library, before="", words=("main.py", "word")):
         files = {"main.py": MAIN.format(before=before), "own.py": OWN}

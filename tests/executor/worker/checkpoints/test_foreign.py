@@ -6,7 +6,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.checkpoints.reading import read_checkpoint, read_parameters
 from podyard_executor.worker.state.arrays import describe
 from podyard_proto.parsing import InvalidInput

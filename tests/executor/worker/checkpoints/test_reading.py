@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.checkpoints.reading import (
     matching_arrays,
     read_checkpoint,

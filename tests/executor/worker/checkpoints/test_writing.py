@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import podyard
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.checkpoints import databases, writing
 from podyard_executor.worker.checkpoints.reading import read_checkpoint, read_parameters
 from podyard_executor.worker.checkpoints.trial import try_storage

@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import podyard
-from podyard_executor.common import slots
+from podyard_executor.common import snapshot_slots
 from podyard_executor.common.protocol import Attached, Context, Launch, Stop, WriteStep
 from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.script import executor_link, manager, writing
@@ -29,7 +29,7 @@ class Job:
     """One host's side of a job whose script is this process."""
 
     def __init__(self, folder, monkeypatch):
-        self.slots = [slots.Slot.create() for _ in range(slots.SLOTS)]
+        self.slots = [snapshot_slots.Slot.create() for _ in range(snapshot_slots.SLOTS)]
         fds = tuple(slot.fd for slot in self.slots)
         spec = JobSpec(command=("python",))
         self.context = Context("j", spec, "a", "token", fds, str(folder / "job" / "executables"))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from podyard_executor.common.protocol import Pinned
-from podyard_executor.common.slots import Slot
+from podyard_executor.common.snapshot_slots import Slot
 from podyard_executor.worker.snapshots import interval
 from podyard_executor.worker.snapshots.formats import new_snapshotter, read_pinned
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots

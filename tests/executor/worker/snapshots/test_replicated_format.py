@@ -3,7 +3,7 @@ import os
 import jax
 import numpy as np
 
-from podyard_executor.common.slots import Slot
+from podyard_executor.common.snapshot_slots import Slot
 from podyard_executor.worker.snapshots.replicated_format import pack, unpack
 from podyard_executor.worker.state.arrays import Manifest, ProgramState, describe
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from podyard_executor.common.protocol import Pinned
-from podyard_executor.common.slots import Slot
+from podyard_executor.common.snapshot_slots import Slot
 from podyard_executor.worker.snapshots.formats import new_snapshotter, read_pinned
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots
 from podyard_executor.worker.state.arrays import Leaf, Manifest, ProgramState

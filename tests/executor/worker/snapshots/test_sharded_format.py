@@ -13,7 +13,7 @@ import pytest
 import podyard
 from podyard_executor.common import peers
 from podyard_executor.common.protocol import Context
-from podyard_executor.common.slots import HEADER_BYTES, Damaged, Slot
+from podyard_executor.common.snapshot_slots import HEADER_BYTES, Damaged, Slot
 from podyard_executor.worker.checkpoints.reading import read_checkpoint, read_parameters
 from podyard_executor.worker.checkpoints.writing import CheckpointWriter, write_checkpoint
 from podyard_executor.worker.snapshots import sharded_format

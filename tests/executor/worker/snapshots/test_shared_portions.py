@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from podyard_executor.common.protocol import Pinned
-from podyard_executor.common.slots import Slot
+from podyard_executor.common.snapshot_slots import Slot
 from podyard_executor.worker.snapshots import shared_portions
 from podyard_executor.worker.snapshots.formats import new_snapshotter, read_pinned
 from podyard_executor.worker.snapshots.pinned_slots import PinnedSlots

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from podyard_executor.common.slots import Damaged
+from podyard_executor.common.snapshot_slots import Damaged
 from podyard_executor.worker.state import boxes
 from podyard_executor.worker.state.arrays import Leaf
 from podyard_executor.worker.state.lazy_arrays import Chunk, LazyArray

@@ -1,4 +1,4 @@
-"""What the submitter's machine adds to a job's environment, and the mistakes that it can see."""
+"""What only the submitter's machine can check of a job: its secrets, packages and `$NAME`s."""
 
 import os
 import re

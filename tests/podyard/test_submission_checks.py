@@ -1,6 +1,6 @@
 import pytest
 
-from podyard.job_environment import check_package_files, remarks, with_secrets
+from podyard.submission_checks import check_package_files, remarks, with_secrets
 from podyard_proto.job import JobSpec
 from podyard_proto.parsing import InvalidInput
 from support.cluster import write_files

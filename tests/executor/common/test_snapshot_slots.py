@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from podyard_executor.common.slots import HEADER_BYTES, Damaged, Slot
+from podyard_executor.common.snapshot_slots import HEADER_BYTES, Damaged, Slot
 
 
 @pytest.fixture
