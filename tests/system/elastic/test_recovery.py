@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from podyard.local import processes
 from support import Cluster, is_gone, wait_until
 from support.toy import Toys
 
@@ -113,14 +114,12 @@ def test_a_frozen_host_that_comes_back_is_turned_away(cluster, toys):
     before = toys.stepping(job, 2)
     stale = before.workers[0]
     family = cluster.family(stale.host)
-    for process in family:
-        process.send_signal(signal.SIGSTOP)
+    processes.send(family, signal.SIGSTOP)  # A checkpoint's writer may have ended since.
     try:
         status = toys.stepping(job, 2, after=before.generation)
         assert "silent for 4s" in toys.host(stale.host, "lost").reason
     finally:
-        for process in filter(psutil.Process.is_running, family):
-            process.send_signal(signal.SIGCONT)
+        processes.send(family, signal.SIGCONT)
     committed = len(toys.events(job, "CheckpointCommitted"))
     wait_until(lambda: is_gone(stale.pid))
     toys.host(stale.host, "ready")

@@ -54,7 +54,7 @@ class Job:
         self.link = executor_link.Link(Channel(ours), attached, 0)
         self.link.orders.stop_only_by_vote()
         self.links.append((self.link, ours))
-        self._patch(executor_link, "_link", self.executor_link)
+        self._patch(executor_link, "_link", self.link)
         self._patch(executor_link, "_has_tried", True)
         self._patch(manager, "_shared", None)
         self._patch(manager.signal, "signal", lambda *_: None)
