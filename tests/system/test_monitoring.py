@@ -25,6 +25,7 @@ import pytest
 import yaml
 from msgspec.structs import astuple
 
+from podyard.local import processes
 from podyard_proto import subjects
 from podyard_proto.telemetry import ZoneReading
 from podyard_shared import bus
@@ -133,8 +134,7 @@ def run(tmp_path_factory):
         before = client.history(job)
         family = cluster.family("host-0") + cluster.family("host-1")
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in family:
-                process.send_signal(number)
+            processes.send(family, number)
             if number == signal.SIGSTOP:
                 failed_at = time.time()
                 time.sleep(1)  # The fault: a second in which nobody knows of the loss.
