@@ -143,7 +143,7 @@ def recovery(options):
         print(f"  {show(name, accounts) / base:.2f} times that recovery (target: at most 1.5)")
     if options.ray_python:
         ray = median(baselines.ray_recoveries("transformer:plain", 2, ROUNDS, options.ray_python))
-        print(f"Ray Train, worker killed: {ray:.2f} s, {ray / base:.1f} times as long (target: 10)")
+        print(f"Ray Train, worker killed: {ray:.2f} s, {ray / base:.1f} times as long (target: 20)")
 
 
 def overhead(_):

@@ -43,6 +43,8 @@ class Gang:
         # JAX read its variables when the template imported it, before this worker's were set.
         jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
         jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 1)))
+        if os.environ["JAX_PLATFORMS"] == "cpu":
+            jax_internals.skip_plugins()
         # Podyard handles SIGTERM and caches executables itself.
         jax.config.update("jax_enable_preemption_service", False)
         jax.config.update("jax_enable_compilation_cache", False)

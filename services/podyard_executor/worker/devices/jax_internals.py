@@ -39,6 +39,11 @@ def backend_is_open() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
+def skip_plugins() -> None:
+    """Keep JAX from searching every installed package for the plugins of accelerators."""
+    xla_bridge._plugins_registered = True
+
+
 def close_backends() -> None:
     """Free all arrays, and drop JAX's clients. Each shuts down once nothing else refers to it."""
     for array in jax.live_arrays():
