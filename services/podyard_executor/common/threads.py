@@ -1,4 +1,4 @@
-"""Spreading work on large buffers over a few threads. NumPy, xxHash and sockets release the GIL."""
+"""Spreading work over a few threads. NumPy, xxHash, sockets and TensorStore release the GIL."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ R = TypeVar("R")
 MOST_THREADS = min(os.cpu_count() or 1, 8)
 #: Fewer bytes than this are not worth starting a thread for.
 _BYTES_PER_THREAD = 2**22
+#: These threads mostly wait for storage, so there are as many on any host.
+_REQUESTS_AT_ONCE = 8
 
 
 def map_in_threads(
@@ -40,3 +42,9 @@ def map_in_threads(
     for helper in helpers:
         helper.result()
     return [results[index] for index in range(len(items))]
+
+
+def map_requests(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """The result for each item, with several requests to storage under way at once."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))

@@ -51,7 +51,10 @@ def open_arrays(path: str, wanted: Sequence[Leaf], patience_s: float) -> list[La
             yield Chunk(box, functools.partial(read, array, box))
 
     opened = databases.read_patiently(lambda: list(_open(path, wanted)), path, patience_s)
-    return [LazyArray(leaf, functools.partial(chunks, leaf, array)) for leaf, array in opened]
+    return [
+        LazyArray(leaf, functools.partial(chunks, leaf, array), in_storage=True)
+        for leaf, array in opened
+    ]
 
 
 def _open(path: str, wanted: Sequence[Leaf]) -> Iterator[tuple[Leaf, tensorstore.TensorStore]]:

@@ -6,8 +6,7 @@ kept failing for `patience_s`.
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ import tensorstore
 
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.snapshot_slots import Damaged
+from podyard_executor.common.threads import map_requests
 from podyard_executor.worker.checkpoints import databases, foreign, frozen, metadata, orbax_files
 from podyard_executor.worker.checkpoints.metadata import Metadata
 from podyard_executor.worker.state import boxes
@@ -26,12 +26,7 @@ from podyard_executor.worker.state.lazy_arrays import Chunk, LazyArray
 from podyard_proto.parsing import InvalidInput
 from podyard_shared.storage import Location
 
-T = TypeVar("T")
-R = TypeVar("R")
 StoredArray = TypeVar("StoredArray", bound=HostArray | LazyArray)
-
-#: They mostly wait for storage, so there are as many on any host.
-_READER_THREADS = 8
 
 
 class StoredArrays:
@@ -121,7 +116,10 @@ def _open(found: Location, path: str, patience_s: float) -> ProgramState:
         for box, checksum in zip(regions, stored.checksums[index], strict=False):
             yield Chunk(box, functools.partial(database.read, name, leaf, box, checksum))
 
-    arrays = [LazyArray(leaf, functools.partial(chunks, i)) for i, leaf in enumerate(leaves)]
+    arrays = [
+        LazyArray(leaf, functools.partial(chunks, i), in_storage=True)
+        for i, leaf in enumerate(leaves)
+    ]
     return ProgramState(stored.step, stored.manifest, arrays)
 
 
@@ -189,11 +187,5 @@ def matching_arrays(
     return arrays
 
 
-def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """The result for each item, with several requests to storage under way at once."""
-    with ThreadPoolExecutor(_READER_THREADS) as pool:
-        return list(pool.map(function, items))
-
-
 def _read_all(arrays: Sequence[LazyArray]) -> list[HostArray]:
-    return in_threads(np.asarray, arrays)
+    return map_requests(np.asarray, arrays)

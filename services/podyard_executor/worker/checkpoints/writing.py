@@ -11,7 +11,7 @@ import tensorstore
 
 from podyard_executor.common import checkpoint_paths
 from podyard_executor.common.snapshot_slots import Damaged
-from podyard_executor.common.threads import map_in_threads
+from podyard_executor.common.threads import map_in_threads, map_requests
 from podyard_executor.worker.checkpoints import (
     databases,
     frozen,
@@ -182,7 +182,7 @@ class CheckpointWriter:
         def read(piece: Piece) -> None:
             stored.read(names[piece.leaf], leaves[piece.leaf], piece.box, checksums[piece.key])
 
-        reading.in_threads(read, pieces)
+        map_requests(read, pieces)
 
     def _join(self, folders: Sequence[Location]) -> dict[str, str]:
         """Make the database that points into the shares. Returns all their checksums, by key."""
@@ -192,7 +192,7 @@ class CheckpointWriter:
             return own, databases.open_database(folder, self._context) if own else None
 
         checksums: dict[str, str] = {}
-        opened = reading.in_threads(open_share, folders)
+        opened = map_requests(open_share, folders)
         joined = NewDatabase(self._draft, self._context)
         with joined.commit() as store:
             copies = [

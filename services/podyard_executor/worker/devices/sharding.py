@@ -12,8 +12,10 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from podyard_executor.common.threads import map_requests
 from podyard_executor.worker.devices.gang import Gang
 from podyard_executor.worker.state.arrays import PyTree
+from podyard_executor.worker.state.lazy_arrays import LazyArray
 from podyard_proto.parsing import InvalidInput, suggest
 
 #: The free axis is tried at every size up to this one.
@@ -235,10 +237,15 @@ def place_state(
 ) -> list[jax.Array]:
     """Puts a state on its devices. Where one of `arrays` is `None`, `init`'s is taken instead."""
     fresh = init() if any(array is None for array in arrays) else ()
-    return [
-        fresh[leaf] if array is None else place(array, sharding)
-        for leaf, (array, sharding) in enumerate(zip(arrays, shardings, strict=True))
-    ]
+
+    def place_leaf(leaf: int) -> jax.Array:
+        array = arrays[leaf]
+        return fresh[leaf] if array is None else place(array, shardings[leaf])
+
+    leaves = range(len(shardings))
+    if any(isinstance(array, LazyArray) and array.in_storage for array in arrays):
+        return map_requests(place_leaf, leaves)
+    return list(map(place_leaf, leaves))
 
 
 def global_batch(

@@ -56,6 +56,9 @@ class LazyArray:
     #: cost a request to a peer, so a read stops as soon as it has all that it needs. Several
     #: threads may then read the chunks at once.
     chunks: Callable[[], Iterable[Chunk]]
+    #: Every read of a checkpoint waits for storage, so several of its arrays are best read at once.
+    #: A snapshot's are read one after another, since its reader keeps chunks of only one array.
+    in_storage: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,3 +1,4 @@
+import threading
 from types import SimpleNamespace
 
 import jax
@@ -7,6 +8,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from podyard_executor.worker.devices import sharding
+from podyard_executor.worker.state import boxes
+from podyard_executor.worker.state.arrays import Leaf
+from podyard_executor.worker.state.lazy_arrays import Chunk, LazyArray
 
 MATRIX = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -29,6 +33,22 @@ def test_a_shard_is_read_once_however_many_devices_hold_it(spec, shards):
     placed = sharding.place(Stored(), split(*spec))
     assert (placed.sharding, len(reads)) == (split(*spec), shards)
     np.testing.assert_array_equal(placed, MATRIX)
+
+
+def test_the_arrays_of_a_checkpoint_are_read_at_the_same_time():
+    all_reading = threading.Barrier(4, timeout=60)
+
+    def stored(number):
+        def read():
+            all_reading.wait()
+            return MATRIX + number
+
+        chunk = Chunk(boxes.covering(MATRIX.shape), read)
+        return LazyArray(Leaf((number,), "float32", MATRIX.shape), lambda: [chunk], in_storage=True)
+
+    arrays = [*map(stored, range(4)), None]
+    placed = sharding.place_state(arrays, [split()] * 5, init=lambda: [MATRIX + 4] * 5)
+    np.testing.assert_array_equal(placed, [MATRIX + number for number in range(5)])
 
 
 @pytest.mark.parametrize(
