@@ -140,6 +140,8 @@ class Assignment(Value, frozen=True, omit_defaults=True):
     store: bool = False
     #: For a host that is to join a running script: a peer that knows what it imports.
     joins: Peer | None = None
+    #: Some host has an order to save the job, and may need what this one holds.
+    is_being_saved: bool = False
 
 
 class Desired(Message, frozen=True):

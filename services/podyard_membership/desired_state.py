@@ -36,6 +36,7 @@ def _assignment(job: PlacedJob, host: str) -> Assignment:
         is_over=job.is_over,
         store=stopping is not None and must_wait and not (job.is_program or job.is_over),
         joins=joined.members[0].peer if joined else None,
+        is_being_saved=job.order is not None,
         resolver=job.resolver,
         pins=job.pins or (),
     )

@@ -250,7 +250,7 @@ class State:
                 self._assign(job, event.host, present=event.keeps)
             case events.SaveOrdered():
                 job.order = event if event.save else None
-                self._mark_changed([event.host])
+                self._mark_changed({event.host, *job.hosts})
             case events.CheckpointCommitted():
                 self._commit(job, event)
             case events.SourceDiscarded():

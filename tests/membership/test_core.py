@@ -136,6 +136,30 @@ def test_a_leaving_host_saves_what_only_it_holds():
     assert world.desired["a"].assignments[0].save.step == 5
 
 
+def test_every_host_hears_while_a_save_is_awaited():
+    world = World("ab")
+    world.say("ab", snapshots=(100,))
+    world.work("ab", step=100, exit=Exit("finished"))
+    assert [world.desired[host].assignments[0].is_being_saved for host in "ab"] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("held", "warning"),
+    [
+        ({"snapshots": (25,)}, None),
+        ({}, "from step 30 to its start"),
+        ({"written": (Checkpoint(10, 1, "/ten"),)}, "from step 30 to its checkpoint of step 10"),
+    ],
+)
+def test_a_job_that_has_no_snapshot_left_is_told_how_far_it_goes_back(held, warning):
+    world = World("a")
+    world.say("a", **held)
+    world.work("a", step=30, exit=Exit("killed"))
+    assert world.last(events.GenerationStarted).generation.number == 2
+    warned = world.last(events.Warned)
+    assert warned.text.endswith(warning) if warning else warned is None
+
+
 def test_chips_are_freed_only_once_their_worker_is_gone():
     world = World()
     world.work("abc")

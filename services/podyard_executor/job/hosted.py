@@ -141,9 +141,9 @@ class HostedJob:
 
     @property
     def is_saving(self) -> bool:
-        """Whether the worker is taking a snapshot, or a checkpoint or outputs are being written."""
+        """Whether a snapshot is being taken, or a checkpoint or outputs are yet to be written."""
         worker = self.worker if self.working else None
-        is_writing = self.saver.is_busy or self.outputs.is_busy
+        is_writing = self.assignment.is_being_saved or self.saver.is_busy or self.outputs.is_busy
         return is_writing or bool(worker and worker.report().phase == "saving")
 
     @property

@@ -15,7 +15,7 @@ from podyard_executor.common.protocol import (
     Unpin,
     WorkerProgress,
 )
-from podyard_executor.job.worker_handle import DUMP_S, LEAST_GRACE_S, WorkerHandle
+from podyard_executor.job.worker_handle import DUMP_S, WorkerHandle
 from podyard_executor.processes.pipes import Pipes
 from podyard_executor.processes.process_tree import exit_by_code, has_died
 from podyard_executor.processes.templates import ForkedChild, Template
@@ -90,9 +90,9 @@ class ProgramWorker(WorkerHandle):
             self._child.signal(signal.SIGCONT)  # A stopped process could not write its stack.
         if self.ending == "stop":
             self._child.send(Stop())
-            self._kill_in(max(self._spec.grace, LEAST_GRACE_S) + 3 * self._progress.step_s)
+            self._after(self._grace_s, self._kill_unless_saving)
         elif dump:
-            self._kill_in(DUMP_S)
+            self._after(DUMP_S, self.kill)
         else:
             self.kill()
 

@@ -19,6 +19,8 @@ from podyard_shared.masking import LogMasker, masked
 
 #: A program always gets time to leave its snapshot.
 LEAST_GRACE_S = 10.0
+# How far a worker's last snapshot may outlast its grace.
+_LONGEST_SAVE_S = 600
 # How long a hung program gets to print its stack before it is killed.
 DUMP_S = 0.2
 
@@ -136,8 +138,22 @@ class WorkerHandle(ABC):
             if first:
                 self._changed()
 
-    def _kill_in(self, seconds: float) -> None:
-        self._timers.append(asyncio.get_running_loop().call_later(seconds, self.kill))
+    @property
+    def _grace_s(self) -> float:
+        """How long a worker that stops at the end of a step may take to."""
+        return max(self._spec.grace, LEAST_GRACE_S) + 3 * self._progress.step_s
+
+    def _kill_unless_saving(self, left_s: int = _LONGEST_SAVE_S) -> None:
+        """The grace is over, but a snapshot that is under way holds all the work since the last."""
+        report = self.report()
+        if report.phase == "saving" and report.silent_s < LEAST_GRACE_S and left_s:
+            self._after(1, lambda: self._kill_unless_saving(left_s - 1))
+        else:
+            self.kill()
+
+    def _after(self, seconds: float, act: Callable[[], None]) -> None:
+        """Call `act` later, unless the worker has exited by then."""
+        self._timers.append(asyncio.get_running_loop().call_later(seconds, act))
 
     def _on_line(self, text: str, stream: Stream) -> None:
         self._output.line(text, stream, self.rank, self.generation.number)

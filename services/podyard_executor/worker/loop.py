@@ -16,7 +16,6 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -54,13 +53,8 @@ _DATA_POLL_S = 0.002
 _SLOW_STEP_S = 2.0
 #: Steps shorter than this need not each have a vote; see `forms.voting`.
 _SHORT_STEP_S = 0.02
-
-
-class _InFlight(NamedTuple):
-    """The times of a step that has been launched, and not yet finished."""
-
-    began: float
-    computing_s: float
+#: How long a stop may be held up by a checkpoint that waits for the one before it.
+_STOP_PATIENCE_S = 5.0
 
 
 def load_program(context: Context) -> Plan:
@@ -144,7 +138,8 @@ class WorkerLoop:
         self._best = BestTracker(spec.checkpoint.keep_best, evaluated_metrics(plan))
         self._hooks = Hooks(plan, gang, context.job_id, lambda: self.runner.arrays, self._alive)
         self._is_stopped_by_hook = False
-        self._in_flight: collections.deque[_InFlight] = collections.deque()
+        #: When each step began that has been launched, and is not yet finished.
+        self._in_flight: collections.deque[float] = collections.deque()
         #: When the last step was finished, and how long it took.
         self._finished_at = self._step_s = 0.0
         self._is_copying = False
@@ -256,11 +251,25 @@ class WorkerLoop:
         decision = self._agenda.decide(self._step, self._step, is_best=self._best.wants_checkpoint)
         if decision.snapshot:
             self._progress.enter("saving")
-            is_writer = decision.checkpoint and self._gang.rank == 0
+            is_writer = decision.checkpoint and self._gang.rank == 0 and self._await_checkpoint()
             self._snapshotter.begin(self.state, checkpoint=is_writer)
             self._is_copying = True
         self._agenda.carried_out(decision, self._step)
         return decision.stop
+
+    def _await_checkpoint(self) -> bool:
+        """Wait until the last checkpoint is written. Returns whether another is to follow it.
+
+        A job that must stop skips this one, or slow storage would cost it its last snapshot.
+        """
+        while not self._snapshotter.wait_until_written(_STOP_PATIENCE_S):
+            if self._orders.stop_requested:
+                self._say(
+                    f"skipped the checkpoint of step {self._step}, since the job must stop and "
+                    "the one before is still being written"
+                )
+                return False
+        return True
 
     def _always_settles_at(self, step: int) -> bool:
         """Whether the loop settles after this many steps, whatever the votes."""
@@ -279,7 +288,6 @@ class WorkerLoop:
                 self._finish(leave=len(self._in_flight) - 1)
         began = time.monotonic()
         runner.compute(step)
-        computing_s = time.monotonic() - began
 
         # The runner is about to donate the arrays that a snapshot may still be reading.
         if self._is_copying:
@@ -292,13 +300,13 @@ class WorkerLoop:
             # Gloo would give up after 30 s on a peer that is still compiling or loading.
             self._gang.barrier("first-step")
         runner.exchange(step, self._own_ballot(step) if self._agenda.has_vote(step) else ())
-        self._in_flight.append(_InFlight(began, computing_s))
+        self._in_flight.append(began)
 
     def _finish(self, leave: int) -> None:
         """Read and report the oldest steps in flight, until only `leave` of them are left."""
         runner = self.runner
         while len(self._in_flight) > leave:
-            times = self._in_flight.popleft()
+            began = self._in_flight.popleft()
             try:
                 result = runner.finish(self._step)
             except Exception:
@@ -306,13 +314,13 @@ class WorkerLoop:
                 raise
             self._step += 1
             now = time.monotonic()
-            self._step_s, self._finished_at = now - max(times.began, self._finished_at), now
+            self._step_s, self._finished_at = now - max(began, self._finished_at), now
             self._agenda.count(self._step - 1, result.ballots)
             if self._stream and result.ballots[:, Ballot._fields.index("dry")].any():
                 self._end_stream_at(self._step - 1 + self._stream.notice)
-            self._conclude(result, times.computing_s)
+            self._conclude(result)
 
-    def _conclude(self, result: StepResult, computing_s: float) -> None:
+    def _conclude(self, result: StepResult) -> None:
         """Evaluate the step just finished, call its hooks and report it."""
         step, metrics = self._step, dict(result.metrics)
         result = dataclasses.replace(result, metrics=metrics)
@@ -326,7 +334,7 @@ class WorkerLoop:
             return metrics
 
         if not may_grow:
-            self._report(result, self._step_s, computing_s)
+            self._report(result)
         try:
             row = Row(step, time.time(), self._generation, metrics, result.outcome)
             is_last = step == self._final_step
@@ -335,7 +343,7 @@ class WorkerLoop:
                 self._say(f"a hook stopped the job after step {step}")
         finally:
             if may_grow:
-                self._report(result, self._step_s, computing_s)
+                self._report(result)
         self._best.note(metrics)
 
     def _evaluates(self, step: int) -> bool:
@@ -388,12 +396,12 @@ class WorkerLoop:
             every_step=bool(self._stream) or not 0 < self._step_s < _SHORT_STEP_S,
         )
 
-    def _report(self, result: StepResult, step_s: float, computing_s: float) -> None:
+    def _report(self, result: StepResult) -> None:
         all_on_each = [self.runner.partitions] * len(self._gang.devices)
         report = StepReport(
             metrics=result.metrics,
-            step_s=step_s,
-            partition_s=computing_s if result.partition_s is None else result.partition_s,
+            step_s=self._step_s,
+            partition_s=result.own_time(self._step_s),
             outcome=result.outcome,
             partitions_per_device=result.shares or all_on_each,
             warnings=self._with_data_warnings(result.warnings),

@@ -257,6 +257,9 @@ def _start(context: TurnContext, job: PlacedJob, members: list[str]) -> None:
     first = context.report(job, members[0])
     assert first is not None and first.port is not None
     source = saved_state.choose_source(context, job) if job.has_snapshots else None
+    reached = max(job.best_step, context.observed.reached.get(job.job_id, 0))
+    if job.is_program:
+        _warn_of_lost_steps(context, job, source, reached)
     generation = Generation(
         job.number + 1,
         tuple(
@@ -267,7 +270,7 @@ def _start(context: TurnContext, job: PlacedJob, members: list[str]) -> None:
         job.placed.geometry,
         source,
         job.threads or max(_threads(hosts[host].info) for host in job.shares),
-        reached=max(job.best_step, context.observed.reached.get(job.job_id, 0)),
+        reached=reached,
         failures=job.failures,
         ran_s=job.ran_s,
         resumes=job.resumes,
@@ -277,6 +280,18 @@ def _start(context: TurnContext, job: PlacedJob, members: list[str]) -> None:
     )
     for rank, host in enumerate(job.members):
         running_generation.set_worker(context, job, host, rank, "initializing")
+
+
+def _warn_of_lost_steps(
+    context: TurnContext, job: PlacedJob, source: Source | None, reached: int
+) -> None:
+    """Going back to a snapshot costs seconds, but going back to storage may cost hours."""
+    step = source.step if source else 0
+    is_from_snapshot = saved_state.newest_snapshot(context, job).step >= step
+    if reached > step and job.last and job.last.stepped and not is_from_snapshot:
+        origin = f"its checkpoint of step {step}" if source else "its start"
+        text = f"no snapshot of it was left, so it went back from step {reached} to {origin}"
+        context.warn(job, "lost steps", text)
 
 
 def _threads(host: HostInfo) -> int:

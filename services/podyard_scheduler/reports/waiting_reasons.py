@@ -26,8 +26,8 @@ def why_waiting(
     if job.claim:
         parts = [f"waits for {listed(job.claim)} to be cleared for it"]
     elif job.is_short:
-        parts = [f"has {len(job.shares)} of the {workers(job.min_workers)} it needs"]
-        parts.append(_shortage(index, live))
+        short = f"has {len(job.shares)} of the {workers(job.min_workers)} it needs"
+        parts = ["" if short in job.reason else short, _shortage(index, live)]
     else:
         parts = [
             _shortage(index, live),

@@ -12,7 +12,7 @@ from podyard_executor.job.commands.fast_restart import ScriptTemplate
 from podyard_executor.job.program_worker import ProgramWorker
 from podyard_executor.processes.process_tree import ProcessSetup
 from podyard_executor.processes.templates import Template
-from podyard_proto.hosts import Generation, Member, Peer
+from podyard_proto.hosts import Generation, Member, Peer, WorkerReport
 from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec
 from support import eventually, free_port, is_gone, wait_until
@@ -65,3 +65,20 @@ async def test_a_worker_that_was_dead_before_the_order_was_killed(running):
     wait_until(lambda: is_gone(pid))  # This holds up the event loop, so the exit is still unread.
     worker.end("kill")
     assert (await exit).kind == "killed"
+
+
+@pytest.mark.parametrize("running", ["program"], indirect=True)
+async def test_a_worker_outlasts_its_grace_only_while_it_is_saving(running, monkeypatch):
+    worker, exit = running
+    looks = []
+
+    def report():
+        looks.append("saving" if len(looks) < 2 else "computing")
+        return WorkerReport(1, phase=looks[-1])
+
+    monkeypatch.setattr(ProgramWorker, "_grace_s", 0)
+    monkeypatch.setattr(worker, "report", report)
+    monkeypatch.setattr(worker._child, "send", lambda _: None)  # It would obey at once.
+    worker.end("stop")
+    assert (await exit).kind == "stopped"
+    assert looks == ["saving", "saving", "computing"]

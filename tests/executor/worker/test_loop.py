@@ -10,9 +10,10 @@ import pytest
 import podyard
 from podyard_executor.common.protocol import Stop, Unpin, WorkerProgress
 from podyard_executor.worker import loop
-from podyard_executor.worker.forms.base import VOTES, Ballot
+from podyard_executor.worker.forms.base import VOTES, Ballot, StepResult
 from podyard_executor.worker.snapshots.formats import read_pinned
-from podyard_proto.hosts import Source
+from podyard_membership.jobs.worker_health import find_slow
+from podyard_proto.hosts import Source, WorkerReport
 from podyard_proto.job import Checkpointing
 from support.solo import PEER, Solo
 
@@ -187,6 +188,27 @@ def test_an_overdue_checkpoint_waits_only_for_the_one_being_written(small_train,
     assert job.run(1).run(3).checkpoints == [1]
     job.orders.obey(Unpin([slot.step for slot in job.slots].index(1)))
     assert job.run(4).checkpoints == [1, 4]
+
+
+def test_a_stop_does_not_wait_behind_a_slow_checkpoint(small_train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(loop, "_STOP_PATIENCE_S", 0.01)
+    job = Solo(small_train(), tmp_path, steps=20, checkpoint=Checkpointing(every_steps=2))
+    job.storage_is_stuck = True
+    job.run(3).orders.obey(Stop())
+    assert job.loop.run().kind == "stopped"
+    assert (job.checkpoints, newest_snapshot(job)[0]) == ([2], 4)
+    assert "skipped the checkpoint of step 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("step_s", "is_slow"), [(0.1, True), (1.0, False)])
+def test_slow_reading_makes_a_straggler_only_if_it_sets_the_pace(step_s, is_slow):
+    def report(reading_s):
+        own = StepResult({}, np.empty(0), reading_s=reading_s).own_time(step_s)
+        return WorkerReport(1, steps_taken=100, step_s=step_s, partition_s=own)
+
+    assert not find_slow({"a": report(0.095), "b": report(0.1), "c": report(0.095)})
+    slow = find_slow({"a": report(0.01), "b": report(0.1), "c": report(0.01)})
+    assert [suspicion.hosts for suspicion in slow] == [("b",)] * is_slow
 
 
 def test_the_time_to_a_checkpoint_carries_over_between_generations(small_train, tmp_path):

@@ -133,6 +133,31 @@ def test_a_sharded_job_on_s3_outlives_all_its_hosts(cluster, toys, proxy, s3, mo
     assert {name for name in left if step_of(name) > paused.step} <= {half.name}
 
 
+def test_a_notice_loses_no_step_to_a_store_that_is_slow_and_then_fails(cluster, toys, proxy):
+    spec = {"program": "heavy:program", "workdir": str(PROGRAMS), "steps": 10**6}
+    spec |= {"resources": {"workers": 2}, "env": proxy.environment, "tensorboard": False}
+    spec["checkpoint"] = {"dir": "s3://runs/troubled", "every_steps": 20}
+    gate, hosts, pids = Gate(proxy), ["host-0", "host-1"], cluster.pids
+    job = cluster.client.submit(spec, ship=False)
+    cluster.until(job, lambda status: status.step == 40)
+    for host in hosts:
+        cluster.signal(host, signal.SIGTERM)
+    noticed_at = time.monotonic()
+    cluster.logged(job, "skipped the checkpoint of step 40")
+
+    proxy.on_request = lambda *_: proxy.fail(403, count=1)
+    gate.opened.set()
+    cluster.until(job, lambda status: "cannot write the checkpoint of step 4" in str(status))
+    wait_until(lambda: time.monotonic() > noticed_at + GRACE_S + 2)
+    assert not any(is_gone(pids[host]) for host in hosts)
+    proxy.on_request = lambda *_: None
+    wait_until(lambda: all(is_gone(pids[host]) for host in hosts))
+    last = toys.events(job, "GenerationEnded")[-1]
+    assert step_of(cluster.client.status(job).checkpoint) == last["step"] >= 40
+    assert "credentials" not in cluster.output(job), "the job's keys are the first that are tried"
+    cluster.up()
+
+
 def test_a_job_that_could_not_be_saved_fails_before_its_first_step(cluster, toys, proxy):
     environment = proxy.environment | {"AWS_SECRET_ACCESS_KEY": "a-wrong-key"}
     job = toys.submit(checkpoint={"dir": "s3://runs/refused"}, env=environment)

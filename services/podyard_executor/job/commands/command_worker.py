@@ -28,7 +28,7 @@ from podyard_executor.common.protocol import (
 )
 from podyard_executor.job.commands.fast_restart import ScriptTemplate
 from podyard_executor.job.commands.link import LinkServer
-from podyard_executor.job.worker_handle import DUMP_S, LEAST_GRACE_S, WorkerHandle
+from podyard_executor.job.worker_handle import DUMP_S, WorkerHandle
 from podyard_executor.processes.pipes import Pipes
 from podyard_executor.processes.process_tree import (
     ProcessSetup,
@@ -212,7 +212,7 @@ class CommandWorker(WorkerHandle):
         # Once it has been signalled, an error is only its way of going.
         if exit.kind == "stopped" or not self._was_signalled:
             self._reported_exit = self._reported_exit or exit
-        self._kill_in(0 if exit.kind == "collective" else _GRACE_AFTER_FAILURE_S)
+        self._after(0 if exit.kind == "collective" else _GRACE_AFTER_FAILURE_S, self.kill)
 
     def _send(self, order: Order) -> None:
         if self._link and not self._link.is_closing():
@@ -227,16 +227,18 @@ class CommandWorker(WorkerHandle):
             for number in (signal.SIGUSR1, signal.SIGCONT):
                 with contextlib.suppress(OSError):
                     os.kill(self._script_pid, number)
-            self._kill_in(DUMP_S)
+            self._after(DUMP_S, self.kill)
         elif self.saves and (self.ending == "kill" or not self._has_had_manager):
             self.kill()  # Either it cannot save, or it has no step to save yet.
         elif self.saves and role.has_manager:
             self._send(Stop(self.must_store))
-            self._kill_in(max(grace, LEAST_GRACE_S) + 3 * self._progress.step_s)
+            self._after(self._grace_s, self._kill_unless_saving if self.must_store else self.kill)
         else:
             self._send(Stop(self.must_store))
             self._terminate()
-            self._kill_in(grace if self.ending == "stop" else min(grace, _GRACE_AFTER_FAILURE_S))
+            self._after(
+                grace if self.ending == "stop" else min(grace, _GRACE_AFTER_FAILURE_S), self.kill
+            )
 
     def _terminate(self) -> None:
         if not self._was_signalled:

@@ -19,7 +19,7 @@ import tensorstore
 
 from podyard_executor.common.snapshot_slots import Damaged
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.storage import Location
+from podyard_shared.storage import Location, tensorstore_settings
 
 T = TypeVar("T")
 
@@ -28,8 +28,6 @@ MANIFEST_FILE = "manifest.ocdbt"
 _FILE_BYTES = 2**27
 #: Orbax's own settings: a small value is kept with its key, and all keys fit in one node.
 _CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000}
-#: TensorStore's own retries take about 15 s in all. By default they go on for 15 minutes.
-_RETRIES = {"max_retries": 5, "initial_delay": "0.25s", "max_delay": "8s"}
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
 _CAUSE_CHARS = 300
 _STATUS = re.compile(r"[A-Z_]{4,}(?=: )")
@@ -46,15 +44,11 @@ class StorageDenied(StorageError, PermissionError):
 
 def new_context() -> tensorstore.Context:
     """What the databases of one checkpoint share: threads, and a cache of their keys."""
-    # The search for credentials starts with these anyway, but logs an error for each other place.
-    has_keys = os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY")
     return tensorstore.Context(
-        {
-            "aws_credentials": {"type": "environment" if has_keys else "default"},
+        tensorstore_settings()
+        | {
             "file_io_concurrency": {"limit": 32},
             "cache_pool#keys": {"total_bytes_limit": 100_000_000},
-            "gcs_request_retries": _RETRIES,
-            "s3_request_retries": _RETRIES,
         }
     )
 

@@ -70,7 +70,8 @@ class ExecutableStore:
     @functools.cached_property
     def _storage(self) -> ts.KvStore:
         # TensorStore would take an s3:// URL to Amazon, whatever server the job names.
-        return ts.KvStore.open(self._folder.tensorstore_spec()).result(_TIMEOUT_S)
+        spec, context = self._folder.tensorstore_spec(), ts.Context(storage.tensorstore_settings())
+        return ts.KvStore.open(spec, context=context).result(_TIMEOUT_S)
 
     def _name(self, key: str) -> str:
         """Jobs that share a folder have the same keys, but each has names of its own."""

@@ -65,12 +65,21 @@ class StepResult:
     #: How many partitions each of the gang's devices computed. It is `None` where all devices
     #: work on every partition together.
     shares: Sequence[int] | None = None
-    #: This worker's time for one partition, by which stragglers are found. It is `None` where the
-    #: time that `compute` took is the best measure.
+    #: This worker's time for one partition. It is `None` where all devices compute together.
     partition_s: float | None = None
     outcome: Outcome = "success"
     #: Messages for the job's status, by topic.
     warnings: Mapping[str, str] = field(default_factory=dict)
+    #: How long this worker took to read the step's data, if it has no `partition_s`.
+    reading_s: float = 0.0
+
+    def own_time(self, step_s: float) -> float:
+        """The time by which this worker is compared with its peers, to find stragglers.
+
+        Where devices compute together, only reading is a host's own. Reading that is over well
+        within a step holds nobody up, so all such times count as the same.
+        """
+        return max(self.reading_s, step_s / 4) if self.partition_s is None else self.partition_s
 
 
 class Runner(ABC):

@@ -102,6 +102,11 @@ class Snapshotter(ABC):
         if self._latest:
             self._latest.sealed.result()
 
+    def wait_until_written(self, timeout_s: float) -> bool:
+        """Whether the checkpoints that need this host's slots are written within this time."""
+        self.wait_until_sealed()
+        return self._pinned.wait_until_at_most(0, timeout_s)
+
     def ensure(self, state: ProgramState) -> None:
         """Return once there is a snapshot of this state, taking one if need be."""
         self.wait_until_sealed()

@@ -40,6 +40,7 @@ class PinnedSlots:
             self._indices -= {index}
             self._changed.notify_all()
 
-    def wait_until_at_most(self, count: int) -> None:
+    def wait_until_at_most(self, count: int, timeout_s: float | None = None) -> bool:
+        """Returns whether no more than `count` slots are pinned within the time."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._indices) <= count)
+            return self._changed.wait_for(lambda: len(self._indices) <= count, timeout_s)

@@ -33,6 +33,7 @@ class _Launched(NamedTuple):
     #: Everybody's ballots, in rows.
     ballots: jax.Array | NDArray[np.float32]
     summary: jax.Array
+    reading_s: float
 
 
 class StepRunner(Runner):
@@ -89,16 +90,21 @@ class StepRunner(Runner):
         summary = self._launch(self._batch)
         own = [ballot] * len(self._executables.gang.local)
         ballots = self._gather_ballots.launch(own) if ballot else _NO_BALLOTS
-        self._launched[step] = _Launched(self._batch, ballots, summary)
+        self._launched[step] = _Launched(self._batch, ballots, summary, self._batches.seconds)
 
     def finish(self, step: int) -> StepResult:
         metrics = self._metrics(step)
         if is_bad := not math.isfinite(loss := metrics.get("loss", 0)):
             self._skip(step, loss)
-        votes = np.asarray(self._launched.pop(step).ballots)
+        launched = self._launched.pop(step)
         self._skips.note(step, skipped=is_bad)
         self.tracker.complete([0], step)
-        return StepResult(finite_metrics(metrics.items()), votes, warnings=self._skips.warnings)
+        return StepResult(
+            finite_metrics(metrics.items()),
+            np.asarray(launched.ballots),
+            warnings=self._skips.warnings,
+            reading_s=launched.reading_s,
+        )
 
     def has_data(self, timeout_s: float) -> bool:
         return self._batches.is_ready(timeout_s)
