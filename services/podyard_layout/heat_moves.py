@@ -20,9 +20,11 @@ def leave_heat(ledger: Ledger, settings: LayoutSettings, now: float) -> MovesPro
         return None
     warm = [name for name, host in state.hosts.items() if host.heat in ("warm", "critical")]
     for job_id, holding in state.jobs.items():
-        within = sorted(zones.intersection(zone_of(fleet.info(s.host)) for s in holding.shares))
         asked = holding.proposed and rules.is_recent(holding.proposed.time)
-        if not within or asked or not rules.may_move(holding):
+        if asked or not rules.may_move(holding):
+            continue
+        within = sorted(zones.intersection(zone_of(fleet.info(s.host)) for s in holding.shares))
+        if not within:
             continue
         if shares := fleet.find(rules.need(holding), len(holding.shares), holding.shares, warm):
             since = format_duration(now - state.hot_since[within[0]])

@@ -24,6 +24,7 @@ class MoveRules:
             and placed.spec.reservation != "exclusive"
             and len(holding.shares) >= placed.min_workers
             and not holding.releasing
+            and all(share.host in self.ledger.state.hosts for share in holding.shares)
             and not self.is_recent(holding.moved_at)
         )
 

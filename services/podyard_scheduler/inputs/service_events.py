@@ -25,12 +25,28 @@ def handle(context: SchedulingContext, event: Message) -> None:
         if live := context.index.live_jobs.get(cast(AboutAJob, event).job_id):
             handler(context, live, event)
     elif isinstance(event, layout.HostMapped):
+        context.index.unmapped.discard(event.info.name)
         if context.index.state.hosts.get(event.info.name) != event:
             context.emit(events.HostNoted(msgspec.to_builtins(event)))
     elif isinstance(event, layout.HostUnmapped) and event.host in context.index.state.hosts:
-        context.emit(events.HostDropped(event.host))
+        context.index.unmapped.add(event.host)
     elif isinstance(event, layout.MovesProposed):
         _moves_proposed(context, event)
+
+
+def drop_unmapped_hosts(context: SchedulingContext) -> None:
+    """Drop the hosts that layout has forgotten, but only once no job has a share of them.
+
+    A scheduler that lags may hear in one turn that a host was lost and that it was forgotten, and
+    planning needs to know the hosts of every job.
+    """
+    index = context.index
+    if not index.unmapped:
+        return
+    held = {share.host for live in index.live_jobs.values() for share in live.footprint}
+    for host in sorted(index.unmapped - held):
+        index.unmapped.remove(host)
+        context.emit(events.HostDropped(host))
 
 
 def note_progress(index: JobIndex, progress: Progress) -> None:

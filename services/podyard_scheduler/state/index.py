@@ -71,6 +71,8 @@ class JobIndex:
         self.promotions: list[tuple[float, str]] = []
         #: It rises with each change to the fleet, so that cached answers can be told stale.
         self.version = 0
+        #: Lost hosts that are to be dropped. After a restart they only stay listed as lost.
+        self.unmapped: set[str] = set()
         #: Whether a pass could decide anything new now; if not, `wake_at` is when one could.
         self.dirty = self.hosts_changed = True
         self.wake_at = math.inf

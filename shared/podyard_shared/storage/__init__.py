@@ -22,6 +22,8 @@ from podyard_shared.storage.s3 import S3Location
 __all__ = ["File", "Location", "is_url", "locate", "tensorstore_settings", "variables_of"]
 
 _OBJECT_STORES: dict[str, type[GcsLocation | S3Location]] = {"gs": GcsLocation, "s3": S3Location}
+#: These take about 15 s in all. By default TensorStore goes on for 15 minutes.
+_TENSORSTORE_RETRIES = {"max_retries": 5, "initial_delay": "0.25s", "max_delay": "8s"}
 
 
 def is_url(path: str) -> bool:
@@ -32,12 +34,10 @@ def tensorstore_settings() -> dict[str, object]:
     """What a TensorStore context needs, to open a `Location.tensorstore_spec` in this process."""
     # The search for credentials starts with these anyway, but logs an error for each other place.
     has_keys = os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY")
-    # These take about 15 s in all. By default TensorStore goes on for 15 minutes.
-    retries = {"max_retries": 5, "initial_delay": "0.25s", "max_delay": "8s"}
     return {
         "aws_credentials": {"type": "environment" if has_keys else "default"},
-        "gcs_request_retries": retries,
-        "s3_request_retries": retries,
+        "gcs_request_retries": _TENSORSTORE_RETRIES,
+        "s3_request_retries": _TENSORSTORE_RETRIES,
     }
 
 

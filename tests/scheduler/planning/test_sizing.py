@@ -73,6 +73,17 @@ def test_a_host_that_is_gone_for_good_is_forgotten():
     assert yard.status(job).reason.startswith("can never fit")
 
 
+def test_a_job_leaves_a_host_that_is_lost_and_forgotten_in_one_turn():
+    """A scheduler that has been down hears both at once."""
+    yard = Yard(3)
+    job = yard.submit(2)
+    gone = yard.hosts(job)[1]
+    yard.tell(layout.HostMapped(yard.infos[gone], False, "lost"), layout.HostUnmapped(gone))
+    assert sorted(yard.hosts(job)) == sorted({"h0", "h1", "h2"} - {gone})
+    assert f"left {gone} (lost)" in yard.status(job).reason
+    assert gone not in yard.replayed().state.hosts
+
+
 def test_scale_keeps_to_the_range_and_to_what_the_program_can_use():
     yard = Yard(6)
     fixed, job = yard.submit(), yard.submit(elastic={"min_workers": 2, "max_workers": 5})

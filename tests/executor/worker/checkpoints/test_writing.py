@@ -148,7 +148,9 @@ def test_no_object_is_written_twice_so_a_limit_on_updates_costs_nothing(proxy, l
 
 @pytest.mark.slow
 def test_a_store_that_fails_is_waited_for_and_is_not_taken_for_damage(proxy, large, monkeypatch):
-    monkeypatch.setattr(databases, "_RETRIES", {"max_retries": 1, "initial_delay": "0.01s"})
+    monkeypatch.setattr(
+        storage, "_TENSORSTORE_RETRIES", {"max_retries": 1, "initial_delay": "0.01s"}
+    )
     monkeypatch.setattr(databases, "_FIRST_PAUSE_S", 0.01)
     write_checkpoint(path := "s3://runs/flaky/c", state_of(large))
     impatient, patient = (read_checkpoint(path, lazily=True, patience_s=s) for s in (0, 60))
