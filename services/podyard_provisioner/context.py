@@ -95,6 +95,8 @@ class TurnContext:
         self.sources: dict[str, PodSource] = {}
         self.topology = Topology()
         self.views: dict[str, PodView] = {}
+        #: When the scheduler last sent the map that the views are made from.
+        self.heard_at = -math.inf
         self.watches: dict[str, Watch] = defaultdict(Watch)
         self.sites: dict[Site, SiteWatch] = defaultdict(SiteWatch)
         self.now = 0.0

@@ -27,7 +27,7 @@ class Provisioner:
         self._plan = scale_up.TrialResult()
         #: All that the last dry run depended on.
         self._planned_for: object = None
-        self._heard_at = self._checked_at = self._forgot_at = -math.inf
+        self._checked_at = self._forgot_at = -math.inf
 
     @property
     def state(self) -> State:
@@ -46,7 +46,7 @@ class Provisioner:
             return context.turn
         self._checked_at = now
         # An old map may not show a pod's jobs, so without a fresh one nothing is decided.
-        if self._demand and not context.is_past(self._heard_at, SILENCE_S):
+        if self._demand and not context.is_past(context.heard_at, SILENCE_S):
             self._manage(self._demand)
         reconciling.ask_providers(context)
         context.turn.sends.append((subjects.supply(), reports.supply(context, self._plan)))
@@ -62,8 +62,8 @@ class Provisioner:
             case Report(body=Answer() as answer):
                 reconciling.hear(context, answer)
             case Report(body=Demand() as demand):
-                was_silent = context.is_past(self._heard_at, SILENCE_S)
-                self._heard_at = context.now
+                was_silent = context.is_past(context.heard_at, SILENCE_S)
+                context.heard_at = context.now
                 if demand == self._demand:
                     return was_silent
                 self._demand, context.views = demand, views_of(demand)

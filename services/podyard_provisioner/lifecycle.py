@@ -28,8 +28,18 @@ def check(context: TurnContext, pod: Pod) -> None:
         _check_health(context, pod, view)
     if pod.state == "leaving":
         _drain(context, pod, view)
-        if view.is_drained:
+        if view.is_drained and not _may_hide_jobs(context, pod, view):
             reconciling.finish_leaving(context, pod)
+
+
+def _may_hide_jobs(context: TurnContext, pod: Pod, view: PodView) -> bool:
+    """Whether hosts that the map lacks may have joined, and taken jobs, since it was made.
+
+    They cannot be drained, so the pod waits for a map that is newer than the decision to leave.
+    """
+    lacks_hosts = len(view.hosts) < pod.site.settings.host_count
+    exists = context.watches[pod.name].found is not None
+    return exists and lacks_hosts and context.heard_at <= pod.since <= context.now
 
 
 def what_is_missing(pod: Pod, view: PodView) -> str:

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from podyard_proto import provisioner as events
+from podyard_proto.job_verbs import Cancel
 from podyard_proto.parsing import InvalidInput, parse
 from podyard_proto.provisioning import Pods
 from podyard_provisioner.metrics import unaccounted
@@ -37,6 +38,24 @@ def test_jobs_share_a_requested_pod_and_max_pods_is_never_exceeded():
     assert yard.states(*jobs) == ["running"] * 4 + ["pending"]
     assert len(yard.cloud.asked(Create)) == 2
     assert "spot has 2 of its max_pods of 2" in yard.status(jobs[-1]).reason
+
+
+def test_a_pod_whose_hosts_join_unseen_is_not_deleted_under_their_job(monkeypatch):
+    yard = ProvisionedYard(spot=source(idle_for="2s"))
+    yard.cloud.boot_s = 6
+    first = yard.submit(2)
+    yard.run(3)
+    yard.ask(Cancel(first))
+    yard.run(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(yard.core.provisioning, "report", lambda *_: None)
+        second = yard.submit(2)
+        yard.run(6)
+        assert [pod.state for pod in yard.provisioner.state.pods.values()] == ["leaving"]
+        assert yard.states(second) == ["running"] and not yard.cloud.asked(Delete)
+    pod = yard.pod_of(second)
+    yard.run(30)
+    assert yard.cloud.asked(Delete) == [pod] and yard.pod_of(second) != pod
 
 
 def test_no_pod_is_made_for_a_job_that_none_would_help():
