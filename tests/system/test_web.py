@@ -102,6 +102,7 @@ def test_a_job_is_followed_through_a_kill_and_then_scaled(page, web, cluster, tm
 
     follow(page, "Events")
     expect(page.get_by_text("Was interrupted")).to_be_visible()
+    expect(page).to_have_url(re.compile("tab=events"))  # The URL changes just after the view.
     page.reload()
     expect(page.get_by_text("Starts generation 2 on 2 workers")).to_be_visible()
     toys.stepping(job, workers=1, after=2)
