@@ -16,9 +16,9 @@ from podyard_scheduler.planning.backfill import (
     has_room,
 )
 from podyard_scheduler.planning.context import SchedulingContext
-from podyard_scheduler.planning.order import QueueOrder
 from podyard_scheduler.planning.preemption import make_room
 from podyard_scheduler.planning.preemption_rules import PreemptionRules
+from podyard_scheduler.planning.queue_and_user_turns import QueueOrder
 from podyard_scheduler.state.capacity import Queue
 from podyard_scheduler.state.job import Shares
 from podyard_scheduler.state.live_job import LiveJob, MinimumSize, Subqueue

@@ -7,16 +7,16 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from podyard_scheduler.planning.context import SchedulingContext
-from podyard_scheduler.planning.order import aged_level, within_quota
+from podyard_scheduler.planning.queue_and_user_turns import aged_level, within_quota
 from podyard_scheduler.planning.sizing import cooldown_ends_at
 from podyard_scheduler.state.capacity import LEVELS, Capacity
-from podyard_scheduler.state.live_job import LiveJob, ServiceLevel
-from podyard_scheduler.state.queue_strategies import (
+from podyard_scheduler.state.job_order import (
     SERVICE_RATIO,
     TOP_LEVEL,
     service_level,
     waiting_level,
 )
+from podyard_scheduler.state.live_job import LiveJob, ServiceLevel
 from podyard_scheduler.state.run_times import GittinsRanks
 
 Ground = Literal[

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
 from podyard_proto.states import ENDED
-from podyard_scheduler.state import queue_strategies
+from podyard_scheduler.state import job_order
 from podyard_scheduler.state.capacity import Capacity, Queue
 from podyard_scheduler.state.job import Job
 from podyard_scheduler.state.live_job import (
@@ -250,7 +250,7 @@ class JobIndex:
                 self.promotions = sorted({s for s in self.promotions if s[1] in self.live_jobs})
             limit = self.state.settings.starvation_limit
             heapq.heappush(self.promotions, (job.since + limit, job.job_id))
-        rank = queue_strategies.rank(job, queue, self.state.settings)
+        rank = job_order.rank(job, queue, self.state.settings)
         live.sort_key, live.length_s = (rank, job.number), live.time_left(job.since)
         insort(subqueue.items, (live.sort_key, live))
         insort(self._sort_keys(subqueue), live.sort_key)

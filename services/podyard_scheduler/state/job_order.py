@@ -1,6 +1,7 @@
 """Where each queue strategy puts a waiting job in its queue.
 
-`planning/order.py` then decides between queues, and under `round_robin` between users.
+`planning/queue_and_user_turns.py` then decides between queues, and under `round_robin` between
+users.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Whose turn it is: between queues, and between a queue's users.
 
-A user's own jobs come in the order that `state/queue_strategies.py` gave them.
+A user's own jobs come in the order that `state/job_order.py` gave them.
 """
 
 import heapq
