@@ -64,7 +64,7 @@ def test_steering_a_job_and_a_host(cli, cluster):
     job = cluster.submit(
         {"command": ["sleep", "600"], "resumable": True, "elastic": {"initial_workers": 1}}
     )
-    cluster.until(job, lambda status: status.state == "running")
+    cluster.until(job, lambda status: len(status.workers) == 1)
     assert cli("scale", job, "1")[:2] == (0, f"{job} will have 1 worker\n")
     assert cli("scale", job, "2")[:2] == (0, f"{job} will have 2 workers once there is room\n")
     assert cli("fetch", job, "--list")[1] == f"{job} has no outputs\n"
