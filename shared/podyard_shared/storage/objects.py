@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
 from typing import ClassVar, Self
 
 from podyard_shared.storage.location import File, Location
@@ -51,9 +52,19 @@ class ObjectLocation(Location):
         return (file for file in self._list(delimiter="") if file.path.rpartition("/")[2])
 
     def remove(self) -> None:
-        keys = [self._prefix + path for path, _ in self._list(delimiter="")]
+        """Some servers keep real folders, and an empty one would refuse a file of its name.
+
+        So each folder's key is deleted too, after everything in it.
+        """
+        paths = [path for path, _ in self._list(delimiter="")]
+        folders = {folder for path in paths for folder in PurePosixPath(path).parents[:-1]}
         with ThreadPoolExecutor(_DELETING_THREADS) as pool:
-            list(pool.map(self._delete, filter(None, [*keys, self.key])))
+            list(pool.map(self._delete, [self._prefix + path for path in paths]))
+            for depth in sorted({len(folder.parts) for folder in folders}, reverse=True):
+                keys = [f"{self._prefix}{one}" for one in folders if len(one.parts) == depth]
+                list(pool.map(self._delete, keys))
+        if self.key:
+            self._delete(self.key)
 
     @abc.abstractmethod
     def _download(self, start: int, stop: int | None) -> bytes: ...

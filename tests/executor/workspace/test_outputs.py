@@ -13,8 +13,8 @@ def test_storage_follows_the_folder(tmp_path, any_storage):
     store, folder = OutputStore(work, 10**6), storage.locate(*any_storage) / "rank-0"
     assert store.update(folder, 0, 1) is None
 
-    write_files(work, {"a/b": "1", "log": "one", "__pycache__/main.pyc": ""})
-    assert [file.path for file in store.update(folder, 0, 1).files] == ["a/b", "log"]
+    write_files(work, {"a/b/c/d": "1", "log": "one", "__pycache__/main.pyc": ""})
+    assert [file.path for file in store.update(folder, 0, 1).files] == ["a/b/c/d", "log"]
     shutil.rmtree(work / "a")
     write_files(work, {"a": "a file now", "log": "two"})
     listed = store.update(folder, 0, 2)
