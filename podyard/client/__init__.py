@@ -8,7 +8,7 @@ once.
 Under them, `address` finds the cluster, `connection` sends a request until it is answered, `paging`
 reads a long answer, and `uploading` *ships* a job: it packs the job's folder as a *bundle*, and
 stores that in the cluster. `job_files` lists and reads a job's outputs or checkpoint, and
-`fetching` copies them into a folder.
+`fetching` copies them into a folder. `partitions` merges what the workers report of their batches.
 """
 
 from podyard.client.asynchronous import AsyncClient

@@ -16,6 +16,7 @@ from podyard.client import many_jobs
 from podyard.client.debugging import Looker
 from podyard.client.finding import JobStatus as JobStatus
 from podyard.client.paging import pages
+from podyard.client.partitions import merge_partitions, merge_stages
 from podyard.comparing import Mode
 from podyard.errors import PodyardError
 from podyard_proto import host_verbs, job_verbs, storage_verbs, subjects
@@ -262,17 +263,11 @@ class AsyncClient(Looker):
 
     async def partitions(self, job_id: str) -> list[Partition]:
         """The partitions of a running job's batch in progress, and of the batch before."""
-        found = (one for told in await self._tracked(job_id) for one in told.partitions)
-        return sorted(found, key=lambda partition: (partition.step, partition.index))
+        return merge_partitions(await self._tracked(job_id))
 
     async def stages(self, job_id: str) -> list[Stage]:
         """What each stage of a running pipeline is doing, as its workers tell."""
-        found: dict[int, Stage] = {}
-        for told in await self._tracked(job_id):
-            for stage in told.stages:
-                others = found[stage.index].devices if stage.index in found else ()
-                found[stage.index] = Stage(stage.index, stage.state, others + stage.devices)
-        return [found[index] for index in sorted(found)]
+        return merge_stages(await self._tracked(job_id))
 
     async def _tracked(self, job_id: str) -> list[Partitions]:
         """Listen until each of a job's workers has reported its partitions, or time is up."""
