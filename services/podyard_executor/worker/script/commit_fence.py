@@ -12,7 +12,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from podyard_executor.worker.script import orbax_internals
@@ -28,8 +28,6 @@ class Fence:
         self._directory, self._generation = directory, generation
         self._mark = f".podyard-{job_id}-g"
         self._unfinished = f"{orbax_internals.UNFINISHED_SUFFIX}-{job_id}-g"
-        #: Called once, when Orbax has decided to write a step and before it touches the folder.
-        self.on_begin: Callable[[], None] | None = None
         #: What to leave in `OUTLINES_FILE` of the step that is being written.
         self.outlines: Mapping[str, str] = {}
 
@@ -56,6 +54,15 @@ class Fence:
             print("podyard: this worker has been replaced, so it saves no more", file=sys.stderr)
             os._exit(1)
 
+    def begin(self, step_folder: Any) -> bool:
+        """Check before a write. Returns whether something is in the step's way, and may go.
+
+        What appears only after the check may be a successor's step, which must not be removed.
+        """
+        is_in_the_way = bool(step_folder.exists())
+        self.check()
+        return is_in_the_way
+
     def guard(self, usual: Any) -> Any:
         """Orbax's class for an unfinished step, changed to commit only for this generation."""
         fence, suffix = self, f"{self._unfinished}{self._generation}"
@@ -63,9 +70,6 @@ class Fence:
         class Guarded(usual):  # type: ignore[misc]
             @classmethod
             def from_final(cls, final: Any, **options: Any) -> Any:
-                begin, fence.on_begin = fence.on_begin, None
-                if begin:
-                    begin()
                 if usual is orbax_internals.RenamedWhenWhole and final.parent == fence._directory:
                     # Generations that write the same step must not share a folder meanwhile.
                     return cls(final.with_name(final.name + suffix), final, **options)

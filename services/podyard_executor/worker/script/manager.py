@@ -269,22 +269,19 @@ class CheckpointManager(ocp.CheckpointManager):  # type: ignore[misc]
         """Let Orbax save the step if its options say so. Returns whether it does."""
         assert self._shared is not None
 
-        def begin() -> None:
+        def begin(folder: Any) -> bool:
             self._report_stored()
             self._link.steps.read()  # No step before this one is taken again.
             self._link.enter_saving()
-            if self._link.place == 0:
-                self._fence.check()
             self._fence.outlines = self._outlines_of(by_item())
+            return self._fence.begin(folder) if self._link.place == 0 else True
 
-        self._fence.on_begin = begin
         try:
             if self._writing is not None:
                 self._link.enter_saving()  # Orbax may have to wait for that write.
-            with self._orbax_running():
+            with self._orbax_running(), orbax_internals.before_writing(self, begin):
                 is_written = bool(write(metrics=metrics, force=force))
         finally:
-            self._fence.on_begin = None
             self._link.steps.carry_on()
         if is_written and self._shared.owner is self:
             self._shared.writes += 1

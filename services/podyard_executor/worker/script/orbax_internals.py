@@ -3,8 +3,9 @@
 A script may have any Orbax. If one of these fails, the job warns, and goes on with no snapshots.
 """
 
+import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import orbax.checkpoint as ocp
@@ -28,6 +29,26 @@ def temporary_path_class(directory: Any, options: ocp.CheckpointManagerOptions) 
 def is_finishing_thread() -> bool:
     """Whether this is the thread on which a manager finishes a write."""
     return threading.current_thread().name == "save_finalize"
+
+
+@contextlib.contextmanager
+def before_writing(manager: Any, begin: Callable[[Any], bool]) -> Iterator[None]:
+    """Call `begin` with a step's folder, if Orbax decides to write it, before it is touched.
+
+    Orbax would remove whatever is at that path. It does so only if `begin` returns true.
+    """
+    checkpointer = manager._checkpointer
+    usual = checkpointer.save
+
+    def save(folder: Any, *more: Any, force: bool = False, **named: Any) -> Any:
+        may_remove = begin(folder)
+        return usual(folder, *more, force=force and may_remove, **named)
+
+    checkpointer.save = save
+    try:
+        yield
+    finally:
+        del checkpointer.save
 
 
 def has_one_item(manager: Any, default: bool) -> bool:

@@ -17,7 +17,7 @@ import podyard
 from podyard_executor.common import snapshot_slots
 from podyard_executor.common.protocol import Attached, Context, Launch, Stop, WriteStep
 from podyard_executor.worker.reporting.channel import Channel
-from podyard_executor.worker.script import executor_link, manager, writing
+from podyard_executor.worker.script import commit_fence, executor_link, manager, writing
 from podyard_proto.hosts import Cut, Generation, Member, Peer, Source
 from podyard_proto.inventory import Share
 from podyard_proto.job import JobSpec
@@ -235,6 +235,35 @@ def test_a_snapshot_serves_only_its_own_folder_and_is_dropped_if_the_script_goes
     job.stop_at(lambda: other.save(3, args=A.JsonSave({"from": "other"})))
     assert [slot.step for slot in job.slots if slot.header()] == [3]
     assert podyard.CheckpointManager(tmp_path / "other").restore(None) == {"from": "other"}
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_writer_that_is_replaced_as_it_begins_a_step_leaves_its_successors(
+    job, tmp_path, monkeypatch, is_async
+):
+    options = ocp.CheckpointManagerOptions(enable_async_checkpointing=is_async)
+    stale, check = podyard.CheckpointManager(tmp_path, options=options), commit_fence.Fence.check
+
+    def pass_and_freeze(fence):
+        monkeypatch.setattr(commit_fence.Fence, "check", check)
+        check(fence)
+        job.start()
+        with podyard.CheckpointManager(tmp_path, options=options) as successor:
+            successor.save(5, args=A.JsonSave({"by": "successor"}))
+
+    monkeypatch.setattr(commit_fence.Fence, "check", pass_and_freeze)
+    monkeypatch.setattr(commit_fence.os, "_exit", lambda code: pytest.fail("it got to commit"))
+    with pytest.raises(ValueError, match="already exists"):
+        stale.save(5, args=A.JsonSave({"by": "stale"}))
+    assert ocp.CheckpointManager(tmp_path).restore(5) == {"by": "successor"}
+
+
+def test_what_was_in_a_steps_way_before_its_write_is_replaced(job, tmp_path):
+    with podyard.CheckpointManager(tmp_path) as ours:
+        (tmp_path / "5" / "left-over").mkdir(parents=True)
+        ours.save(5, args=A.JsonSave({"step": 5}))
+    assert ocp.CheckpointManager(tmp_path).restore(5) == {"step": 5}
+    assert not (tmp_path / "5" / "left-over").exists()
 
 
 def test_outside_a_job_it_is_orbaxs_manager(tmp_path):
