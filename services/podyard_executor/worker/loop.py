@@ -37,6 +37,7 @@ from podyard_executor.worker.reporting.channel import Channel
 from podyard_executor.worker.reporting.orders import OrderListener
 from podyard_executor.worker.reporting.partitions import device_names
 from podyard_executor.worker.reporting.progress import ProgressReporter, StepReport, Workload
+from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_executor.worker.reporting.tensorboard import TensorBoardWriter
 from podyard_executor.worker.restore import restore
 from podyard_executor.worker.snapshots.base import Snapshotter
@@ -298,7 +299,8 @@ class WorkerLoop:
         if step == self._restored_step:
             self._orders.stop_only_by_vote()
             # Gloo would give up after 30 s on a peer that is still compiling or loading.
-            self._gang.barrier("first-step")
+            with stopwatch.timing("startup"):
+                self._gang.barrier("first-step")
         runner.exchange(step, self._own_ballot(step) if self._agenda.has_vote(step) else ())
         self._in_flight.append(began)
 

@@ -11,6 +11,7 @@ import podyard
 from podyard_executor.common.protocol import Stop, Unpin, WorkerProgress
 from podyard_executor.worker import loop
 from podyard_executor.worker.forms.base import VOTES, Ballot, StepResult
+from podyard_executor.worker.reporting.stopwatch import stopwatch
 from podyard_executor.worker.snapshots.formats import read_pinned
 from podyard_membership.jobs.worker_health import find_slow
 from podyard_proto.hosts import Source, WorkerReport
@@ -244,6 +245,16 @@ def test_progress_tells_of_every_step_once_and_of_the_first_at_once(small_train,
     report = job.recover(1).run(4).report
     assert (report.step, report.steps_taken) == (4, 1)
     assert report.partitions_by_device == {"solo/0": 2}
+
+
+def test_a_wait_for_peers_that_are_still_starting_is_no_productive_time(small_train, tmp_path):
+    job, counted_as_startup = Solo(small_train(), tmp_path, steps=8), {}
+    job.loop._gang.barrier = lambda name: counted_as_startup.update(
+        {name: stopwatch.time_in("startup") > 0}
+    )
+    job.run(2)
+    assert counted_as_startup == {"first-step": True}
+    assert stopwatch.time_in("startup") == 0
 
 
 def test_the_users_error_is_not_taken_for_an_end_with_a_good_state(small_train, tmp_path):
