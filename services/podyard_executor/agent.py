@@ -24,6 +24,7 @@ from podyard_executor.debugging.server import InsideServer
 from podyard_executor.job import memory
 from podyard_executor.job.hosted import HostedJob, HostResources
 from podyard_executor.job.outcome_store import Outcomes
+from podyard_executor.job.worker_handle import LONGEST_SAVE_S
 from podyard_executor.processes import os_user
 from podyard_executor.settings import ExecutorSettings
 from podyard_executor.workspace.file_server import FileServer
@@ -41,9 +42,8 @@ log = logging.getLogger(__name__)
 _UNANSWERED_INTERVAL_S = 0.1
 # How long an exiting executor waits for its jobs to clean up.
 _CLOSE_S = 10.0
-# How far a save may delay the exit of an executor that is leaving, and how long it then waits for
-# what comes next: the order to write a snapshot, or the commit of a checkpoint.
-_LONGEST_SAVE_S = 600.0
+# How long an executor that is leaving waits, after a save, for what comes next: the order to write
+# a snapshot, or the commit of a checkpoint.
 _AFTER_SAVING_S = 5.0
 
 
@@ -273,7 +273,7 @@ class Agent:
         log.info("draining", extra={"reason": self._leaving, "grace": format_duration(grace)})
         deadline = loop.time() + grace
         stays_until = deadline
-        while self._jobs and loop.time() < min(stays_until, deadline + _LONGEST_SAVE_S):
+        while self._jobs and loop.time() < min(stays_until, deadline + LONGEST_SAVE_S):
             for job in self._jobs.values():
                 if job.is_saving:
                     stays_until = max(stays_until, loop.time() + _AFTER_SAVING_S)

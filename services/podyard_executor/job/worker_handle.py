@@ -19,8 +19,8 @@ from podyard_shared.masking import LogMasker, masked
 
 #: A program always gets time to leave its snapshot.
 LEAST_GRACE_S = 10.0
-# How far a worker's last snapshot may outlast its grace.
-_LONGEST_SAVE_S = 600
+# How far a save may outlast the grace of its worker, or of an executor that is leaving.
+LONGEST_SAVE_S = 600
 # How long a hung program gets to print its stack before it is killed.
 DUMP_S = 0.2
 
@@ -143,7 +143,7 @@ class WorkerHandle(ABC):
         """How long a worker that stops at the end of a step may take to."""
         return max(self._spec.grace, LEAST_GRACE_S) + 3 * self._progress.step_s
 
-    def _kill_unless_saving(self, left_s: int = _LONGEST_SAVE_S) -> None:
+    def _kill_unless_saving(self, left_s: int = LONGEST_SAVE_S) -> None:
         """The grace is over, but a snapshot that is under way holds all the work since the last."""
         report = self.report()
         if report.phase == "saving" and report.silent_s < LEAST_GRACE_S and left_s:
