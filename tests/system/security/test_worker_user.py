@@ -97,6 +97,19 @@ def test_a_cancelled_job_is_gone(client, tmp_path):
     assert (client.wait(job, 60).state, is_gone(pid)) == ("cancelled", True)
 
 
+def test_looking_inside_a_job_is_done_as_its_user(secured, client, tmp_path):
+    (tmp_path / "main.py").write_text("import signal\nopen('ready', 'w')\nsignal.pause()\n")
+    job = client.submit({"command": [secured.python, "main.py"], "workdir": tmp_path})
+    wait_until(lambda: any(worker.pid for worker in client.status(job).workers))
+    script = f"until [ -e ready ]; do sleep 0.02; done; id -un; cat {secured.credentials('h0')}"
+    result = client.exec(job, ["sh", "-c", script])
+    assert (result.stdout, "Permission denied" in result.stderr) == ("nobody\n", True)
+    stacks = podyard("stacks", job, url=secured.url("admin"))
+    assert "main.py:3 in <module>" in stacks.stdout, stacks
+    client.cancel(job)
+    assert client.wait(job, 60).generation == 1
+
+
 @pytest.mark.slow
 def test_a_program_trains_saves_and_prunes_as_that_user(client, tmp_path):
     shutil.copy(ROOT / "tests/programs/toy.py", tmp_path)
