@@ -41,6 +41,10 @@ def assume(name: str, folder: Path) -> None:
     for path in (sys.executable, __file__):
         if not os.path.exists(path):
             raise InvalidInput(f"--worker-user: {name} cannot reach {path}; install it elsewhere")
+    if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+        raise InvalidInput(f"--worker-user: {name} cannot write in {folder}; give another --dir")
+    # One closed folder, such as root's own, would turn every "not found" into "permission denied".
+    os.environ["PATH"] = os.pathsep.join(filter(os.path.isdir, os.get_exec_path())) or os.defpath
 
 
 class ChildUser(TypedDict, total=False):

@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -52,7 +53,9 @@ def secured():
         (cluster.folder / "checkpoints").mkdir()
         shutil.chown(cluster.folder / "checkpoints", "nobody")
         cluster.start(*SERVICES)
-        options = {"podyard": (python, "-P", "-m", "podyard"), "env": ENVIRONMENT}
+        (cluster.folder / "closed").mkdir(mode=0o700)
+        path = {"PATH": f"{cluster.folder}/closed/bin:{os.environ['PATH']}"}
+        options = {"podyard": (python, "-P", "-m", "podyard"), "env": ENVIRONMENT | path}
         cluster.start("h0", flags=("--worker-user", "nobody"), **options)
         cluster.python = python
         yield cluster
@@ -104,6 +107,7 @@ def test_looking_inside_a_job_is_done_as_its_user(secured, client, tmp_path):
     script = f"until [ -e ready ]; do sleep 0.02; done; id -un; cat {secured.credentials('h0')}"
     result = client.exec(job, ["sh", "-c", script])
     assert (result.stdout, "Permission denied" in result.stderr) == ("nobody\n", True)
+    assert "No such file" in client.exec(job, ["no-such-program"]).stderr
     stacks = podyard("stacks", job, url=secured.url("admin"))
     assert "main.py:3 in <module>" in stacks.stdout, stacks
     client.cancel(job)
@@ -120,6 +124,14 @@ def test_a_program_trains_saves_and_prunes_as_that_user(client, tmp_path):
     final = Path(status.checkpoint)
     assert final.owner() == "nobody"
     wait_until(lambda: list(final.parent.glob("step-*")) == [final])
+
+
+def test_a_folder_that_the_user_cannot_reach_is_named(secured):
+    folder = secured.folder / "closed" / "h1"
+    words = "executor", "--worker-user", "nobody", "--dir", folder, "--url", secured.url("h0")
+    command = [secured.python, "-P", "-m", "podyard", *words, "--devices", "1"]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, f"nobody cannot write in {folder}" in done.stderr) == (2, True), done
 
 
 def test_an_unknown_user_is_named(tmp_path, nats_server):
