@@ -135,7 +135,9 @@ class Submitter(Finder):
             folder = await self._folder_of(job_id, old)
             spec = replace(spec, checkpoint=replace(spec.checkpoint, dir=folder))
         [fields] = await self._prepare([spec], ship=False)
-        request = Submit(fields, request_id or uuid.uuid4().hex)
+        # It is not part of the sweep, but shows the same fields when it is compared with it.
+        swept = tuple((await self.status(job_id)).swept)
+        request = Submit(fields, request_id or uuid.uuid4().hex, swept=swept)
         return (await self.request("submit", request, Accepted)).job_id
 
     @cached_property

@@ -118,6 +118,14 @@ def test_a_sweep_is_compared_and_its_best_job_goes_on(secured, cli, tmp_path):
             admin.rerun(fast)
 
 
+def test_a_rerun_is_compared_by_the_fields_of_its_sweep(cli):
+    made = cli("submit", "--sweep", "env.LR=1,2", "--json", "--", "true")
+    again = cli("rerun", made["job_ids"][0], "--set", "env.LR=3").strip()
+    table = csv.DictReader(cli("compare", made["sweep"], again, "--csv").splitlines())
+    assert sorted(row["env.LR"] for row in table) == ["1", "2", "3"]
+    assert again not in cli("jobs", "--sweep", made["sweep"])
+
+
 def test_a_script_is_run_again_with_its_secret_read_anew(secured, cli, tmp_path):
     write_files(tmp_path, {"count.py": COUNT})
     secret = "--set", "secrets=[TOKEN]"
