@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from podyard.cli.output import FAILED, print_json, say
 from podyard.comparing import written
@@ -87,11 +87,18 @@ def productive_share(goodput: Goodput) -> float | None:
     return goodput.productive_s / whole if whole else None
 
 
+def noticeable_parts(goodput: Goodput) -> dict[str, float]:
+    """The seconds by field, less the parts that are too small to show as a time or as a share."""
+    least = min(0.05, sum(astuple(goodput)) / 100)
+    return {field: seconds for field, seconds in asdict(goodput).items() if seconds > least}
+
+
 def goodput_lines(goodput: Goodput) -> str:
     if not (whole := sum(astuple(goodput))):
         return ""
     parts = {"productive": goodput.productive_s}
-    parts |= {name: s for field, name in _LOSSES.items() if (s := getattr(goodput, field)) >= 0.05}
+    spent = noticeable_parts(goodput)
+    parts |= {name: spent[field] for field, name in _LOSSES.items() if field in spent}
     return "\n".join(
         f"{seconds / whole:4.0%}  {name} ({format_duration(seconds)})"
         for name, seconds in parts.items()

@@ -111,6 +111,8 @@ class Connection:
                 trouble = f"the {service} service is silent"
                 patience = min(patience * 2, 8.0)
             if time.monotonic() >= deadline:
+                if refusal := bus.refusal_of(client, self._login):
+                    raise PodyardError(f"cannot connect to {self._login}: {refusal}", "forbidden")
                 raise PodyardError(f"no answer to {verb} in {format_duration(timeout)}: {trouble}")
             await asyncio.sleep(0.1)
 

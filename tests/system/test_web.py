@@ -1,5 +1,6 @@
 """The page, in a real browser, against a real cluster."""
 
+import contextlib
 import os
 import re
 import signal
@@ -8,8 +9,12 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from podyard import Client
+from podyard_proto.subjects import SERVICES
+from support import podyard, write_files
 from support.cluster import Cluster
 from support.paths import PROGRAMS
+from support.secured import Secured
 from support.tools import tool
 from support.toy import Toys
 from support.waiting import wait_until
@@ -223,6 +228,36 @@ def test_another_user_sees_none_of_a_job(page, cluster):
         for path in ("log", "output?path=a"):
             assert other.request.get(theirs.url(f"/jobs/{job}/{path}")).status == 404
         other.close()
+
+
+def test_on_a_secured_cluster_each_key_gets_what_it_may_until_it_is_revoked(browser, tmp_path):
+    with contextlib.ExitStack() as stack:
+        secured = stack.enter_context(Secured(tmp_path, user=["alice"], host=["h0"]))
+        secured.start(*SERVICES, "h0")
+        secured.start_gatekeepers()
+        client = stack.enter_context(Client(secured.url("alice")))
+        page = stack.enter_context(browser.new_page())
+        spec = {"command": ["sh", "-c", "echo hello; sleep 600"], "env": {"MINE": "alice-only"}}
+        job = client.submit(spec | {"workdir": write_files(tmp_path / "code", {"empty": ""})})
+
+        with serving(secured.url("admin")) as admins:
+            page.goto(admins.url(f"/jobs/{job}?tab=spec"))
+            expect(page.get_by_text("Only its owner, alice, is shown its spec")).to_be_visible()
+            expect(page.get_by_role("button", name="Rerun")).to_have_count(0)
+            expect(page.get_by_role("alert")).to_have_count(0)
+
+        alices = stack.enter_context(serving(secured.url("alice")))
+        page.goto(alices.url(f"/jobs/{job}?tab=spec"))
+        expect(page.locator("pre.text")).to_contain_text("alice-only")
+        follow(page, "Logs")
+        expect(page.locator(".line.stdout")).to_have_text(["hello"])
+        page.goto(alices.url("/pods?host=h0"))
+        press(page, "Cordon")
+        expect(page.get_by_text("only an admin may cordon a host")).to_be_visible()
+
+        assert podyard("access", "revoke", "alice", "--dir", secured.access.path).returncode == 0
+        expect(page.get_by_role("alert")).to_contain_text("the credentials are wrong or revoked")
+        expect(page.get_by_text("will recover by itself")).to_have_count(0)
 
 
 def test_the_page_sits_out_a_restart_of_nats(page, web, cluster):

@@ -58,7 +58,7 @@ async def command(
     if json:
         print_json(fetched)
     elif not fetched.files:
-        say(f"{job} has no outputs")
+        _say_none(job)
     else:
         count, size = len(fetched.files), sum(file.size for file in fetched.files)
         files = f"{count:,} file{'s' * (count != 1)}, {filesize.decimal(size)}"
@@ -76,9 +76,14 @@ def _list(found: JobFiles, job: str, path: str | None, json: bool) -> None:
     if files or found.missing:
         print_table(["path", "size"], rows)
     else:
-        say(f"{job} has no outputs")
+        _say_none(job)
     for line in (*(f"left out on {line}" for line in found.left_out), *found.missing):
         note(line)
+
+
+def _say_none(job: str) -> None:
+    say(f"{job} has no outputs")
+    note("Files that a job writes in its folder are kept every few minutes, and at its end.")
 
 
 def _bar() -> progress.Progress:

@@ -16,6 +16,8 @@ COLOURS = (
 )  # fmt: skip
 MARKS = {"restart": "#e5533d", "resize": "#9468e6", "checkpoint": "#22a875"}
 _INK, _RULE = "#808a9b", "rgba(128, 138, 155, 0.18)"
+#: The share of a narrow chart's width that a mark's name takes.
+_NAME_WIDTH = 0.12
 _NUMBER = "v => v == null ? 'not finite' : String(+(+v).toPrecision(4))"
 _START_BRUSH = """e => getElement(e.currentTarget).chart?.dispatchAction(
     {type: 'takeGlobalCursor', key: 'brush', brushOption: {brushType: 'lineX'}})"""
@@ -83,7 +85,9 @@ def _options(traces: Sequence[Trace], marks: Sequence[StepMark], is_log: bool) -
     axis = {"axisLine": {"show": False}, "axisTick": {"show": False}}
     series = [_series(trace, is_log) for trace in traces]
     if series:
-        series[0]["markLine"] = {"symbol": "none", "data": tuple(map(_mark_line, marks))}
+        named = named_marks(marks, traces[0].curve.steps)
+        lines = tuple(_mark_line(mark, is_named=mark in named) for mark in marks)
+        series[0]["markLine"] = {"symbol": "none", "data": lines}
     return {
         "animation": False,
         "textStyle": {"fontFamily": "Roboto, sans-serif"},
@@ -134,13 +138,26 @@ def _series(trace: Trace, is_log: bool) -> dict[str, Any]:
     }
 
 
-def _mark_line(mark: StepMark) -> dict[str, Any]:
+def named_marks(marks: Iterable[StepMark], steps: Sequence[int]) -> list[StepMark]:
+    """The marks whose names fit above a curve of these steps. The rest show theirs on hover."""
+    if not steps:
+        return []
+    named: list[StepMark] = []
+    gap = (steps[-1] - steps[0]) * _NAME_WIDTH
+    for mark in sorted(marks, key=lambda mark: mark.step):
+        is_shown = mark.kind != "checkpoint" and steps[0] <= mark.step <= steps[-1]
+        if is_shown and (not named or mark.step - named[-1].step > gap):
+            named.append(mark)
+    return named
+
+
+def _mark_line(mark: StepMark, *, is_named: bool) -> dict[str, Any]:
     colour, is_minor = MARKS[mark.kind], mark.kind == "checkpoint"
     label = {"formatter": "{b}", "color": colour, "fontSize": 11}
     return {
         "xAxis": mark.step,
         "name": mark.text,
-        "label": label | {"show": not is_minor},
+        "label": label | {"show": is_named},
         "emphasis": {"label": label | {"show": True}},
         "lineStyle": {"color": colour, "type": "dotted" if is_minor else "dashed"},
     }

@@ -20,6 +20,7 @@ from podyard_shared.bus.connection import (
     describe,
     encode,
     flush,
+    refusal_of,
     send,
 )
 
@@ -32,5 +33,6 @@ __all__ = [
     "describe",
     "encode",
     "flush",
+    "refusal_of",
     "send",
 ]

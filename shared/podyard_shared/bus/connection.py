@@ -32,6 +32,7 @@ BUS_ERRORS = (NatsError, TimeoutError, OSError)
 INBOXES = ("_INBOX.", "_R_.")
 
 _DENIED = re.compile(r'permissions violation for publish to "(.*?)"')
+_REFUSED = "authorization violation"
 #: A server that reloads its accounts refuses whoever is logging in at that moment, by mistake.
 _REFUSALS = 3
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
@@ -73,7 +74,7 @@ async def connect(
         last_error = text
         if on_denied and (found := _DENIED.search(text)):
             on_denied(found[1])
-        if not connected and ("authorization violation" in text or isinstance(error, ssl.SSLError)):
+        if not connected and (_REFUSED in text or isinstance(error, ssl.SSLError)):
             refusals.append(text)
             # One of several servers may only be late to reload.
             tries = 1 if isinstance(error, ssl.SSLError) else _REFUSALS
@@ -119,6 +120,14 @@ async def connect(
     return client
 
 
+def refusal_of(client: Client, login: Login) -> str | None:
+    """Why a client that has lost its connection is not let in again; `None` in a mere outage."""
+    error = client.last_error
+    if client.is_connected or error is None or _REFUSED not in describe(error).lower():
+        return None
+    return _explain(error, login)
+
+
 def describe(error: Exception) -> str:
     """An error as text. A timeout has none, and the `repr` of a refusal leaves out its reason."""
     return str(error) or type(error).__name__
@@ -133,9 +142,9 @@ def _explain(error: Exception, login: Login) -> str:
         )
     if isinstance(error, ssl.SSLError) and error.reason in _NOT_TLS:
         return "it does not begin with TLS; the server needs `tls { handshake_first: true }`"
-    if "authorization violation" in text.lower():
+    if _REFUSED in text.lower():
         cause = "the credentials are wrong or revoked" if login.secrets else "set PODYARD_CREDS"
-        return f"authorization violation: {cause}"
+        return f"{_REFUSED}: {cause}"
     if isinstance(error, TimeoutError):
         return "no answer" if login.tls else "no answer; if it uses TLS, the URL must say tls://"
     return text

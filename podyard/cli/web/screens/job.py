@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from podyard.cli.describe import productive_share, run_time, start_time
+from podyard.cli.describe import noticeable_parts, productive_share, run_time, start_time
 from podyard.cli.web import charts, parts
 from podyard.cli.web.nodes import Child, Node, h
 from podyard.cli.web.screen import Feed, Question, Screen
@@ -91,10 +91,14 @@ class JobScreen(Screen):
                 await self._outputs.read(self._job or await self.client.status(job_id))
             case "stacks":
                 await self._stacks.read(self._job or await self.client.status(job_id))
-            case "spec" if not self._spec:
+            case "spec" if not self._spec and self._owns(await self.client.status(job_id)):
                 spec = msgspec.to_builtins(await self.client.spec(job_id))
                 self._spec = json.dumps(spec, indent=2, ensure_ascii=False)
         return False
+
+    def _owns(self, job: JobStatus) -> bool:
+        """An admin sees every job, but only its owner may read its spec or rerun it."""
+        return job.user == self.client.user
 
     async def _read_curves(self, job_id: str) -> bool:
         chosen = self.query.get("metric")
@@ -132,7 +136,10 @@ class JobScreen(Screen):
             case "stacks":
                 return self._stacks.view(job)
             case "spec":
-                spec = self._spec and parts.card("As submitted", h("pre.text", self._spec))
+                withheld = h("p.aside", f"Only its owner, {job.user}, is shown its spec.")
+                spec = parts.card(
+                    "Spec", h("pre.text", self._spec) if self._owns(job) else withheld
+                )
                 return h(".halves", spec, parts.card("Details", _details(job)), key="spec")
         return self._charts(), h(".halves", _time_spent(job), self._workers(job))
 
@@ -192,7 +199,7 @@ class JobScreen(Screen):
         is_live = job.state not in ENDED
         return (
             is_live and parts.button("Scale", lambda: self._ask_size(job)),
-            parts.button("Rerun", lambda: self._ask_rerun(job)),
+            self._owns(job) and parts.button("Rerun", lambda: self._ask_rerun(job)),
             is_live and self.steering("resume" if job.state == "paused" else "pause", this),
             is_live and self.steering("cancel", this),
         )
@@ -258,8 +265,8 @@ def _summary(job: JobStatus) -> Node:
 
 
 def _time_spent(job: JobStatus) -> Node:
-    spent = {look: s for field, look in _TIME.items() if (s := getattr(job.goodput, field)) >= 0.05}
-    if not (whole := sum(spent.values())):
+    spent = {_TIME[field]: seconds for field, seconds in noticeable_parts(job.goodput).items()}
+    if not (whole := sum(msgspec.structs.astuple(job.goodput))):
         return parts.card("Where its time went", h("p.aside", "It has not held a device yet."))
     shares = (
         h("i", style=f"flex: {100 * s / whole:.2f}; background: {c}") for (_, c), s in spent.items()

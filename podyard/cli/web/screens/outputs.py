@@ -30,7 +30,9 @@ class Outputs:
         if job.outputs_dir and not files:
             return parts.card("Outputs", h("p.aside", "Listing the files…"))
         if not (files and (files.files or files.missing or files.left_out)):
-            advice = "Files that a job writes in its folder are kept when it stops or ends."
+            advice = (
+                "Files that a job writes in its folder are kept every few minutes, and at its end."
+            )
             return h("section.card", parts.empty("No outputs", advice))
         text = screen.query.get("path", "")
         found = [file for file in files.files.values() if text.lower() in file.path.lower()]
