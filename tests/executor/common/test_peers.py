@@ -12,7 +12,6 @@ from podyard_executor.common.protocol import Context
 from podyard_executor.common.snapshot_slots import (
     HEADER_BYTES,
     Damaged,
-    Slot,
     SnapshotHeader,
     hash_of,
 )
@@ -20,19 +19,7 @@ from podyard_proto.hosts import Peer
 from podyard_proto.job import JobSpec
 
 
-@pytest.fixture
-def slots():
-    made = [Slot.create() for _ in range(2)]
-    yield made
-    for slot in made:
-        os.close(slot.fd)
-
-
-def flip_a_bit(slot):
-    os.pwrite(slot.fd, bytes([os.pread(slot.fd, 1, HEADER_BYTES)[0] ^ 1]), HEADER_BYTES)
-
-
-async def test_a_peer_gives_a_snapshot_only_whole_and_only_for_the_token(slots):
+async def test_a_peer_gives_a_snapshot_only_whole_and_only_for_the_token(slots, flip_a_bit):
     theirs, ours = slots
     theirs.seal(7, theirs.fill([os.urandom(3 << 20)]))
     context = Context("j", JobSpec(program="a:b"), "a", "token", (theirs.fd,), "")

@@ -1,23 +1,9 @@
-import os
-
 import pytest
 
-from podyard_executor.common.snapshot_slots import HEADER_BYTES, Damaged, Slot
+from podyard_executor.common.snapshot_slots import Damaged
 
 
-@pytest.fixture
-def slots():
-    made = [Slot.create() for _ in range(2)]
-    yield made
-    for slot in made:
-        os.close(slot.fd)
-
-
-def flip_a_bit(slot):
-    os.pwrite(slot.fd, bytes([os.pread(slot.fd, 1, HEADER_BYTES)[0] ^ 1]), HEADER_BYTES)
-
-
-def test_a_snapshot_counts_only_once_it_is_whole_and_while_it_is_intact(slots):
+def test_a_snapshot_counts_only_once_it_is_whole_and_while_it_is_intact(slots, flip_a_bit):
     slot = slots[0]
     size = slot.fill([b"state"])
     assert slot.step == -1
