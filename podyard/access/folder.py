@@ -34,8 +34,8 @@ from podyard_proto import subjects
 from podyard_proto.access import AccessList, Principal, Role
 from podyard_proto.parsing import InvalidInput, suggest
 from podyard_shared import atomic
+from podyard_shared.bus.join_tokens import KeyPair
 from podyard_shared.bus.login import CA_FILE
-from podyard_shared.bus.tokens import KeyPair
 
 _BUILT_IN: dict[str, Role] = {
     SYSTEM: "system",

@@ -13,7 +13,7 @@ from podyard.access.roster import tag_of
 from podyard.errors import PodyardError
 from podyard_proto import access
 from podyard_shared import bus
-from podyard_shared.bus import tokens
+from podyard_shared.bus import join_tokens
 
 
 async def sync(folder: AccessFolder) -> dict[str, str]:
@@ -25,7 +25,7 @@ async def sync(folder: AccessFolder) -> dict[str, str]:
     own = {name: one for name, one in sent.principals.items() if not one.pod}
     async with _connected(folder) as client:
         request = access.Sync(own, sent.revoked)
-        synced = await tokens.ask(client, access.SYNC_SUBJECT, request, access.Synced)
+        synced = await join_tokens.ask(client, access.SYNC_SUBJECT, request, access.Synced)
     folder.adopt(synced.list, sent)
     for name, one in own.items():
         if synced.list.principals.get(name) != one and one.key not in synced.list.revoked:
@@ -55,9 +55,9 @@ async def put_in_force(folder: AccessFolder, *, certificates: bool = False) -> d
 
 async def make_token(
     folder: AccessFolder, pod: str, hosts: int, valid_for_s: float
-) -> tokens.Token:
+) -> join_tokens.Token:
     async with _connected(folder) as client:
-        token = await tokens.make_token(client, pod, hosts, valid_for_s)
+        token = await join_tokens.make_token(client, pod, hosts, valid_for_s)
     await sync(folder)
     return token
 
@@ -79,7 +79,7 @@ async def _reload_all(folder: AccessFolder, tag: str | None, certificates: bool)
 @contextlib.asynccontextmanager
 async def _connected(folder: AccessFolder) -> AsyncIterator[Client]:
     if GATEKEEPER not in folder.read().principals:
-        raise tokens.NoGatekeeper(
+        raise join_tokens.NoGatekeeper(
             f"{folder.path} is from before there were gatekeepers; run `podyard access init` again"
         )
     url = folder.url("gatekeeper", GATEKEEPER)

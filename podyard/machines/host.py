@@ -17,9 +17,9 @@ from podyard_proto.access import Join
 from podyard_proto.base import Value
 from podyard_proto.parsing import InvalidInput, parse
 from podyard_shared import atomic
-from podyard_shared.bus import tokens
+from podyard_shared.bus import join_tokens
+from podyard_shared.bus.join_tokens import KeyPair, Token
 from podyard_shared.bus.login import CA_FILE
-from podyard_shared.bus.tokens import KeyPair, Token
 
 #: As the executor's unit has them.
 JOBS_USER = "podyard-jobs"
@@ -66,7 +66,9 @@ async def enrol(keys: Path, token: Token | None, name: str | None, pod: str | No
     if not draft.exists():
         atomic.write(draft, f"{KeyPair.new().seed}\n".encode(), mode=0o600)
     key = KeyPair.from_seed(draft.read_text().strip())
-    joined = await tokens.join(token, parse(Join, {"key": key.public, "pod": pod, "name": name}))
+    joined = await join_tokens.join(
+        token, parse(Join, {"key": key.public, "pod": pod, "name": name})
+    )
 
     credentials = keys / f"{joined.name}.nk"
     atomic.write(credentials, draft.read_bytes(), mode=0o600)

@@ -9,7 +9,7 @@ from nats.aio.client import Client
 from podyard_proto.parsing import InvalidInput
 from podyard_provisioner.orders import Create, ProviderError
 from podyard_shared import bus
-from podyard_shared.bus import tokens
+from podyard_shared.bus import join_tokens
 from podyard_shared.bus.login import Login
 
 _LONGEST_TOKEN_S = 30 * 86400.0
@@ -39,13 +39,15 @@ class Admission:
         # A pod may wait that long for capacity, and its hosts may then take as long again.
         valid_for_s = min(2 * settings.start_timeout, _LONGEST_TOKEN_S)
         with _as_provider_errors():
-            token = await tokens.make_token(client, order.pod, settings.host_count, valid_for_s)
+            token = await join_tokens.make_token(
+                client, order.pod, settings.host_count, valid_for_s
+            )
         return JoinDetails(token.text)
 
     async def revoke(self, client: Client, pod: str) -> None:
         if self._is_secured:
             with _as_provider_errors():
-                await tokens.release_pod(client, pod)
+                await join_tokens.release_pod(client, pod)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from podyard.local import planning
 from podyard.local.folder import data_home
 from podyard.machines import host, systemd
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.bus.tokens import Token
+from podyard_shared.bus.join_tokens import Token
 
 _TOKEN_VARIABLE = "PODYARD_TOKEN"
 

@@ -7,8 +7,8 @@
   lists them. The *floor* is the sequence below which no service needs a log (`statestore`).
 - A *bundle* is a job's folder, packed (`bundle_store`).
 
-`login` reads a URL and its credentials, `tokens` gets a new host its credentials, `connection`
-connects, and `nats_internals` has all that is private to nats-py.
+`login` reads a URL and its credentials, `join_tokens` gets a new host its credentials,
+`connection` connects, and `nats_internals` has all that is private to nats-py.
 """
 
 from podyard_shared.bus.connection import (

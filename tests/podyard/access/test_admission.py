@@ -5,7 +5,7 @@ import pytest
 from podyard.access import admission
 from podyard_proto.access import AccessList, Join, MakeToken, Principal, Sync
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.bus.tokens import KeyPair
+from podyard_shared.bus.join_tokens import KeyPair
 
 
 def key():

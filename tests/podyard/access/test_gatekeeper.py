@@ -16,8 +16,8 @@ from podyard.machines import host
 from podyard_proto import access, subjects
 from podyard_proto.parsing import InvalidInput
 from podyard_shared import bus
-from podyard_shared.bus import tokens
-from podyard_shared.bus.tokens import Token
+from podyard_shared.bus import join_tokens
+from podyard_shared.bus.join_tokens import Token
 from support import eventually, podyard, wait_until
 from support.secured import Secured, http_get
 
@@ -40,7 +40,7 @@ async def is_denied(url, subject):
 async def test_hosts_join_with_a_token_that_is_good_for_nothing_else(tmp_path):
     with Secured(tmp_path) as secured:
         admins, others = laptop(secured), laptop(secured, "others")
-        with pytest.raises(tokens.NoGatekeeper, match="podyard access serve"):
+        with pytest.raises(join_tokens.NoGatekeeper, match="podyard access serve"):
             await syncing.make_token(admins, "north", 1, 60)
         secured.start_gatekeepers()
         text = (await syncing.make_token(admins, "north", 24, 60)).text

@@ -4,7 +4,7 @@ import pytest
 
 from podyard.access import certificates
 from podyard_proto.parsing import InvalidInput
-from podyard_shared.bus.tokens import KeyPair, Token
+from podyard_shared.bus.join_tokens import KeyPair, Token
 
 
 def test_a_token_with_any_one_character_mistyped_is_called_damaged():
