@@ -20,6 +20,8 @@ from support.secured import Secured
 from support.tools import ROOT, tool
 
 EXAMPLES = ROOT / "examples/bus"
+#: Replies, and what docs/bus.md names as no part of the contract.
+PRIVATE_SUBJECTS = r"_R_|podyard\.v1\.(archive|state|lease|stored|leader|host\.h0\.ping)"
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,8 @@ async def test_all_that_a_job_causes_on_the_bus_is_as_documented(secured, tmp_pa
         await alice.wait(job, 60)
         await asyncio.gather(alice.jobs(), alice.hosts(), alice.history(job))
         assert [line async for line in alice.logs(job)] and [e async for e in alice.events(job)]
-        await eventually(lambda: any(".heartbeat." in message.subject for message in heard))
+        for late in (".heartbeat.", ".archive."):
+            await eventually(lambda late=late: any(late in message.subject for message in heard))
 
     def channel_of(subject):
         for name, channel in document["channels"].items():
@@ -59,9 +62,7 @@ async def test_all_that_a_job_causes_on_the_bus_is_as_documented(secured, tmp_pa
     for message in heard:
         name = channel_of(message.subject) or replies.get(message.subject)
         if name not in document["channels"]:
-            assert re.match(
-                r"_R_|podyard\.v1\.(lease|stored|leader|host\.h0\.ping)", message.subject
-            )
+            assert re.match(PRIVATE_SUBJECTS, message.subject)
             continue
         replies[message.reply] = f"{name}.reply"
         kinds = [kind["payload"] for kind in document["channels"][name]["messages"].values()]
