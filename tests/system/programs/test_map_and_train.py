@@ -107,9 +107,16 @@ async def test_training_with_a_slow_host_a_cache_and_evaluation(cluster, hold, t
             "tensorboard": True,
         }
     )
-    wait_until(lambda: "dealt the partitions again" in cluster.output(job), 120, interval=0.2)
+    news = re.compile(r"dealt the partitions again after step (\d+)")
+    last_even = int(wait_until(lambda: news.search(cluster.output(job)), 120, interval=0.2)[1])
     progress = await next_progress(cluster, job)
-    tracked = cluster.client.partitions(job)
+
+    def dealt_anew():
+        """The news is of a step that is still ahead, and a report also has the step before."""
+        found = cluster.client.partitions(job)
+        return len({p.device for p in found if p.step > last_even}) == 3 and found
+
+    tracked = [partition for partition in wait_until(dealt_anew) if partition.step > last_even]
     status = cluster.client.status(job)
     os.kill(status.workers[1].pid, signal.SIGKILL)
     stepping(cluster, job, 3, status.generation)
