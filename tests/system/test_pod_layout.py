@@ -103,6 +103,7 @@ def test_a_checkerboard_of_jobs_that_cannot_move_is_called_fragmentation(pod, tm
         assert b'podyard_pod_fragmentation_ratio{kind="v5e",pod="pod-0"} 0.5' in page.read()
 
 
+@pytest.mark.slow
 def test_a_job_moves_to_open_a_box_and_again_from_the_heat_with_the_same_bits(pod, tmp_path):
     gate = tmp_path / "gate"
     job = train(pod, gate)

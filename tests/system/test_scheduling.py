@@ -117,6 +117,7 @@ def test_one_queue_takes_a_host_from_another(yard, config):
     assert f"preempted for {taker}" in status.reason
 
 
+@pytest.mark.slow
 def test_least_served_preempts_training_which_loses_nothing(yard):
     configure(yard, 'strategy = "least_served"\nservice_quantum = 1\nmin_run_time = 0')
     toy = {"program": "toy:program", "steps": 40, "workdir": PROGRAMS}

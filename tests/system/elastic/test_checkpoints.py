@@ -16,6 +16,7 @@ def names(folder):
     return sorted(path.name for path in Path(folder).glob("[!.]*"))
 
 
+@pytest.mark.slow
 def test_retention_and_starting_from_another_jobs_checkpoint(cluster, toys):
     fast = {"pace": 0}
     first = cluster.completed(toys.submit(10, fast, checkpoint={"every_steps": 3, "keep": 2}))

@@ -108,6 +108,7 @@ def test_a_hung_worker_is_named_and_a_long_start_is_not(cluster, toys):
     assert is_gone(frozen.pid)
 
 
+@pytest.mark.slow
 def test_a_frozen_host_that_comes_back_is_turned_away(cluster, toys):
     cluster.config.write_text('heartbeat_interval = "0.25s"\nfailure_timeout = "4s"')
     job = toys.submit(elastic={"initial_workers": 2}, checkpoint={"every_steps": 4})
