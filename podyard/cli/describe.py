@@ -14,6 +14,8 @@ from podyard_proto.output import Line
 from podyard_proto.parsing import format_duration
 
 _PAIRS_CHARS = 500
+#: Said where a job has no outputs, since a young one may only not have copied them yet.
+OUTPUTS_HINT = "Files that a job writes in its folder are kept every few minutes, and at its end."
 _LOSSES = {
     "startup_s": "start-up",
     "compile_s": "compile",

@@ -4,6 +4,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich import filesize, progress
 
+from podyard.cli.describe import OUTPUTS_HINT
 from podyard.cli.options import JobId, Json, Url
 from podyard.cli.output import console, note, print_json, print_table, say
 from podyard.client import AsyncClient
@@ -83,7 +84,7 @@ def _list(found: JobFiles, job: str, path: str | None, json: bool) -> None:
 
 def _say_none(job: str) -> None:
     say(f"{job} has no outputs")
-    note("Files that a job writes in its folder are kept every few minutes, and at its end.")
+    note(OUTPUTS_HINT)
 
 
 def _bar() -> progress.Progress:

@@ -76,6 +76,10 @@ class JobScreen(Screen):
     async def _read_status(self) -> None:
         self._job = await self.client.status(await self._id())
 
+    async def _known_status(self) -> JobStatus:
+        """The status that its own feed keeps current. It is asked for only before the first."""
+        return self._job or await self.client.status(await self._id())
+
     async def _read_story(self) -> bool:
         is_shown = self._shown_tab() in ("", "events")
         return is_shown and await self._story.read(self.client, await self._id())
@@ -88,10 +92,10 @@ class JobScreen(Screen):
             case "logs":
                 return await self._log.read(job_id)
             case "outputs":
-                await self._outputs.read(self._job or await self.client.status(job_id))
+                await self._outputs.read(await self._known_status())
             case "stacks":
-                await self._stacks.read(self._job or await self.client.status(job_id))
-            case "spec" if not self._spec and self._owns(await self.client.status(job_id)):
+                await self._stacks.read(await self._known_status())
+            case "spec" if not self._spec and self._owns(await self._known_status()):
                 spec = msgspec.to_builtins(await self.client.spec(job_id))
                 self._spec = json.dumps(spec, indent=2, ensure_ascii=False)
         return False

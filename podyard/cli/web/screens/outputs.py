@@ -1,5 +1,6 @@
 """The files that a job has made: to download, and to look at if they are images."""
 
+from podyard.cli.describe import OUTPUTS_HINT
 from podyard.cli.web import parts
 from podyard.cli.web.downloads import image_type
 from podyard.cli.web.nodes import Child, Node, h
@@ -30,10 +31,7 @@ class Outputs:
         if job.outputs_dir and not files:
             return parts.card("Outputs", h("p.aside", "Listing the files…"))
         if not (files and (files.files or files.missing or files.left_out)):
-            advice = (
-                "Files that a job writes in its folder are kept every few minutes, and at its end."
-            )
-            return h("section.card", parts.empty("No outputs", advice))
+            return h("section.card", parts.empty("No outputs", OUTPUTS_HINT))
         text = screen.query.get("path", "")
         found = [file for file in files.files.values() if text.lower() in file.path.lower()]
         images = [f for f in found if image_type(f.path) and f.size <= _IMAGE_BYTES][:_IMAGES]
