@@ -220,7 +220,10 @@ class AsyncClient(Looker):
             await asyncio.sleep(POLL_S)
 
     async def history(self, job_id: str) -> list[dict[str, Any]]:
-        """A row for each finished step, with its `step`, `time`, `generation` and `metrics`."""
+        """A row for each finished step, with its `step`, `time`, `generation` and `metrics`.
+
+        Steps that a restart has undone are left out until they are taken again.
+        """
         rows: dict[int, dict[str, Any]] = {}
         request = storage_verbs.History(job_id := await self.resolve(job_id), 0)
         async for page in pages(self, "history", request, storage_verbs.HistoryPage):
@@ -232,7 +235,9 @@ class AsyncClient(Looker):
                     known["metrics"] |= row.metrics
         if not rows:
             await self.status(job_id)
-        return [rows[step] for step in sorted(rows)]
+            return []
+        _, last_step = max((row["generation"], step) for step, row in rows.items())
+        return [rows[step] for step in sorted(rows) if step <= last_step]
 
     async def files(
         self, job_id: str, *, checkpoint: bool = False, best: bool = False

@@ -108,16 +108,16 @@ def test_a_long_log_comes_back_whole_and_in_order(cluster):
     assert followed == list(range(12000))
 
 
-async def test_history_keeps_the_last_generation_of_each_step(cluster):
+@pytest.mark.parametrize("reached", [2, 5], ids=["overtaken", "undone"])
+async def test_history_keeps_the_last_generation_of_each_step(cluster, reached):
+    job = f"j-000000000{reached}"
     async with AsyncClient(cluster.url) as client:
         js = (await client.bus()).jetstream()
         # The first generation's host was cut off, so its rows come last.
-        for host, generation, steps in [("b", 2, (2, 3)), ("a", 1, (1, 2))]:
+        for host, generation, steps in [("b", 2, (2, 3)), ("a", 1, range(1, reached + 1))]:
             rows = Rows(tuple(Row(step, 0, generation, {"loss": step}) for step in steps))
-            await js.publish(
-                subjects.output(host, "admin", "j-0000000001", "metrics"), bus.encode(rows)
-            )
-        history = await client.history("j-0000000001")
+            await js.publish(subjects.output(host, "admin", job, "metrics"), bus.encode(rows))
+        history = await client.history(job)
     assert [(row["step"], row["generation"]) for row in history] == [(1, 1), (2, 2), (3, 2)]
 
 
