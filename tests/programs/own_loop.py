@@ -1,6 +1,9 @@
 """A script with its own loop, whose state tells whether any batch was repeated or skipped.
 
-    python own_loop.py SWITCHES [STEPS] [iterator=elastic|whole|sliced] [every=N] [pace=SECONDS]
+    python own_loop.py SWITCHES [STEPS] [iterator=elastic|whole|sliced] [pace=SECONDS]
+                       [every=N] [also=N,N,...]
+
+It stores `every` so many steps, and `also` those named.
 
 All of its sums are of integers, so they are the same at any size. A file in SWITCHES named
 `hang-HOST` makes that host's worker hang once.
@@ -39,7 +42,7 @@ def batches_of(kind):
     return elastic, np.asarray
 
 
-def main(switches, steps=10**6, iterator="elastic", every=100, pace=0.01):
+def main(switches, steps=10**6, iterator="elastic", every=100, also="", pace=0.01):
     jax.distributed.initialize()
     mesh = Mesh(jax.devices(), ("data",))
     split, whole = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
@@ -61,7 +64,9 @@ def main(switches, steps=10**6, iterator="elastic", every=100, pace=0.01):
         }
 
     batches, own_rows = batches_of(iterator)
-    options = ocp.CheckpointManagerOptions(save_interval_steps=int(every))
+    options = ocp.CheckpointManagerOptions(
+        save_interval_steps=int(every), save_on_steps=[int(n) for n in also.split(",") if n]
+    )
     manager = podyard.CheckpointManager(os.environ["PODYARD_CHECKPOINT_DIR"], options=options)
     state, done = init(), manager.latest_step()
     if done:

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import psutil
 
 from podyard import Client
 from podyard.local import processes
 from podyard.local.cluster import LocalCluster
+from podyard_executor.common.snapshot_slots import Slot
 from support.waiting import wait_until
 
 PODYARD = (sys.executable, "-P", "-m", "podyard")
@@ -107,6 +109,16 @@ class Cluster:
         family = self.family(name)
         processes.send(family, signal.SIGKILL)
         wait_until(lambda: not any(map(processes.is_alive, family)), what=f"{name} to die")
+
+    def snapshots(self, host):
+        """The steps of the sealed snapshots, and parts of snapshots, in a host's memory."""
+        steps = set()
+        for fd in Path(f"/proc/{self.pids[host]}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # It closed a file while we looked.
+                if "podyard-snapshot" in os.readlink(fd):
+                    with fd.open("rb") as slot:
+                        steps.add(Slot(slot.fileno()).step)
+        return sorted(steps - {-1})
 
     def log(self, name):
         return self.folder.log(name).read_text()

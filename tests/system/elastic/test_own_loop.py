@@ -89,7 +89,8 @@ def test_a_script_survives_a_hang_and_lost_hosts_and_resumes_at_another_size(
     cluster, toys, monkeypatch
 ):
     elastic = {"min_workers": 2, "max_workers": 3, "initial_workers": 3}
-    job = submit(toys, "iterator=whole", "every=150", elastic=elastic, progress_timeout="5s")
+    words = "iterator=whole", "every=100000", "also=150,300"
+    job = submit(toys, *words, elastic=elastic, progress_timeout="5s")
     toys.stepping(job, 3, steps=20)
     toys.switch("hang", "host-1")
     toys.stepping(job, 3, after=1, steps=100)
@@ -97,14 +98,15 @@ def test_a_script_survives_a_hang_and_lost_hosts_and_resumes_at_another_size(
     cluster.logged(job, r'own_loop.py", line \d+ in main')
 
     cluster.kill_host("host-0")
-    status = toys.stepping(job, 2, after=2, steps=200)
-    cluster.logged(job, rf"restored step {began_after(cluster, job, 3)} from .*snapshot")
+    toys.stepping(job, 2, after=2)
+    if (step := began_after(cluster, job, 3)) not in (150, 300):
+        cluster.logged(job, rf"restored step {step} from .*snapshot")
 
     # One host is too few to run, but has every part, and writes them with no script running.
-    wait_until(lambda: 75 < cluster.client.status(job).step % 150 < 110, interval=0.02)
+    wait_until(lambda: min(cluster.snapshots("host-2"), default=0) > 300)
     cluster.kill_host("host-1")
     status = cluster.until(
-        job, lambda s: int(Path(s.checkpoint).name) % 150 and s.state == "pending"
+        job, lambda s: s.state == "pending" and int(Path(s.checkpoint).name) > 300
     )
     written = int(Path(status.checkpoint).name)
     toys.rest(job)
@@ -113,8 +115,7 @@ def test_a_script_survives_a_hang_and_lost_hosts_and_resumes_at_another_size(
     generation = toys.stepping(job, 3, after=status.generation, steps=20).generation
     assert began_after(cluster, job, generation) == written
 
-    status = toys.rest(job)
-    assert set(range(150, status.step, 150)) <= set(stored_steps(status))
+    assert {150, 300} <= set(stored_steps(toys.rest(job)))
     assert_every_batch_counted_once(toys, job, monkeypatch)
 
 

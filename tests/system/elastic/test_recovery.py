@@ -1,9 +1,7 @@
 """Real signals against real workers. Whatever happens, the result is an undisturbed run's."""
 
-import contextlib
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -58,20 +56,8 @@ def test_several_devices_on_a_host_give_the_bits_of_one(tmp_path):
 def test_a_lone_worker_goes_on_from_the_copy_on_another_host(cluster, toys):
     job = toys.submit(params={"pace": 0.005})
     status = toys.stepping(job, 1)
-
-    def is_snapshot(fd):
-        with contextlib.suppress(FileNotFoundError):  # It closed a file while we looked.
-            return "podyard-snapshot" in os.readlink(fd) and os.stat(fd).st_size
-
-    def is_copied():
-        return any(
-            is_snapshot(fd)
-            for name, pid in cluster.pids.items()
-            if name.startswith("host") and name != status.workers[0].host
-            for fd in Path(f"/proc/{pid}/fd").iterdir()
-        )
-
-    wait_until(is_copied)
+    others = {host.host for host in cluster.client.hosts()} - _hosts(status)
+    wait_until(lambda: any(map(cluster.snapshots, others)), what="a copy")
     toys.stepping(job, 1, steps=10)
     cluster.kill_host(status.workers[0].host)
     toys.stepping(job, 1, after=status.generation)

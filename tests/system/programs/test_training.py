@@ -165,10 +165,10 @@ def test_workers_die_with_their_executor_and_a_cancel_leaves_nothing(cluster):
             below, memory, ports, folders = holdings(host)
         except FileNotFoundError:  # It closed a file while we looked.
             return False
-        return not (below or memory or folders) and ports == idle_ports[host]
+        return not (below or memory or folders) and ports == idle_ports.setdefault(host, ports)
 
-    hosts = [host.host for host in cluster.client.hosts()]
-    idle_ports = {host: holdings(host)[2] for host in hosts}
+    hosts, idle_ports = [host.host for host in cluster.client.hosts()], {}
+    wait_until(lambda: all(map(is_idle, hosts)), what="earlier jobs to be cleared away")
     spec = {"program": "regression:program", "steps": 10**8, "resources": {"workers": 2}}
     job = cluster.submit(spec, {"regression.py": PROGRAM})
     victim, other = (w.host for w in cluster.until(job, lambda status: status.step > 5).workers)
