@@ -92,15 +92,16 @@ class Connection:
         timeout = self.timeout if timeout is None else timeout
         deadline = time.monotonic() + timeout
         service = subjects.ANSWERED_BY.get(verb, "scheduler")
+        trouble = silence = f"the {service} service is silent"
         patience = 1.0
         while True:
             client = await self.bus()
-            trouble = f"the connection to {self._login} is lost"
+            left = max(deadline - time.monotonic(), 0.1)
             try:
                 if client.is_connected:
-                    left = max(deadline - time.monotonic(), 0.1)
                     reply = await self._ask(client, subject, data, min(patience, left))
                     return _decode(reply, reply_type)
+                trouble = f"the connection to {self._login} is lost"
             except PodyardError as error:
                 if error.code != "unavailable":
                     raise
@@ -108,7 +109,8 @@ class Connection:
             except NoRespondersError:
                 trouble = f"the {service} service is not running"
             except bus.BUS_ERRORS:
-                trouble = f"the {service} service is silent"
+                if left >= patience:  # A try that the deadline cut short must not hide a cause.
+                    trouble = silence
                 patience = min(patience * 2, 8.0)
             if time.monotonic() >= deadline:
                 if refusal := bus.refusal_of(client, self._login):

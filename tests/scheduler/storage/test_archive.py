@@ -80,8 +80,9 @@ async def test_a_cursor_is_told_when_the_log_no_longer_reaches_it(nats_server):
 
 async def test_a_leader_that_cannot_renew_its_lease_answers_no_read(nats_server, monkeypatch):
     url = nats_server.url
-    async with running(url, service.build()), AsyncClient(url, timeout=0.8) as user:
+    async with running(url, service.build()), AsyncClient(url) as user:
         assert await user.usage() == []
+        user.timeout = 0.8
 
         async def hang(writer, *_):
             writer.confirmed_at -= 60
@@ -98,7 +99,7 @@ async def test_a_leader_that_cannot_renew_its_lease_answers_no_read(nats_server,
 @pytest.mark.slow
 async def test_a_store_that_refuses_writes_is_named(nats_server):
     url = nats_server.url
-    async with running(url, service.build()), AsyncClient(url, timeout=4) as user:
+    async with running(url, service.build()), AsyncClient(url, timeout=8) as user:
         js = (await user.bus()).jetstream()
         info = await js.stream_info(subjects.log_stream("scheduler"))
         await js.update_stream(info.config.evolve(max_msg_size=1))

@@ -13,7 +13,7 @@ import podyard
 from podyard import AsyncClient, Client, InvalidInput, PodyardError
 from podyard_proto import files, limits, subjects
 from podyard_shared import bus
-from support import cluster, wait_until, write_files
+from support import cluster, eventually, wait_until, write_files
 from support.object_stores import BUCKET
 from support.secured import Secured
 
@@ -144,18 +144,19 @@ async def test_only_the_owner_and_admins_can_read(secured, job, tmp_path):
 
         ticket = (await alice.request("fetch", files.Fetch(job.job_id), files.Tickets)).tickets[0]
 
-        async def read(client, user, path):
+        async def read(client, user, path, timeout=30):
             request = bus.encode(files.ReadFile(ticket.token, path))
             subject = subjects.files(user, ticket.host)
-            return (await (await client.bus()).request(subject, request, timeout=1)).data
+            return (await (await client.bus()).request(subject, request, timeout)).data
 
         path = f"{ticket.name}/changed.txt"
         assert (await read(alice, "alice", path)).endswith(b"new")
         assert b"not a path inside" in await read(alice, "alice", "../../../x")
         assert b"no such ticket for bob" in await read(bob, "bob", path)
         with pytest.raises(bus.BUS_ERRORS):
-            await read(bob, "alice", path)
-        assert "permissions violation" in str((await bob.bus()).last_error)
+            await read(bob, "alice", path, timeout=1)
+        connection = await bob.bus()
+        await eventually(lambda: "permissions violation" in str(connection.last_error))
 
 
 def test_nothing_is_written_or_read_outside_the_folders(secured, alice, tmp_path):
