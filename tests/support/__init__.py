@@ -2,7 +2,8 @@
 
 from support.cluster import PODYARD, Cluster, is_gone, podyard, write_files
 from support.nats import NatsServer
-from support.waiting import eventually, free_port, wait_until
+from support.ports import free_port
+from support.waiting import eventually, wait_until
 
 __all__ = [
     "PODYARD",

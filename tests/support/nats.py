@@ -10,7 +10,8 @@ from podyard.local.nats_server import find_nats_server
 from podyard_shared import bus
 from podyard_shared.bus import streams
 from podyard_shared.settings.cluster import ClusterSettings
-from support.waiting import free_port, wait_until
+from support.ports import free_port
+from support.waiting import wait_until
 
 program = cache(find_nats_server)
 

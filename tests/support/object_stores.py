@@ -11,6 +11,7 @@ import urllib.request
 import pytest
 
 from podyard_shared import storage
+from support.ports import free_port
 from support.tools import tool
 from support.waiting import wait_until
 
@@ -26,14 +27,6 @@ def _no_cloud_metadata():
         patch.setenv("NO_GCE_CHECK", "true")
         patch.setenv("GOOGLE_AUTH_TOKEN_FOR_TESTING", "not-a-token")  # TensorStore's
         yield
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [bound.getsockname()[1] for bound in sockets]
 
 
 @contextlib.contextmanager
@@ -67,7 +60,7 @@ def s3_server(folder):
         for part in ("master", "volume", "filer", "s3")
         for kind in ("", ".grpc")
     ]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = {name: free_port() for name in names}
     command = [tool("weed"), "server", "-s3", "-dir=.", "-s3.config=s3.json"]
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"]
     command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.raftHashicorp"]
@@ -91,7 +84,7 @@ def s3_server(folder):
 @contextlib.contextmanager
 def gcs_emulator(folder):
     """Runs the emulator, and yields the environment variables that reach its bucket."""
-    (port,) = free_ports(1)
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory"]
     command += ["--host=127.0.0.1", f"--port={port}", f"--default-bucket={BUCKET}"]

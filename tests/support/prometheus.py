@@ -10,7 +10,8 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from support.waiting import free_port, wait_until
+from support.ports import free_port
+from support.waiting import wait_until
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podyard/prometheus"
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open

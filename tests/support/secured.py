@@ -2,28 +2,17 @@
 
 import contextlib
 import os
-import random
 import signal
-import socket
 import subprocess
 import urllib.request
 
 from podyard.access.folder import AccessFolder
-from podyard.access.roster import ROUTE_OFFSET, Server
+from podyard.access.roster import Server
 from podyard_proto.subjects import ALL_SERVICES
 from support.cluster import PODYARD
 from support.nats import program
-from support.waiting import free_port, wait_until
-
-
-def server_port():
-    """One whose route port is free too, below the ports that the kernel hands out."""
-    while True:
-        port = random.randrange(10_000, 18_000)
-        with contextlib.suppress(OSError), socket.socket() as one, socket.socket() as other:
-            one.bind(("127.0.0.1", port))
-            other.bind(("127.0.0.1", port + ROUTE_OFFSET))
-            return port
+from support.ports import free_port
+from support.waiting import wait_until
 
 
 def http_get(url):
@@ -86,7 +75,7 @@ class Secured(Processes):
         super().__init__(folder)
         self.access = AccessFolder(folder / "access")
         wanted = [(role, name) for role, some in names.items() for name in some]
-        self.servers = [Server("127.0.0.1", server_port()) for _ in range(servers)]
+        self.servers = [Server("127.0.0.1", free_port()) for _ in range(servers)]
         self.access.init(self.servers, None, wanted)
         self.config = folder / "cluster.toml"
         self.config.write_text(f'checkpoint_dir = "{folder}/checkpoints"\n')

@@ -14,7 +14,8 @@ from podyard_shared import bus
 from podyard_shared.shell.core import Command, Turn
 from podyard_shared.shell.main import Shell
 from podyard_shared.shell.service import Service
-from support.waiting import eventually, free_port
+from support.ports import free_port
+from support.waiting import eventually
 
 
 class Tally(msgspec.Struct):

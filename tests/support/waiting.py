@@ -1,6 +1,5 @@
 import asyncio
 import inspect
-import socket
 import time
 
 
@@ -24,12 +23,6 @@ async def eventually(condition, timeout=60.0, what=None, interval=0.02):
         if time.monotonic() > deadline:
             raise _gave_up(condition, timeout, what)
         await asyncio.sleep(interval)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _gave_up(condition, timeout, what):

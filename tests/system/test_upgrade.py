@@ -10,10 +10,10 @@ import pytest
 from podyard import Client
 from podyard.access.folder import AccessFolder
 from podyard_proto.subjects import SERVICES
-from support import Cluster, podyard, wait_until
+from support import Cluster, free_port, podyard, wait_until
 from support.paths import PROGRAMS
 from support.release import export_release
-from support.secured import Processes, Secured, server_port
+from support.secured import Processes, Secured
 from support.toy import Toys
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ class Released(Secured):
     def __init__(self, folder):
         Processes.__init__(self, folder)
         self.old = export_release(folder / "release")
-        self.servers = [f"127.0.0.1:{server_port()}"]
+        self.servers = [f"127.0.0.1:{free_port()}"]
         self.http, self.steps = {}, []
         names = "--servers", *self.servers, "--users", "alice", "--hosts", *HOSTS
         made = podyard("access", "init", *names, cwd=folder, env=self.old)

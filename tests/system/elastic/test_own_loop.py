@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from podyard.job_file import load_job
+from podyard.local import processes
 from support import wait_until
 from support.paths import PROGRAMS, ROOT
 
@@ -134,14 +135,12 @@ def test_a_replaced_worker_commits_no_step(cluster, toys, monkeypatch):
     job = submit(toys, "every=5")
     stale = toys.stepping(job, 1, steps=20).workers[0]
     frozen = cluster.family(stale.host)
-    for process in frozen:
-        process.suspend()
+    processes.send(frozen, signal.SIGSTOP)
     toys.stepping(job, 1, after=1, steps=20)
     status = toys.rest(job)
     before = stored_steps(status)
     # Its executor stays frozen, so that only the fence can stop it.
-    for process in frozen[1:]:
-        process.resume()
+    processes.send(frozen[1:], signal.SIGCONT)
     wait_until(lambda: not psutil.pid_exists(stale.pid), what="the stale worker to give up")
     assert stored_steps(status) == before
     assert_every_batch_counted_once(toys, job, monkeypatch)

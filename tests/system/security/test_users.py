@@ -228,7 +228,10 @@ async def test_training_over_tls_its_progress_its_token_and_its_listeners(secure
 
         roots = [psutil.Process(process.pid) for process in secured.running.values()]
         family = [one for root in roots for one in (root, *root.children(recursive=True))]
-        sockets = [found for one in family for found in one.net_connections()]
+        sockets = []
+        for one in family:
+            with contextlib.suppress(psutil.NoSuchProcess):  # A helper may have ended since.
+                sockets += one.net_connections()
         listening = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
         await bob.cancel(job_id)
