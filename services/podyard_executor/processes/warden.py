@@ -101,6 +101,8 @@ def main(lifeline: int, command: list[str]) -> None:
     if (child := os.fork()) == 0:
         os.close(held_by_guard)
         os.setpgid(0, 0)  # One signal to a group must not reach both.
+        # The kernel sends this to a stopped process whose guard dies, and then wakes it.
+        signal.signal(signal.SIGHUP, lambda *_: None)
         _run(lifeline, guard_gone, command)
         os._exit(0)
     if os.waitpid(child, 0)[1]:

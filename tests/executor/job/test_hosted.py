@@ -132,13 +132,17 @@ async def test_a_closed_job_leaves_no_process_and_no_files(host):
     assert os.listdir(host.root / "jobs") == []
 
 
-@pytest.mark.parametrize("which", [0, 1])
-async def test_no_daemon_outlives_either_process_of_a_warden(host, which):
+@pytest.mark.parametrize(("which", "is_frozen"), [(0, False), (1, False), (1, True)])
+async def test_no_daemon_outlives_either_process_of_a_warden(host, which, is_frozen):
     job = await host.prepare("env -i setsid sh -c 'echo $$; exec sleep 600' & wait")
     start(job)
     pid = await worker_has(job, "pid")
     (daemon,) = await eventually(host.log)
-    psutil.Process(pid).parents()[which].kill()
+    wardens = psutil.Process(pid).parents()
+    if is_frozen:
+        wardens[0].suspend()
+        await eventually(lambda: wardens[0].status() == psutil.STATUS_STOPPED)
+    wardens[which].kill()
     assert (await worker_has(job, "exit")).kind == "killed"
     assert is_gone(int(daemon))
 
