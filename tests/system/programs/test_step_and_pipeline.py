@@ -141,8 +141,7 @@ def assert_like_the_unsplit_model(cluster, job, staged):
     params, losses = staged.unsplit(steps)
     found = podyard.load(checkpoint, like={"params": params})["params"]
     jax.tree.map(lambda a, b: close(a, b, atol=1e-4), found, params)
-    # The job may have paused before it had taken again all the steps that a failure lost.
-    history = [row for row in cluster.client.history(job) if row["step"] <= steps]
+    history = cluster.client.history(job)
     close([r["metrics"]["loss"] for r in history], [losses[r["step"] - 1] for r in history], 1e-3)
     return [row["metrics"]["bubble"] for row in history]
 
