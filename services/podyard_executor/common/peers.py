@@ -92,7 +92,10 @@ async def serve(
     senders, room = ThreadPoolExecutor(_SENDING_THREADS, "peers"), asyncio.Semaphore(_MOST_PENDING)
 
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(OSError, ValueError, msgspec.DecodeError),
+        ):
             async with asyncio.timeout(_SILENCE_S):
                 request = msgspec.json.decode(await reader.readline(), type=PeerRequest)
             context = find(request.job_id)

@@ -78,7 +78,8 @@ class Profiles:
         return RankProfile(self._host, rank, result.first_step, result.last_step, folder=trace)
 
     def _result(self, entry: _Entry) -> Recorded | None:
-        with contextlib.suppress(OSError, ValueError):
+        # The worker may not have written the file yet, or only a part of it.
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             flags = os.O_RDONLY | os.O_NONBLOCK
             with open(os.open(entry.folder / RECORDED_FILE, flags), "rb") as file:
                 return msgspec.json.decode(file.read(4096) or b"", type=Recorded)
