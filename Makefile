@@ -8,7 +8,8 @@ NEWEST_PYTHON ?= $(shell .ci/newest-python)
 # uv trusts only its own certificates unless told to use the system's.
 UV := UV_SYSTEM_CERTS=1 $(BIN)/uv
 # Two files at a time: a test on a cluster spends much of its time waiting.
-PYTEST := -q -n 2 --dist loadfile --durations 10
+# Hypothesis's `ci` profile has fixed examples, and fails none for being slow on a busy machine.
+PYTEST := -q -n 2 --dist loadfile --durations 10 --hypothesis-profile ci
 JAX_TESTS := tests/executor/worker tests/executor/tools tests/system/programs \
 	tests/system/elastic/test_recovery.py::test_several_devices_on_a_host_give_the_bits_of_one
 CURRENT_NATS := .tools/current/nats-server

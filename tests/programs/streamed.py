@@ -83,7 +83,7 @@ def program(form="train", folder=None, length=10**9, pace=0, every=7):
         with open(Path(folder, "calls"), "a") as calls:
             print(json.dumps(call), file=calls)
         if (slow := Path(folder, "slow")).exists():
-            time.sleep(float(slow.read_text()))
+            time.sleep(5)
             slow.unlink()
         if Path(folder, "raise").exists():
             raise KeyError("the hook's own mistake")

@@ -29,8 +29,10 @@ def module_cluster(tmp_path_factory):
 
 
 def outcome_on_disk(cluster, host, job):
-    path = cluster.folder.hosts / host / "outcomes" / f"{job}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+    try:
+        return json.loads((cluster.folder.hosts / host / "outcomes" / f"{job}.json").read_text())
+    except FileNotFoundError:  # The executor has not written it yet, or has just removed it.
+        return {}
 
 
 def test_jobs_step_and_end_through_a_long_outage_and_an_executors_restart(cluster, tmp_path):

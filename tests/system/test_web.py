@@ -78,8 +78,8 @@ def follow(page, name):
 
 
 def series(page):
-    script = "getElement(document.querySelector('.chart'))?.chart?.getOption()?.series"
-    return (page.locator(".chart").count() and page.evaluate(script)) or []
+    script = "charts => charts[0] && getElement(charts[0])?.chart?.getOption()?.series"
+    return page.locator(".chart").evaluate_all(script) or []
 
 
 def sleeper(cluster, name, **spec):

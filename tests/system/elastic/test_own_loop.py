@@ -169,7 +169,7 @@ def test_report_needs_neither_jax_nor_the_manager_nor_a_plain_python_command(clu
     status = cluster.completed(job)
     assert (status.step, status.metrics) == (30, {"loss": 1 / 30, "val/loss": None})
     assert [row["step"] for row in cluster.client.history(job)] == [10, 20, 30]
-    assert list(cluster.folder.checkpoints.glob(f"**/{job}/tensorboard/events.*"))
+    assert list(cluster.folder.checkpoints.glob(f"{job}/tensorboard/events.*"))
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ def test_a_mesh_of_two_axes_grows_into_what_was_compiled_ahead(pairs, submit, fs
     status = pairs.until(job, lambda status: status.step > 2)
     host = status.workers[0].host
     wait_until(lambda: '"devices":4,"outcome":"finished"' in pairs.log(host), 120)
-    (folder,) = pairs.folder.path.glob(f"**/{host}/jobs/{job}/executables")
+    folder = pairs.folder.hosts / host / "jobs" / job / "executables"
     before = set(folder.iterdir())
 
     pairs.client.scale(job, 2)

@@ -41,7 +41,7 @@ def test_no_sample_or_row_is_lost_or_repeated_through_a_kill_a_resize_and_resume
     os.kill(status.workers[0].pid, signal.SIGKILL)
     status = toys.stepping(job, after=status.generation, steps=9)
     if form == "train":
-        (tmp_path / "slow").write_text("5")
+        (tmp_path / "slow").touch()
         wait_until(lambda: not (tmp_path / "slow").exists(), what="the slow hook to return")
         assert cluster.client.status(job).generation == status.generation
     else:
