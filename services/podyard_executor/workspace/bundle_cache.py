@@ -28,6 +28,7 @@ CACHE_BUNDLES = 64
 IN_USE_S = 300.0
 #: How long to wait for one chunk, which may be queued behind those of a whole pod.
 CHUNK_TIMEOUT_S = 15.0
+_REFUSED_PAUSE_S = 0.5
 
 
 async def fetch(client: Client, host: str, cache_dir: Path, user: str, digest: str) -> Path:
@@ -54,7 +55,12 @@ async def _download(client: Client, host: str, request: ReadBundle, archive: IO[
         reply = await client.request(subjects.bundle(host), bus.encode(request), CHUNK_TIMEOUT_S)
         chunk = msgspec.json.decode(reply.data, type=BundleChunk | Refused)
         if isinstance(chunk, Refused):
-            raise InvalidInput(chunk.message)
+            if chunk.code != "conflict":
+                raise InvalidInput(chunk.message)
+            # A leader that has been replaced answers until it finds out, and knows no newer job.
+            # If the job has really left this host, the next order says so and ends this wait.
+            await asyncio.sleep(_REFUSED_PAUSE_S)
+            continue
         archive.write(chunk.data)
         if archive.tell() >= min(chunk.size, limits.BUNDLE_BYTES):
             return
