@@ -8,6 +8,7 @@ hosts. It holds one array in memory at a time, and removes no older step.
 """
 
 import dataclasses
+import inspect
 import json
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,11 @@ from podyard_executor.worker.state.lazy_arrays import LazyArray
 
 class _OneAtATime(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
     """Writes each lazy array in full before it reads the next."""
+
+    def __init__(self) -> None:
+        # The script's Orbax may be one that has no such choice, and always copies an array first.
+        can_skip_copy = "deepcopy_host_arrays" in inspect.signature(super().__init__).parameters
+        super().__init__(**({"deepcopy_host_arrays": False} if can_skip_copy else {}))
 
     async def serialize(
         self, values: Sequence[LazyArray], infos: Sequence[Any], args: Sequence[Any] | None = None
@@ -70,7 +76,7 @@ def write_step(request: WriteStep) -> str:
     types = ocp.type_handlers.create_type_handler_registry(
         *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (int, float, str)),
         *((kind, ocp.type_handlers.get_type_handler(kind)) for kind in (np.ndarray, jax.Array)),
-        (LazyArray, _OneAtATime(deepcopy_host_arrays=False)),
+        (LazyArray, _OneAtATime()),
     )
     handlers, args = ocp.handlers.DefaultCheckpointHandlerRegistry(), {}
     for name, item in contents.items.items():

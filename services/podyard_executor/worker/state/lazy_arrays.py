@@ -65,6 +65,10 @@ class LazyArray:
         return self.leaf.shape
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def dtype(self) -> np.dtype[np.generic]:
         return jnp.dtype(self.leaf.dtype)
 
