@@ -32,7 +32,7 @@ from podyard_shared.bus import streams
 from podyard_shared.shell.lease import patiently
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.nats import form_streams
+from support.nats import form_streams, streams_answer
 
 NO_NAMESPACES = 77
 PODYARD = (sys.executable, "-P", "-m", "podyard")
@@ -48,6 +48,8 @@ failure_timeout = "6s"
 progress_timeout = "30s"
 quarantine_for = "5s"
 """
+#: NATS is restarted if its streams do not answer for this long, with no fault in force.
+NATS_PATIENCE_S = 20
 COMMAND = {"command": ["sleep", "1"], "resources": {"devices_per_worker": 1}}
 
 
@@ -146,6 +148,7 @@ class Chaos:
         self.faults = Counter()
         self.trainings, self.commands = [], []
         self.surprises = []
+        self.nats_restarts = 0
         self._struck = set()
         self._worker_pids = []
         self._raging = True
@@ -237,6 +240,18 @@ class Chaos:
                     self.yard.start(name)
             await asyncio.sleep(0.1)
 
+    async def mend_nats(self):
+        """Do as docs/reliability.md tells an operator, if NATS 2.10 leaves a server cut off."""
+        client, well_at = await self.client.bus(), time.monotonic()
+        while True:
+            await asyncio.sleep(2)
+            if self._struck or await streams_answer(client):
+                well_at = time.monotonic()
+            elif time.monotonic() - well_at > NATS_PATIENCE_S and not self._struck:
+                self.yard.restart(*SERVERS)
+                self.nats_restarts += 1
+                well_at = time.monotonic()
+
 
 def send(process, name):
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -288,9 +303,11 @@ async def main(options, folder):
         async with podyard.AsyncClient(URL, user="admin", timeout=300) as client:
             chaos = Chaos(yard, client, options)
             supervising = asyncio.create_task(chaos.supervise())
+            mending = asyncio.create_task(chaos.mend_nats())
             reference, statuses = await chaos.run()
             wrong = await patiently(lambda: judge(chaos, reference, statuses))
             supervising.cancel()
+            mending.cancel()
     logs = "".join(path.read_text(errors="replace") for path in folder.glob("*.log"))
     report = {
         "seconds": round(time.monotonic() - began),
@@ -300,6 +317,7 @@ async def main(options, folder):
         "command_jobs": len(chaos.commands),
         "terms_of_leaders": logs.count('"message":"ready"'),
         "leaders_fenced": logs.count('"message":"stood down"'),
+        "restarts_of_stalled_nats": chaos.nats_restarts,
         "wrong": wrong,
     }
     print(json.dumps(report, indent=2))

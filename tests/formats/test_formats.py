@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from podyard_shared import bus
 from podyard_shared.bus import statestore
 from podyard_shared.bus.eventlog import LogReader
 from podyard_shared.settings.cluster import ClusterSettings
+from podyard_shared.shell.lease import patiently
 
 HERE = Path(__file__).parent
 NEWEST = max(records.FORMAT, metadata.FORMAT)
@@ -43,7 +45,7 @@ async def test_a_backup_with_its_logs_and_snapshots(folder, nats_server, from_sn
             service = service.rebuild(snapshot.open(type(service.state())))
             sequence = snapshot.head.sequence
         reader = LogReader(client, name, sequence)
-        while (entries := await reader.read(0)) is not None:
+        while (entries := await patiently(partial(reader.read, 0))) is not None:
             for event in (event for entry in entries for event in entry.events):
                 service.core.apply(event)
         states[name] = service.state()

@@ -17,6 +17,7 @@ from podyard_shared.bus import statestore, streams
 from podyard_shared.bus.eventlog import LogReader, LogWriter
 from podyard_shared.bus.statestore import StateSnapshot
 from podyard_shared.settings.cluster import ClusterSettings
+from podyard_shared.shell.lease import patiently
 from support import Cluster, NatsServer, eventually, podyard
 
 
@@ -52,7 +53,7 @@ async def pair(tmp_path):
 
 async def turns(client, service, after=0):
     reader, found = LogReader(client, service, after), []
-    while (entries := await reader.read(0)) is not None:
+    while (entries := await patiently(lambda: reader.read(0))) is not None:
         found += entries
     return found
 

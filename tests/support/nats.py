@@ -1,10 +1,13 @@
 import asyncio
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import time
 from functools import cache
+
+from nats.js.errors import NotFoundError
 
 from podyard.local.nats_server import find_nats_server
 from podyard_shared import bus
@@ -34,6 +37,18 @@ async def form_streams(url, restart):
     finally:
         await bus.close(client)
     raise AssertionError(f"the three NATS servers formed no group: {errors[-1]}")
+
+
+async def streams_answer(client):
+    """Whether each stream answers several times running, and no server says it has no leader."""
+    js = client.jetstream(timeout=2)
+    try:
+        for config in streams.configs(ClusterSettings()) * 5:
+            with contextlib.suppress(NotFoundError):
+                await js.get_msg(config.name, 1)
+    except bus.BUS_ERRORS:
+        return False
+    return True
 
 
 class NatsServer:

@@ -27,10 +27,13 @@ log = logging.getLogger(__name__)
 TIMEOUT_S = 2.0
 
 _NO_MESSAGE = 10037
+_NO_LEADER = 10008
 _NOT_CLUSTERED = 10074
 _NO_ROOM = 10047
 _NO_PEERS = 10005
 _NAME_IN_USE = 10058
+#: The pause before each try of one read. They add up to about a second.
+_ASKING_PAUSES_S = (0.0,) * 4 + (0.01,) * 12 + (0.1,) * 8
 _LEAST_OUTPUT_BYTES = 2 * limits.MIB
 _PURGE_MESSAGES = 16
 _PURGE_TIMEOUT_S = 10.0
@@ -260,9 +263,17 @@ async def purge_subject(client: Client, stream: str, subject: str, below: int = 
 
 
 async def _ask(client: Client, stream: str, request: dict[str, object]) -> StoredMessage | None:
-    subject = f"$JS.API.STREAM.MSG.GET.{stream}"
-    reply = await client.request(subject, msgspec.json.encode(request), timeout=TIMEOUT_S)
-    answer = _decode_answer(reply.data)
-    if answer.message or answer.error.err_code == _NO_MESSAGE:
-        return answer.message
+    """Ask for one message, and ask again for a while if the stream is said to have no leader.
+
+    A server that is cut off from a stream's group says so too, and only the first answer arrives.
+    A scan asks many questions at once, and would never end if each such answer failed them all.
+    """
+    subject, question = f"$JS.API.STREAM.MSG.GET.{stream}", msgspec.json.encode(request)
+    for pause_s in _ASKING_PAUSES_S:
+        await asyncio.sleep(pause_s)
+        answer = _decode_answer((await client.request(subject, question, timeout=TIMEOUT_S)).data)
+        if answer.message or answer.error.err_code == _NO_MESSAGE:
+            return answer.message
+        if answer.error.err_code != _NO_LEADER:
+            break
     raise APIError(**msgspec.structs.asdict(answer.error))

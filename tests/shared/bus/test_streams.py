@@ -2,7 +2,11 @@
 
 import asyncio
 import contextlib
+import random
 import re
+from types import SimpleNamespace
+
+import pytest
 
 from podyard_proto import subjects
 from podyard_proto.limits import MIB
@@ -73,3 +77,28 @@ async def test_a_purge_takes_only_its_subject_and_lets_others_in_between(tmp_pat
         left = [one.sequence async for batch in streams.scan(client, stream, 0) for one in batch]
     assert left == [*range(10, 100, 10), 98, 99, 100]
     assert len(counts) > 4
+
+
+async def test_a_scan_gets_past_a_server_that_is_cut_off_and_often_answers_first(
+    tmp_path, monkeypatch
+):
+    async with started_with(NatsServer(tmp_path), "10GB") as client:
+        await streams.ensure_streams(client.jetstream())
+        for _ in range(100):
+            await client.jetstream().publish(OUTPUT, b"x")
+        request, chance, share = client.request, random.Random(0), 0.4
+
+        async def raced(*question, **options):
+            if chance.random() < share:
+                return SimpleNamespace(data=b'{"error": {"code": 503, "err_code": 10008}}')
+            return await request(*question, **options)
+
+        async def scanned():
+            batches = streams.scan(client, subjects.OUTPUT_STREAM, 0)
+            return [one.sequence async for batch in batches for one in batch]
+
+        monkeypatch.setattr(client, "request", raced)
+        assert await scanned() == list(range(1, 101))
+        share = 1
+        with pytest.raises(bus.BUS_ERRORS, match="10008"):
+            await scanned()
