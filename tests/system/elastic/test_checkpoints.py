@@ -77,6 +77,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_reported_and_costs_no_checkpoint(cluster, toys, small_disk):
     checkpoint = {"every": "0.5s", "keep": 1, "dir": str(small_disk)}
     job = toys.submit(checkpoint=checkpoint, params={"width": 4096})

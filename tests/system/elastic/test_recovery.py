@@ -141,6 +141,7 @@ def test_a_loss_that_is_not_finite_stops_the_job_with_its_last_good_state(cluste
     toys.assert_undisturbed(failed)
 
 
+@pytest.mark.slow
 def test_a_third_run_names_the_host_that_computes_wrong_bits(cluster, toys):
     job = toys.submit(elastic={"initial_workers": 3}, verify_every=1)
     status = toys.stepping(job, 3, steps=6)

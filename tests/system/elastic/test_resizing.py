@@ -68,6 +68,7 @@ def test_a_batch_of_64_on_four_three_and_five_workers(tmp_path):
         toys.assert_undisturbed(status)
 
 
+@pytest.mark.slow
 def test_a_job_keeps_within_its_partitions_and_new_workers_can_read_the_checkpoint(cluster, toys):
     elastic = {"initial_workers": 3, "redistribute_state": False, "checkpoint_on_scale": False}
     job = toys.submit(elastic=elastic, params={"partitions": 2})
@@ -116,6 +117,7 @@ def test_the_throughput_policy_grows_while_that_pays(cluster, toys):
     toys.stepping(job, 3)
 
 
+@pytest.mark.slow
 async def test_progress_comes_at_once_and_then_at_most_ten_times_a_second(cluster, toys):
     import nats
 
