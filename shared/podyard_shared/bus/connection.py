@@ -16,7 +16,7 @@ from podyard_proto import limits, subjects
 from podyard_proto.base import Message
 from podyard_proto.hosts import Desired, Heartbeat
 from podyard_proto.replies import Refused
-from podyard_shared.bus import pieces
+from podyard_shared.bus import nats_internals, pieces
 from podyard_shared.bus.login import Login
 from podyard_shared.bus.login import redact as redact
 
@@ -184,6 +184,9 @@ async def flush(client: Client) -> None:
 
 
 async def close(client: Client) -> None:
+    # nats-py cancels this task only once. If it swallows that, it keeps the process from exiting.
+    if reconnection := nats_internals.reconnection(client):
+        await cancel(reconnection)
     with contextlib.suppress(*BUS_ERRORS, AttributeError):
         async with asyncio.timeout(2):
             await client.close()
