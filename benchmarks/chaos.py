@@ -241,7 +241,7 @@ class Chaos:
             await asyncio.sleep(0.1)
 
     async def mend_nats(self):
-        """Do as docs/reliability.md tells an operator, if NATS 2.10 leaves a server cut off."""
+        """Restart all the servers if streams stall, as when NATS 2.10 leaves one cut off."""
         client, well_at = await self.client.bus(), time.monotonic()
         while True:
             await asyncio.sleep(2)
